@@ -143,3 +143,8 @@ def test_colour_codes_cut_anywhere_and_curly_apostrophes(frontend):
     stream = frontend.sentence_stream()
     found = [segment for character in "It’s \x1b[1;32m5\x1b[0m cats" for segment in stream.feed(character)]
     assert [segment.text for segment in (*found, *stream.finish())] == ["It's five cats."]
+
+
+@pytest.mark.parametrize("mark", "-*#>")
+def test_a_rule_of_marks_before_a_sentence_is_read_at_once(frontend, mark):
+    assert frontend.normalize(mark * 60 + " Original message. Hello.").endswith("Original message. Hello.")
