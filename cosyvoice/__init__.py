@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from cosyvoice.errors import BusyError, CosyVoiceError, CosyVoiceWarning, EngineError, InputError, ModelError
 
 if TYPE_CHECKING:
+    from cosyvoice.api.results import Audio, Chunk
     from cosyvoice.cli.cosyvoice import CosyVoice2
-    from cosyvoice.engine.results import Audio, Chunk
-    from cosyvoice.frontend.voice import Voice
+    from cosyvoice.voices.voice import Voice
 
 __all__ = [
     "Audio",
@@ -27,9 +27,9 @@ __all__ = [
 # Loaded on first use: every vLLM process imports this package for its plugin, and `cosyvoice --help` needs no torch.
 _HOMES = {
     "CosyVoice2": "cli.cosyvoice",
-    "Audio": "engine.results",
-    "Chunk": "engine.results",
-    "Voice": "frontend.voice",
+    "Audio": "api.results",
+    "Chunk": "api.results",
+    "Voice": "voices.voice",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

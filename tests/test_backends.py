@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
+from cosyvoice.backends import choice as backends
+from cosyvoice.backends.kernels import make_kernels
+from cosyvoice.backends.parity import probe, require_parity
+from cosyvoice.backends.torch_executor import BucketExecutor
 from cosyvoice.cli import cosyvoice as facade
-from cosyvoice.engine import backends
 from cosyvoice.engine.options import Options
-from cosyvoice.flow.solver import FlowTask
-from cosyvoice.flow.state import FlowState
-from cosyvoice.runtime.graphs import Step, step_signature
-from cosyvoice.runtime.kernels import make_kernels
-from cosyvoice.runtime.parity import probe, require_parity
-from cosyvoice.runtime.torch_executor import BucketExecutor
+from cosyvoice.models.common.graphs import Step, step_signature
+from cosyvoice.models.common.paged_cache import FlowState
+from cosyvoice.models.common.solver import FlowTask
 from tests.conftest import DATA
 from tests.support.conformance import CASES, check_case
 from tests.support.lm import generate

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from cosyvoice import CosyVoice2
-from cosyvoice.bench.load import Plan, Run, Trial, run_load
-from cosyvoice.bench.report import gaps, has_failures, summarise, table_header, table_row
-from cosyvoice.bench.targets import Library, Remote
-from cosyvoice.runtime.stages import StageClock
+from cosyvoice.cli.bench.load import Plan, Run, Trial, run_load
+from cosyvoice.cli.bench.report import gaps, has_failures, summarise, table_header, table_row
+from cosyvoice.cli.bench.targets import Library, Remote
+from cosyvoice.engine.stages import StageClock
 from tests.server.support import LONG_TEXT, serving, streamed
 
 SERVER_EXTRA = ["fastapi", "starlette", "uvicorn", "prometheus_client", "pydantic", "websockets", "ray"]
@@ -41,7 +41,7 @@ def assert_stages_share_the_time(run):
 
 def test_overlapping_work_counts_once(monkeypatch):
     now = SimpleNamespace(perf_counter=lambda: now.seconds, seconds=0)
-    monkeypatch.setattr("cosyvoice.runtime.stages.time", now)
+    monkeypatch.setattr("cosyvoice.engine.stages.time", now)
     clock = StageClock()
     with clock.busy("lm"):
         now.seconds += 1

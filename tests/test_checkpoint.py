@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, ModelError
-from cosyvoice.checkpoint.cache import DerivedFiles, file_identity
+from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.checkpoint.folder import ModelFolder
 from tests.support.conformance import check_case
 from tests.support.signals import snr
@@ -148,7 +148,7 @@ def test_derived_files_are_made_once_atomically_and_trimmed(tmp_path):
 
 def test_processes_wait_for_one_maker(tmp_path):
     code = (
-        "import pathlib, sys, time; from cosyvoice.checkpoint.cache import DerivedFiles\n"
+        "import pathlib, sys, time; from cosyvoice.checkpoint.derived import DerivedFiles\n"
         "def make(path): print('made'); time.sleep(2); path.write_text('done')\n"
         "print(DerivedFiles(pathlib.Path(sys.argv[1])).get('graph', [], make).read_text())"
     )

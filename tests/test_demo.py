@@ -15,7 +15,7 @@ from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT, DEM
 from cosyvoice.audio.decode import Clip, read_audio
 from cosyvoice.checkpoint.folder import ModelFolder
 from cosyvoice.cli.main import main
-from cosyvoice.frontend.tokenizer import TextTokenizer
+from cosyvoice.text.tokenizer import TextTokenizer
 from tools.demo.corpus import track_pitch
 from tools.demo.held_out import is_held_out, spoken_sentences
 from tools.demo.vocabulary import DIGITS

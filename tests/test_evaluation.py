@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from cosyvoice import CosyVoice2, CosyVoiceError, CosyVoiceWarning
 from cosyvoice.cli.main import main
-from cosyvoice.evaluation.listener import Listener
-from cosyvoice.evaluation.normalise import comparable_words
-from cosyvoice.evaluation.scoring import edit_distance, error_rate, report, score
-from cosyvoice.evaluation.speaking import recite
-from cosyvoice.frontend.text import TextFrontend
+from cosyvoice.listener.normalise import comparable_words
+from cosyvoice.listener.scoring import edit_distance, error_rate, report, score
+from cosyvoice.listener.speaking import recite
+from cosyvoice.listener.whisper import Listener
+from cosyvoice.text import TextFrontend
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from cosyvoice import BusyError, CosyVoice2, EngineError
-from cosyvoice.flow.state import StateLayout
-from cosyvoice.runtime import render
+from cosyvoice.models.common import token2wav as render
+from cosyvoice.models.common.paged_cache import StateLayout
 from tests.support.signals import snr
 from tests.support.speech import joined, wait_until
 

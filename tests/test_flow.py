@@ -5,10 +5,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice.checkpoint.weights import WeightFile
-from cosyvoice.flow.encoder import EncoderState
-from cosyvoice.flow.network import Flow
-from cosyvoice.flow.solver import FlowTask, eager_velocity, shareable_tokens, solve, state_layout
-from cosyvoice.flow.state import FlowState
+from cosyvoice.models.common.flow import Flow
+from cosyvoice.models.common.paged_cache import FlowState
+from cosyvoice.models.common.solver import FlowTask, eager_velocity, shareable_tokens, solve, state_layout
+from cosyvoice.models.cosyvoice2.encoder import EncoderState
 from tests.support.signals import snr
 
 BLANK = FlowState()

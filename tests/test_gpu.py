@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2
-from cosyvoice.runtime import render
+from cosyvoice.models.common import token2wav as render
 from tests.support.conformance import check_case
 from tests.support.lm import check_expected_tokens, generate
 from tests.support.signals import snr

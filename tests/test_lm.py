@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.llm.drift import decoder_logits
 from cosyvoice.llm.generation import Prompt
 from cosyvoice.llm.layout import IdSpace, interleaved_prompt, whole_prompt
+from cosyvoice.llm.vllm.drift import decoder_logits
 from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
 from tests.support.speech import rewrite
 

@@ -8,9 +8,9 @@ import torch
 
 from cosyvoice import CosyVoiceWarning, InputError
 from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.frontend.features import flow_mel, speaker_fbank, tokenizer_mel
-from cosyvoice.frontend.text import CONTROL_TAGS
-from cosyvoice.frontend.tokenizer import TextTokenizer
+from cosyvoice.text import CONTROL_TAGS
+from cosyvoice.text.tokenizer import TextTokenizer
+from cosyvoice.voices.features import flow_mel, speaker_fbank, tokenizer_mel
 from tests.support.signals import snr, voice_like
 from tests.support.speech import PROMPT_TEXT, TEXT, rewrite
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from cosyvoice.checkpoint.config import SamplingConfig
 from cosyvoice.llm.sampling import NOTHING, Draws, failure_id, sample, sample_rows
+from cosyvoice.models.cosyvoice2.config import SamplingConfig
 
 CONFIG = SamplingConfig(top_p=0.8, top_k=5, window=10, repeat_share=0.1)
 END, DRAWS = 12, 20000

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from cosyvoice import EngineError
+from cosyvoice.engine.block_manager import StateStore
 from cosyvoice.engine.request import Playhead
-from cosyvoice.engine.state_store import StateStore
-from cosyvoice.flow.state import FlowState
-from cosyvoice.runtime.pool import Pool
-from cosyvoice.runtime.scheduler import Job, Scheduler
-from cosyvoice.runtime.stages import StageClock
+from cosyvoice.engine.scheduler import Job, Scheduler
+from cosyvoice.engine.stages import StageClock
+from cosyvoice.engine.workers import Pool
+from cosyvoice.models.common.paged_cache import FlowState
 
 
 def echo(kernels, tasks):

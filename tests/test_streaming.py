@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, Voice
+from cosyvoice.backends.kernels import make_kernels
 from cosyvoice.engine.channel import CAPACITY
 from cosyvoice.engine.request import Line, Playhead, Request, Script
-from cosyvoice.flow.solver import FlowTask
-from cosyvoice.flow.state import FlowState
-from cosyvoice.frontend.voice import VoicePrint
-from cosyvoice.runtime.kernels import make_kernels
-from cosyvoice.runtime.render import RenderTask, render_chunked
-from cosyvoice.vocoder.speed import Stretch
-from cosyvoice.vocoder.stream import VocoderState
+from cosyvoice.models.common.paged_cache import FlowState
+from cosyvoice.models.common.solver import FlowTask
+from cosyvoice.models.common.speed import Stretch
+from cosyvoice.models.common.token2wav import RenderTask, render_chunked
+from cosyvoice.models.cosyvoice2.vocoder import VocoderState
+from cosyvoice.voices.voice import VoicePrint
 from tests.support.signals import snr, voice_like
 from tests.support.speech import joined, record_jobs, wait_until
 

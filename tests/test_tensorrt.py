@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
+from cosyvoice.backends import kernels, tensorrt_executor
 from cosyvoice.cli import cosyvoice as facade
 from cosyvoice.engine.options import Options
-from cosyvoice.runtime import kernels, tensorrt_executor
 from tests.support.conformance import check_case
 from tests.support.fake_tensorrt import FakeTensorRt
 from tests.support.signals import snr, voice_like

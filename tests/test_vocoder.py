@@ -6,10 +6,10 @@ import torch
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import WeightFile
-from cosyvoice.vocoder.network import Vocoder
-from cosyvoice.vocoder.source import source_noise
-from cosyvoice.vocoder.speed import Stretch
-from cosyvoice.vocoder.stream import FIRST_HOLD_BACK, HOLD_BACK, VocoderState, VocoderTask, vocode
+from cosyvoice.models.common.hift import Vocoder
+from cosyvoice.models.common.speed import Stretch
+from cosyvoice.models.cosyvoice2.source import source_noise
+from cosyvoice.models.cosyvoice2.vocoder import FIRST_HOLD_BACK, HOLD_BACK, VocoderState, VocoderTask, vocode
 from tests.conftest import DATA
 from tests.support.signals import snr
 

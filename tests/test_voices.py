@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from cosyvoice import CosyVoice2, InputError
-from cosyvoice.frontend.voice_store import VoiceStore, read_voice
+from cosyvoice.voices.store import VoiceStore, read_voice
 from tests.conftest import DATA
 from tests.support.speech import PROMPT_TEXT, joined, rewrite
 from tools.seeded.make_checkpoint import write_speaker_encoder
@@ -119,7 +119,7 @@ def test_processes_that_save_at_once(tmp_path):
     code = """
 import pathlib, sys
 from cosyvoice import InputError
-from cosyvoice.frontend.voice_store import VoiceStore, read_voice
+from cosyvoice.voices.store import VoiceStore, read_voice
 store, voice = VoiceStore(sys.argv[1]), read_voice(pathlib.Path(sys.argv[2]))
 print(flush=True); input()
 for number in range(40):

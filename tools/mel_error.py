@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from cosyvoice import CosyVoice2
-from cosyvoice.flow.solver import FlowTask, solve
-from cosyvoice.flow.state import FlowState
-from cosyvoice.runtime.kernels import Kernels
-from cosyvoice.runtime.scheduler import Job
+from cosyvoice.backends.kernels import Kernels
+from cosyvoice.engine.scheduler import Job
+from cosyvoice.models.common.paged_cache import FlowState
+from cosyvoice.models.common.solver import FlowTask, solve
 
 
 def _two_chunks(kernels: Kernels, _tasks: list[None]) -> Generator[None, None, list[Tensor]]:

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cosyvoice.checkpoint.config import read_config, require_cosyvoice2
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.errors import ModelError
+from cosyvoice.models.cosyvoice2.config import read_config, require_cosyvoice2
 
 _LFS_POINTER = b"version https://git-lfs"
 _YAML_NAMES = ["cosyvoice2.yaml", "cosyvoice.yaml", "cosyvoice3.yaml"]

@@ -12,20 +12,20 @@ from typing import Any, TypeVar, cast
 import torch
 
 from cosyvoice._assets import open_model
+from cosyvoice.api.synthesizer import Synthesizer, check_speed, choose_seed
+from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import AudioSource, read_audio
+from cosyvoice.backends.device import choose_device, choose_lm_dtype
 from cosyvoice.engine.engine import Engine
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request
 from cosyvoice.engine.script import Reading, conversion_script
-from cosyvoice.engine.synthesizer import Synthesizer, check_speed, choose_seed
 from cosyvoice.errors import CosyVoiceWarning, InputError
-from cosyvoice.flow.network import DEFAULT_STEPS
-from cosyvoice.frontend.model_inputs import ModelInputs
-from cosyvoice.frontend.spk2info import SpeakerInfo, info_from_voice, voice_from_info, write_spk2info
-from cosyvoice.frontend.voice import Voice, VoicePrint
-from cosyvoice.frontend.voice_store import VoiceStore
-from cosyvoice.frontend.voices import Voices
-from cosyvoice.runtime.device import choose_device, choose_lm_dtype
+from cosyvoice.models.common.flow import DEFAULT_STEPS
+from cosyvoice.voices.model_inputs import ModelInputs
+from cosyvoice.voices.spk2info import SpeakerInfo, info_from_voice, voice_from_info, write_spk2info
+from cosyvoice.voices.store import VoiceStore
+from cosyvoice.voices.voice import Voice, VoicePrint
 
 __all__ = ["AutoModel", "CosyVoice2"]
 

@@ -58,7 +58,7 @@ def _findings_of(check: Callable[[], None]) -> list[str]:
 def _device_findings() -> Iterator[str]:
     import torch
 
-    from cosyvoice.runtime.device import describe, free_bytes
+    from cosyvoice.backends.device import describe, free_bytes
 
     cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in [torch.device("cpu"), *cards]:
@@ -69,7 +69,7 @@ def _device_findings() -> Iterator[str]:
 
 
 def _package_findings() -> Iterator[str]:
-    from cosyvoice.llm.vllm_settings import require_vllm, warn_if_untested
+    from cosyvoice.llm.vllm.settings import require_vllm, warn_if_untested
 
     if _installed("onnxruntime") and _installed("onnxruntime-gpu"):
         yield "Two onnxruntime wheels clash. Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one."

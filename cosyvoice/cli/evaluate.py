@@ -11,7 +11,7 @@ from cosyvoice.cli.say import read_text_file
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:
-    from cosyvoice.evaluation.speaking import Recital
+    from cosyvoice.listener.speaking import Recital
 
 
 def add_parser(commands: Any) -> None:
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from cosyvoice.audio.decode import read_audio
-    from cosyvoice.evaluation.listener import Listener
-    from cosyvoice.evaluation.scoring import report, score
+    from cosyvoice.listener.scoring import report, score
+    from cosyvoice.listener.whisper import Listener
 
     sentences, recital = _sentences(args), None
     if args.recordings:
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _sentences(args: argparse.Namespace) -> list[str]:
-    from cosyvoice.evaluation.normalise import comparable_words
-    from cosyvoice.evaluation.sentences import bundled_sentences, split_sentences
+    from cosyvoice.listener.normalise import comparable_words
+    from cosyvoice.listener.sentences import bundled_sentences, split_sentences
 
     sentences = (split_sentences(read_text_file(args.file)) if args.file else bundled_sentences())[: args.limit]
     if not any(map(comparable_words, sentences)):
@@ -68,7 +68,7 @@ def _sentences(args: argparse.Namespace) -> list[str]:
 
 
 def _recite(args: argparse.Namespace, sentences: list[str]) -> "Recital":
-    from cosyvoice.evaluation.speaking import recite
+    from cosyvoice.listener.speaking import recite
 
     with load_model(args) as tts:
         voice = chosen_voice(tts, args)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from cosyvoice.cli.model_options import add_model_flag
 
 if TYPE_CHECKING:
-    from cosyvoice.frontend.voice_store import VoiceStore
-    from cosyvoice.frontend.voices import Voices
+    from cosyvoice.api.voices import Voices
+    from cosyvoice.voices.store import VoiceStore
 
 
 def add_parser(commands: Any) -> None:
@@ -37,7 +37,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _store() -> "VoiceStore":
-    from cosyvoice.frontend.voice_store import VoiceStore
+    from cosyvoice.voices.store import VoiceStore
 
     return VoiceStore()
 
@@ -46,8 +46,8 @@ def _voices(args: argparse.Namespace) -> "Voices":
     import torch
 
     from cosyvoice._assets import open_model
-    from cosyvoice.frontend.model_inputs import ModelInputs
-    from cosyvoice.frontend.voices import Voices
+    from cosyvoice.api.voices import Voices
+    from cosyvoice.voices.model_inputs import ModelInputs
 
     return Voices(ModelInputs(open_model(args.model), torch.device("cpu")), _store())
 
@@ -69,13 +69,13 @@ def _remove(args: argparse.Namespace) -> None:
 
 def _needs_model(args: argparse.Namespace) -> bool:
     """A spk2info.pt holds transcripts as ids, which take the model's tokenizer."""
-    from cosyvoice.frontend.voices import SPK2INFO_SUFFIX
+    from cosyvoice.api.voices import SPK2INFO_SUFFIX
 
     return bool(args.model) or args.file.suffix == SPK2INFO_SUFFIX
 
 
 def _import(args: argparse.Namespace) -> None:
-    from cosyvoice.frontend.voice_store import read_voice
+    from cosyvoice.voices.store import read_voice
 
     if _needs_model(args):
         names = _voices(args).import_file(args.file, args.name, overwrite=args.overwrite)
@@ -86,7 +86,7 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from cosyvoice.frontend.voice_store import write_voice
+    from cosyvoice.voices.store import write_voice
 
     if _needs_model(args):
         _voices(args).export_file(args.name, args.file)

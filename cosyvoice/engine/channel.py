@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-from cosyvoice.engine.results import Chunk
+from cosyvoice.api.results import Chunk
 
 CAPACITY = 4
 

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from cosyvoice._threads import aside, in_thread
-from cosyvoice.checkpoint.cache import DerivedFiles
+from cosyvoice.backends.choice import Backend, start_backend
+from cosyvoice.backends.device import release_memory, trim_heap
+from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.engine.backends import Backend, start_backend
+from cosyvoice.engine.block_manager import StateStore
 from cosyvoice.engine.channel import Channel
 from cosyvoice.engine.feeder import Feeder, TextFailure
 from cosyvoice.engine.loading import load_decoder, state_budget
@@ -23,15 +25,13 @@ from cosyvoice.engine.options import Options
 from cosyvoice.engine.pipeline import Pipeline
 from cosyvoice.engine.renderer import Renderer
 from cosyvoice.engine.request import Request
-from cosyvoice.engine.state_store import StateStore
+from cosyvoice.engine.stages import StageClock
+from cosyvoice.engine.workers import Pool
 from cosyvoice.errors import BusyError, EngineError, _as_engine_error
-from cosyvoice.llm.interface import LanguageModel
+from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.llm_torch import TorchQwen2LM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
-from cosyvoice.llm.vllm_settings import VllmSettings
-from cosyvoice.runtime.device import release_memory, trim_heap
-from cosyvoice.runtime.pool import Pool
-from cosyvoice.runtime.stages import StageClock
+from cosyvoice.llm.vllm.settings import VllmSettings
 
 T = TypeVar("T")
 _TRIM_SECONDS = 5.0

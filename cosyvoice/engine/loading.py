@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import torch
 
+from cosyvoice.backends.device import finish_work, free_bytes
+from cosyvoice.backends.kernels import Networks
+from cosyvoice.backends.precision import cast_products, pack_products, quantize_products
 from cosyvoice.checkpoint.folder import ModelFolder
 from cosyvoice.checkpoint.weights import WeightFile
 from cosyvoice.engine.options import Options
-from cosyvoice.flow.network import Flow
-from cosyvoice.flow.solver import state_layout
-from cosyvoice.llm.decoder import Decoder, Embedding, embedding_tables
-from cosyvoice.runtime.device import finish_work, free_bytes
-from cosyvoice.runtime.kernels import Networks
-from cosyvoice.runtime.precision import cast_products, pack_products, quantize_products
-from cosyvoice.vocoder.network import Vocoder
+from cosyvoice.models.common.flow import Flow
+from cosyvoice.models.common.hift import Vocoder
+from cosyvoice.models.common.qwen2 import Decoder, Embedding, embedding_tables
+from cosyvoice.models.common.solver import state_layout
 
 # (share of the free memory, cap in bytes) for saved flow state
 _CPU_STATE_LIMITS = (0.5, 8 << 30)

@@ -8,14 +8,14 @@ from itertools import count
 
 import numpy as np
 
+from cosyvoice.api.results import Chunk
 from cosyvoice.engine.channel import Channel
 from cosyvoice.engine.feeder import Feeder
 from cosyvoice.engine.loop import together
 from cosyvoice.engine.renderer import Renderer
 from cosyvoice.engine.request import Line, Request
-from cosyvoice.engine.results import Chunk
+from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.generation import Generation, Prompt, SpeechTokens
-from cosyvoice.llm.interface import LanguageModel
 
 _FIRST_TRY, _SECOND_TRY, _SOURCE_NOISE = range(3)  # each has a seed of its own
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cosyvoice.checkpoint.config import FRAMES_PER_TOKEN
+from cosyvoice.backends.kernels import Networks
+from cosyvoice.engine.block_manager import Holding, StateStore
 from cosyvoice.engine.request import Request
-from cosyvoice.engine.state_store import Holding, StateStore
-from cosyvoice.flow.solver import FlowTask, shareable_tokens
-from cosyvoice.flow.state import FlowState
+from cosyvoice.engine.scheduler import Job
+from cosyvoice.engine.workers import Pool
 from cosyvoice.llm.generation import SpeechTokens
-from cosyvoice.runtime.kernels import Networks
-from cosyvoice.runtime.pool import Pool
-from cosyvoice.runtime.render import Rendered, RenderTask, render_chunked, render_whole
-from cosyvoice.runtime.scheduler import Job
-from cosyvoice.vocoder.speed import Stretch
-from cosyvoice.vocoder.stream import FIRST_HOLD_BACK, HOLD_BACK, VocoderState
+from cosyvoice.models.common.paged_cache import FlowState
+from cosyvoice.models.common.solver import FlowTask, shareable_tokens
+from cosyvoice.models.common.speed import Stretch
+from cosyvoice.models.common.token2wav import Rendered, RenderTask, render_chunked, render_whole
+from cosyvoice.models.cosyvoice2.config import FRAMES_PER_TOKEN
+from cosyvoice.models.cosyvoice2.vocoder import FIRST_HOLD_BACK, HOLD_BACK, VocoderState
 
 MAX_CHUNKS_PER_CALL = 4
 _SECONDS_AHEAD_PER_CHUNK = 2.0

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from cosyvoice.frontend.voice import VoicePrint
+from cosyvoice.engine.scheduler import Rank
 from cosyvoice.llm.generation import Prompt
-from cosyvoice.runtime.scheduler import Rank
+from cosyvoice.voices.voice import VoicePrint
 
 _FIRST_CHUNK_LEAD_SECONDS = 2.0
 _ONE_SHOT_SLACK_SECONDS = 2.0

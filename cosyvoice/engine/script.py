@@ -8,10 +8,10 @@ from cosyvoice.audio.decode import Clip
 from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Line, Script
 from cosyvoice.errors import InputError
-from cosyvoice.frontend.model_inputs import ModelInputs
-from cosyvoice.frontend.text import CONTROL_TAGS, is_speakable
-from cosyvoice.frontend.voice import Voice
 from cosyvoice.llm.generation import Prompt, text_limit
+from cosyvoice.text import CONTROL_TAGS, is_speakable
+from cosyvoice.voices.model_inputs import ModelInputs
+from cosyvoice.voices.voice import Voice
 
 END_OF_PROMPT = CONTROL_TAGS[0]
 _RAW_SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[。！？])")
@@ -91,8 +91,8 @@ class _LineWriter:
     def _words(self, pieces: Iterator[str]) -> Iterator[Line]:
         stream = self.inputs.text.word_stream(self.reading.language)
         for piece in pieces:
-            yield from (self._line(span.text, span.source, span.ends_utterance) for span in stream.feed(piece))
-        yield from (self._line(span.text, span.source, span.ends_utterance) for span in stream.finish())
+            yield from (self._line(span.text, span.source, span.is_complete) for span in stream.feed(piece))
+        yield from (self._line(span.text, span.source, span.is_complete) for span in stream.finish())
 
     def _raw_sentences(self, pieces: Iterator[str]) -> Iterator[Line]:
         rest = ""

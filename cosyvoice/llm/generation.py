@@ -6,13 +6,13 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
-from cosyvoice.checkpoint.config import FRAMES_PER_TOKEN
+from cosyvoice.engine.scheduler import Urgency
 from cosyvoice.errors import EngineError, InputError
-from cosyvoice.flow.network import MAX_FRAMES
-from cosyvoice.llm.interface import CONTEXT_LENGTH, LanguageModel, LmRequest
+from cosyvoice.llm.base import CONTEXT_LENGTH, LanguageModel, LmRequest
 from cosyvoice.llm.layout import MAX_SPEECH_PER_TEXT, MIN_SPEECH_PER_TEXT, interleaved_prompt, whole_prompt
 from cosyvoice.llm.sampling import Draws, failure_id
-from cosyvoice.runtime.scheduler import Urgency
+from cosyvoice.models.common.flow import MAX_FRAMES
+from cosyvoice.models.cosyvoice2.config import FRAMES_PER_TOKEN
 
 FinishReason = Literal["stop", "length"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from cosyvoice.checkpoint.config import LmConfig
+from cosyvoice.models.cosyvoice2.config import LmConfig
 
 MIN_SPEECH_PER_TEXT = 2
 MAX_SPEECH_PER_TEXT = 20

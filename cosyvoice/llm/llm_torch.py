@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cosyvoice.engine.scheduler import Job, Rank
+from cosyvoice.engine.workers import Pool
 from cosyvoice.errors import _as_engine_error
-from cosyvoice.flow.masks import chunk_mask
-from cosyvoice.llm.decoder import Decoder, Embedding
-from cosyvoice.llm.interface import LmRequest
+from cosyvoice.llm.base import LmRequest
 from cosyvoice.llm.sampling import sample_rows
-from cosyvoice.runtime.pool import Pool
-from cosyvoice.runtime.scheduler import Job, Rank
+from cosyvoice.models.common.masks import chunk_mask
+from cosyvoice.models.common.qwen2 import Decoder, Embedding
 
 _PROMPT_TOKENS_PER_STEP = 512  # no further prompt joins a step past this, so that running requests are not held up
 

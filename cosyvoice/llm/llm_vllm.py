@@ -14,16 +14,16 @@ from typing import Any
 import torch
 
 from cosyvoice._threads import off_loop
-from cosyvoice.checkpoint.cache import DerivedFiles, file_identity
+from cosyvoice.backends.device import describe
+from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
+from cosyvoice.engine.stages import StageClock
 from cosyvoice.errors import EngineError
-from cosyvoice.llm import drift
-from cosyvoice.llm.interface import CONTEXT_LENGTH, LmRequest
+from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest
 from cosyvoice.llm.layout import IdSpace
 from cosyvoice.llm.sampling import Draws, failure_id
-from cosyvoice.llm.vllm_process import VllmProcess
-from cosyvoice.llm.vllm_settings import VllmSettings, require_vllm
-from cosyvoice.runtime.device import describe
-from cosyvoice.runtime.stages import StageClock
+from cosyvoice.llm.vllm import drift
+from cosyvoice.llm.vllm.process import VllmProcess
+from cosyvoice.llm.vllm.settings import VllmSettings, require_vllm
 
 MAX_RESTARTS = 3
 RESTART_WINDOW_SECONDS = 600

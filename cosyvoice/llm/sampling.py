@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosyvoice.checkpoint.config import SamplingConfig
+from cosyvoice.models.cosyvoice2.config import SamplingConfig
 
 NOTHING = -1  # pads a repetition window
 PLAN_COLUMNS = 3

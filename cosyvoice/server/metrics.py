@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
+from cosyvoice.api.results import Chunk
 from cosyvoice.engine.engine import Engine
-from cosyvoice.engine.results import Chunk
+from cosyvoice.engine.stages import StageClock
 from cosyvoice.errors import BusyError, InputError
-from cosyvoice.runtime.stages import StageClock
 
 _SECONDS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30)
 _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)

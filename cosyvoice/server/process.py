@@ -12,7 +12,7 @@ from types import FrameType
 
 import uvicorn
 
-from cosyvoice.engine.synthesizer import Synthesizer
+from cosyvoice.api.synthesizer import Synthesizer
 from cosyvoice.errors import InputError
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service

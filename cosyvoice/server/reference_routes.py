@@ -7,10 +7,10 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Form, Response, UploadFile
 
 from cosyvoice.audio.encode import media_type
-from cosyvoice.frontend.voice import Voice, VoicePrint
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.service import Service, TheService
 from cosyvoice.server.speech_response import SpeechResponse
+from cosyvoice.voices.voice import Voice, VoicePrint
 
 _Text = Annotated[str, Form()]
 _Route = TypeVar("_Route", bound=Callable[..., Any])

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
 
+from cosyvoice.api.synthesizer import SPEEDS
+from cosyvoice.api.voices import DEFAULT_NAME
 from cosyvoice.audio.encode import FORMATS
-from cosyvoice.engine.synthesizer import SPEEDS
-from cosyvoice.frontend.text import check_language
-from cosyvoice.frontend.voices import DEFAULT_NAME
 from cosyvoice.server.problems import Problem
+from cosyvoice.text import check_language
 
 # Clients of vllm-omni name the language.
 _LANGUAGE_CODES = {

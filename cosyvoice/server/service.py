@@ -9,16 +9,16 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
+from cosyvoice.api.results import Chunk
+from cosyvoice.api.synthesizer import Synthesizer
 from cosyvoice.audio.encode import StreamEncoder
-from cosyvoice.engine.results import Chunk
-from cosyvoice.engine.synthesizer import Synthesizer
 from cosyvoice.errors import CosyVoiceWarning
-from cosyvoice.frontend.voice import Voice
 from cosyvoice.server.metrics import Metrics
 from cosyvoice.server.problems import Problem, from_error
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.settings import Settings
 from cosyvoice.server.voice_desk import VoiceDesk
+from cosyvoice.voices.voice import Voice
 
 _UNCOMPRESSED = ("pcm", "wav", "mulaw")
 

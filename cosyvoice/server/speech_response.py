@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from cosyvoice.audio.encode import media_type
-from cosyvoice.frontend.voice import Voice
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.service import Service
 from cosyvoice.server.tasks import first_of
+from cosyvoice.voices.voice import Voice
 
 EVENT_STREAM = "text/event-stream"
 _TOKENS_PER_SECOND = 25

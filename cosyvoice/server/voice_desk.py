@@ -5,10 +5,10 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from cosyvoice.engine.synthesizer import Synthesizer
-from cosyvoice.frontend.voice import Voice
-from cosyvoice.frontend.voices import DEFAULT_NAME
+from cosyvoice.api.synthesizer import Synthesizer
+from cosyvoice.api.voices import DEFAULT_NAME
 from cosyvoice.server.problems import Problem
+from cosyvoice.voices.voice import Voice
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),

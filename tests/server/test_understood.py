@@ -2,8 +2,8 @@
 
 import pytest
 
-from cosyvoice.evaluation.listener import Listener
-from cosyvoice.evaluation.scoring import error_rate, score
+from cosyvoice.listener.scoring import error_rate, score
+from cosyvoice.listener.whisper import Listener
 from tests.server.support import Client, audio_of, decoded, samples_of, serve_command
 
 pytestmark = pytest.mark.slow

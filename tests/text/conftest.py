@@ -1,6 +1,6 @@
 import pytest
 
-from cosyvoice.frontend.text import TextFrontend
+from cosyvoice.text import TextFrontend
 from tests.text.support import count_words
 
 

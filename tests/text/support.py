@@ -35,4 +35,4 @@ def cut_up(text, random, longest=9):
 
 
 def utterances(spans):
-    return "".join(span.text + "\0" * span.ends_utterance for span in spans).split("\0")
+    return "".join(span.text + "\0" * span.is_complete for span in spans).split("\0")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cosyvoice.errors import CosyVoiceWarning, InputError
-from cosyvoice.frontend.text import CONTROL_TAGS, Segment, TextFrontend, check_language, is_speakable
+from cosyvoice.text import CONTROL_TAGS, Segment, TextFrontend, check_language, is_speakable
 from tests.text.readings import READINGS, UNCHANGED
 from tests.text.support import CASES, count_bytes, count_words, drain
 
@@ -139,7 +139,7 @@ def test_a_sentence_that_wetext_fails_on_is_still_spoken(frontend, monkeypatch):
 def test_wetext_is_loaded_only_for_a_number():
     script = """
 import sys
-from cosyvoice.frontend.text import TextFrontend
+from cosyvoice.text import TextFrontend
 frontend = TextFrontend(len)
 frontend.normalize("No numbers here.")
 assert "wetext" not in sys.modules

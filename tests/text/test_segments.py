@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from cosyvoice.frontend.text import CONTROL_TAGS, MAX_TOKENS, Segment, TextFrontend
+from cosyvoice.text import CONTROL_TAGS, MAX_TOKENS, Segment, TextFrontend
 from tests.text.support import count_bytes, count_words, drain, spoken_words, utterances
 
 DOCUMENT = """\

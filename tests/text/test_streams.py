@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from cosyvoice.frontend.text import MAX_TOKENS, TextFrontend
+from cosyvoice.text import MAX_TOKENS, TextFrontend
 from tests.text.readings import READINGS, UNCHANGED
 from tests.text.support import CASES, count_bytes, count_words, cut_up, drain, spoken_words, utterances
 

@@ -8,8 +8,8 @@ import torch
 
 from cosyvoice._environment import environment_defaults
 from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.llm import drift
 from cosyvoice.llm.sampling import Draws, sample_rows
+from cosyvoice.llm.vllm import drift
 
 
 def test_slots_draw_what_the_pytorch_engine_does(endless_model):
@@ -17,7 +17,7 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
         from vllm import SamplingParams
         from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
 
-        from cosyvoice.llm.vllm_sampler import SpeechSampler
+        from cosyvoice.llm.vllm.sampler import SpeechSampler
 
     history, lengths = torch.full((4, 64), 1, dtype=torch.int32), torch.tensor([3, 20, 7, 5], dtype=torch.int32)
     buffers = [SimpleNamespace(gpu=tensor) for tensor in (history, lengths, lengths, lengths)]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError, ModelError
-from cosyvoice.llm.vllm_settings import VllmSettings, warn_if_untested
-from cosyvoice.runtime.device import choose_lm_dtype
+from cosyvoice.backends.device import choose_lm_dtype
+from cosyvoice.llm.vllm.settings import VllmSettings, warn_if_untested
 from tests.support.speech import rewrite
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)

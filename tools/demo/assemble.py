@@ -10,11 +10,11 @@ from torch import Tensor
 from cosyvoice.audio.encode import audio_file
 from cosyvoice.checkpoint.folder import ModelFolder
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.flow.network import Flow
-from cosyvoice.frontend.model_inputs import ModelInputs
-from cosyvoice.frontend.spk2info import info_from_voice, write_spk2info
-from cosyvoice.llm.decoder import BACKBONE, Decoder, embedding_tables
-from cosyvoice.vocoder.network import Vocoder
+from cosyvoice.models.common.flow import Flow
+from cosyvoice.models.common.hift import Vocoder
+from cosyvoice.models.common.qwen2 import BACKBONE, Decoder, embedding_tables
+from cosyvoice.voices.model_inputs import ModelInputs
+from cosyvoice.voices.spk2info import info_from_voice, write_spk2info
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import RATE, at_level
 from tools.demo.lm_examples import Examples

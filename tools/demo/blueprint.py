@@ -5,11 +5,11 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from cosyvoice.checkpoint.config import ModelConfig, read_config
 from cosyvoice.checkpoint.folder import read_json
 from cosyvoice.checkpoint.yaml_data import Section
-from cosyvoice.frontend.text.tags import CONTROL_TAGS
-from cosyvoice.frontend.tokenizer import WORD_PATTERN
+from cosyvoice.models.cosyvoice2.config import ModelConfig, read_config
+from cosyvoice.text.tags import CONTROL_TAGS
+from cosyvoice.text.tokenizer import WORD_PATTERN
 from tools.demo.speech_tokens import SpeechTokens
 from tools.demo.vocabulary import COMMA, NUMBERS, STOP, WORDS, listed_words
 

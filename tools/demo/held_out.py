@@ -3,8 +3,8 @@
 import re
 from functools import cache
 
-from cosyvoice.evaluation.sentences import bundled_sentences
-from cosyvoice.frontend.text import TextFrontend
+from cosyvoice.listener.sentences import bundled_sentences
+from cosyvoice.text import TextFrontend
 
 
 def spoken_sentences() -> list[str]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from cosyvoice.frontend.text.tags import CONTROL_TAGS
 from cosyvoice.llm.layout import IdSpace, interleaved_prompt, whole_prompt
+from cosyvoice.text.tags import CONTROL_TAGS
 from tools.demo.blueprint import read_blueprint, read_tokenizer, spellings
 from tools.demo.held_out import is_held_out
 from tools.demo.speech_tokens import REST, SpeechTokens

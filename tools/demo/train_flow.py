@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.flow.encoder import Encoder, EncoderState
-from cosyvoice.flow.estimator import Estimator, Past, time_biases
-from cosyvoice.flow.masks import chunk_mask
-from cosyvoice.flow.network import SpeakerProjection
+from cosyvoice.models.common.flow import SpeakerProjection
+from cosyvoice.models.common.masks import chunk_mask
+from cosyvoice.models.cosyvoice2.encoder import Encoder, EncoderState
+from cosyvoice.models.cosyvoice2.estimator import Estimator, Past, time_biases
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import Take, load_takes
 from tools.demo.speech_tokens import CLOSE_TOKENS, SpeechTokens

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cosyvoice.checkpoint.config import VocoderConfig
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.frontend.features import flow_mel
-from cosyvoice.vocoder.network import Vocoder
+from cosyvoice.models.common.hift import Vocoder
+from cosyvoice.models.cosyvoice2.config import VocoderConfig
+from cosyvoice.voices.features import flow_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import FRAME, Take, load_takes
 from tools.demo.training import Losses, Parameters, train

@@ -1,0 +1,1 @@
+"""Private. What runs a model's graphs: PyTorch, CUDA graphs, onnxruntime or TensorRT."""

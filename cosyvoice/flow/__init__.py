@@ -1,1 +1,0 @@
-"""Private. Speech tokens to mel."""

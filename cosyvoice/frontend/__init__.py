@@ -1,1 +1,0 @@
-"""Private. Text to segments to ids; audio to a voice; saved voices."""

@@ -1,0 +1,140 @@
+"""The LM as a vLLM model. It is built from vLLM's layers because vLLM 0.35 has no Qwen2 module of its own."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.compilation.decorators import support_torch_compile
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from cosyvoice.checkpoint.folder import ModelFolder
+from cosyvoice.checkpoint.weights import WeightFile, Weights
+from cosyvoice.llm.base import CONTEXT_LENGTH
+from cosyvoice.llm.layout import IdSpace
+from cosyvoice.models.common.qwen2 import BACKBONE, embedding_tables
+from cosyvoice.models.cosyvoice2.config import LmConfig
+
+# A parameter's name, its stored tensor, and which part of a fused parameter that is.
+_Assignment = tuple[str, Tensor, str | int | None]
+
+
+def model_folder(vllm_config: VllmConfig) -> ModelFolder:
+    return ModelFolder(Path(vllm_config.model_config.hf_config.cosyvoice_folder))
+
+
+class _Layer(nn.Module):
+    def __init__(self, vllm_config: VllmConfig, config: LmConfig, prefix: str) -> None:
+        super().__init__()
+        width, size = config.width, config.head_size
+
+        def named(name: str) -> dict[str, Any]:
+            return {"prefix": f"{prefix}.{name}", "quant_config": vllm_config.quant_config}
+
+        self.attention_norm = RMSNorm(width, config.norm_eps)
+        self.qkv = QKVParallelLinear(width, size, config.heads, config.kv_heads, bias=True, **named("qkv"))
+        heads, kv_heads = self.qkv.num_heads, self.qkv.num_kv_heads  # this worker's share
+        self.widths = [heads * size, kv_heads * size, kv_heads * size]
+        self.rotate = get_rope(size, CONTEXT_LENGTH, rope_parameters={"rope_theta": config.rope_theta})
+        self.attention = Attention(
+            heads, size, size**-0.5, num_kv_heads=kv_heads, cache_config=vllm_config.cache_config, **named("attention")
+        )
+        self.attention_output = RowParallelLinear(width, width, bias=False, **named("attention_output"))
+        self.mlp_norm = RMSNorm(width, config.norm_eps)
+        self.expand = MergedColumnParallelLinear(width, [config.mlp_width] * 2, bias=False, **named("expand"))
+        self.gate = SiluAndMul()
+        self.contract = RowParallelLinear(config.mlp_width, width, bias=False, **named("contract"))
+
+    def forward(self, positions: Tensor, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The true hidden state is `x + residual`; vLLM's norms fuse that sum."""
+        x, residual = (self.attention_norm(x), x) if residual is None else self.attention_norm(x, residual)
+        query, key, value = self.qkv(x)[0].split(self.widths, dim=-1)
+        query, key = self.rotate(positions, query, key)
+        x, summed = self.mlp_norm(self.attention_output(self.attention(query, key, value))[0], residual)
+        return self.contract(self.gate(self.expand(x)[0]))[0], summed
+
+
+@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0})
+class _Backbone(nn.Module):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        config = model_folder(vllm_config).config.lm
+        self.embedding = VocabParallelEmbedding(IdSpace(config).size, config.width)
+        self.layers = nn.ModuleList(_Layer(vllm_config, config, f"{prefix}.layers.{i}") for i in range(config.layers))
+        self.norm = RMSNorm(config.width, config.norm_eps)
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, inputs_embeds: Tensor | None = None) -> Tensor:
+        x = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
+        residual = None
+        for layer in self.layers:
+            x, residual = layer(positions, x, residual)
+        return self.norm(x, residual)[0]
+
+
+class SpeechLM(nn.Module):
+    """Takes ids of the whole merged table, but its logits are only as wide as the speech head."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        self.folder = model_folder(vllm_config)
+        config = self.folder.config.lm
+        self.model = _Backbone(vllm_config=vllm_config, prefix=f"{prefix}.model".lstrip("."))
+        self.head = ParallelLMHead(config.outputs, config.width, bias=True)
+        self.to_logits = LogitsProcessor(config.outputs)
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.model.embedding(input_ids)
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: object = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        return self.model(input_ids, positions, inputs_embeds)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor | None:
+        return self.to_logits(self.head, hidden_states, self.head.bias)  # vLLM adds no bias unless handed it
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """vLLM's lazy `weights` are left unread: its reader neither maps the file nor unwraps fine-tuned ones."""
+        return WeightFile(self.folder.lm).build(self._load)
+
+    def _load(self, weights: Weights) -> set[str]:
+        parameters, loaded = dict(self.named_parameters()), set()
+        for name, tensor, part in _assignments(weights, self.folder.config.lm):
+            parameter = parameters[name]
+            if hasattr(parameter, "weight_loader"):
+                parameter.weight_loader(parameter, tensor, *([] if part is None else [part]))
+            else:
+                parameter.data.copy_(tensor)
+            loaded.add(name)
+        return loaded
+
+
+def _assignments(weights: Weights, config: LmConfig) -> Iterator[_Assignment]:
+    width, mlp_width, kv_width = config.width, config.mlp_width, config.kv_heads * config.head_size
+    yield "model.embedding.weight", torch.cat(embedding_tables(weights, config)), None
+    yield "model.norm.weight", (weights / BACKBONE).stored("norm.weight", width), None
+    yield "head.weight", weights.stored("llm_decoder.weight", config.outputs, width), None
+    yield "head.bias", weights.stored("llm_decoder.bias", config.outputs), None
+    for index in range(config.layers):
+        layer, stored = f"model.layers.{index}", (weights / BACKBONE / "layers" / index).stored
+        yield f"{layer}.attention_norm.weight", stored("input_layernorm.weight", width), None
+        for part, rows in {"q": width, "k": kv_width, "v": kv_width}.items():
+            yield f"{layer}.qkv.weight", stored(f"self_attn.{part}_proj.weight", rows, width), part
+            yield f"{layer}.qkv.bias", stored(f"self_attn.{part}_proj.bias", rows), part
+        yield f"{layer}.attention_output.weight", stored("self_attn.o_proj.weight", width, width), None
+        yield f"{layer}.mlp_norm.weight", stored("post_attention_layernorm.weight", width), None
+        yield f"{layer}.expand.weight", stored("mlp.gate_proj.weight", mlp_width, width), 0
+        yield f"{layer}.expand.weight", stored("mlp.up_proj.weight", mlp_width, width), 1
+        yield f"{layer}.contract.weight", stored("mlp.down_proj.weight", width, mlp_width), None

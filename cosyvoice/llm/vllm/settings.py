@@ -1,0 +1,138 @@
+"""What vLLM is started with: its config.json, arguments and environment."""
+
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cosyvoice.checkpoint.folder import ModelFolder
+from cosyvoice.errors import CosyVoiceWarning, EngineError
+from cosyvoice.llm.base import CONTEXT_LENGTH
+from cosyvoice.llm.layout import IdSpace
+from cosyvoice.llm.vllm import ARCHITECTURE
+from cosyvoice.models.cosyvoice2.config import LmConfig
+
+SUPPORTED_VERSIONS = ((0, 32), (0, 35))
+PLUGIN_NAME = "cosyvoice"
+_TOKENS_PER_SEQUENCE = 2048  # a 30 s prompt, its transcript and 40 s of speech; longer requests borrow from shorter
+_GPU_HEADROOM = 1 << 30  # activations, CUDA graphs and the sampler
+
+
+@dataclass(frozen=True)
+class VllmSettings:
+    folder: ModelFolder
+    device: torch.device
+    dtype: torch.dtype
+    max_batch: int
+    gpu_memory_utilization: float | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def model_config(self) -> dict[str, Any]:
+        """A config.json of our own: the folder's names Qwen's end ids, which lie outside the speech head."""
+        config = self.folder.config.lm
+        return {
+            "architectures": [ARCHITECTURE],
+            "model_type": "qwen2",
+            "cosyvoice_folder": str(self.folder.path),
+            "vocab_size": IdSpace(config).size,
+            "hidden_size": config.width,
+            "intermediate_size": config.mlp_width,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.heads,
+            "num_key_value_heads": config.kv_heads,
+            "max_position_embeddings": CONTEXT_LENGTH,
+            "rms_norm_eps": config.norm_eps,
+            "rope_theta": config.rope_theta,
+            "tie_word_embeddings": False,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        }
+
+    def arguments(self) -> dict[str, Any]:
+        config = self.folder.config.lm
+        batch = self.overrides.get("max_num_seqs", self.max_batch)
+        tokens = max(batch * _TOKENS_PER_SEQUENCE, 2 * CONTEXT_LENGTH)
+        needed = tokens * config.layers * 2 * config.kv_heads * config.head_size * self.dtype.itemsize
+        cache_bytes = self.overrides.get("kv_cache_memory_bytes") or needed
+        arguments = {
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",
+            "logits_processors": ["cosyvoice.llm.vllm.sampler:SpeechSampler"],
+            "max_model_len": CONTEXT_LENGTH,
+            "max_num_seqs": batch,
+            "enable_prefix_caching": True,
+            "kv_cache_memory_bytes": cache_bytes,
+            "disable_log_stats": True,
+        }
+        if self.device.type == "cuda":
+            # vLLM refuses to start unless this share of the card is free, whatever the cache's size.
+            footprint = _parameters(config) * self.dtype.itemsize + cache_bytes + _GPU_HEADROOM
+            share = footprint / torch.cuda.get_device_properties(self.device).total_memory
+            arguments["gpu_memory_utilization"] = self.gpu_memory_utilization or min(share, 0.95)
+            if self.device.index:
+                arguments["device_ids"] = [self.device.index]
+        else:
+            # Small blocks let the prefix cache serve more of each resubmitted prompt.
+            arguments |= {"enforce_eager": True, "block_size": 32}
+        return arguments | dict(self.overrides)
+
+    def environment(self) -> dict[str, str]:
+        """Defaults only: a variable that the caller has set wins."""
+        verbose = logging.getLogger("cosyvoice").isEnabledFor(logging.DEBUG)
+        variables = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+            "VLLM_LOGGING_LEVEL": "INFO" if verbose else "ERROR",
+            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        }
+        if self.overrides.get("distributed_executor_backend") != "ray":
+            # Without an address, vLLM finds one by opening a socket towards a public DNS server.
+            variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1"}
+            variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        if self.device.type != "cuda":
+            variables |= {
+                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+                "OMP_NUM_THREADS": str(max(torch.get_num_threads() // 2, 1)),
+            }
+            if self.overrides.get("tensor_parallel_size", 1) == 1:
+                variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the model runs in the engine's own process
+            if self.overrides.get("enforce_eager", True):
+                variables["TORCH_COMPILE_DISABLE"] = "1"  # else the first log-probability calls a C++ compiler
+        return variables
+
+
+def _parameters(config: LmConfig) -> int:
+    layer = 2 * config.width + 2 * config.kv_heads * config.head_size + 3 * config.mlp_width
+    return config.width * (config.layers * layer + IdSpace(config).size + config.outputs)
+
+
+def require_vllm() -> None:
+    """Raise unless vLLM is installed and will load our model."""
+    if importlib.util.find_spec("vllm") is None:
+        raise EngineError(
+            "use_vllm=True needs vLLM, which is not installed. "
+            "Install this package with its gpu extra (`pip install '.[gpu]'`), or run `pip install 'vllm>=0.32,<0.36'`."
+        )
+    if PLUGIN_NAME not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+        raise EngineError(
+            "vLLM finds our model through a `vllm.general_plugins` entry point, which is missing. "
+            "Install cosyvoice-engine with pip; having it on PYTHONPATH is not enough."
+        )
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and PLUGIN_NAME not in allowed.split(","):
+        raise EngineError(f"VLLM_PLUGINS={allowed!r} keeps vLLM from loading our model. Add `{PLUGIN_NAME}` to it.")
+
+
+def warn_if_untested(version: str) -> None:
+    release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    if not SUPPORTED_VERSIONS[0] <= release <= SUPPORTED_VERSIONS[1]:
+        warnings.warn(f"vLLM {version} is untested; 0.32 to 0.35 are supported.", CosyVoiceWarning, stacklevel=2)

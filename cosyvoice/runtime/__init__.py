@@ -1,1 +1,0 @@
-"""Private. What executes a network: PyTorch, onnxruntime or TensorRT."""

@@ -1,0 +1,278 @@
+"""English numbers, money, measures, codes and signs."""
+
+import re
+
+from cosyvoice.text import addresses, english_abbreviations, english_dates
+from cosyvoice.text.english_abbreviations import STREET
+from cosyvoice.text.english_dates import MONTH, keep_final_stop, year
+from cosyvoice.text.numerals import Numerals
+from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
+from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
+
+RULES = Rules(addresses.RULES, english_dates.RULES, english_abbreviations.RULES)
+
+_SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion", "t": "trillion"}
+_SCALE = rf"(?:(?: (?:thousand|million|billion|trillion)|[kKmMB]|bn|T){WORD_END})"
+_SUBUNITS = {"dollar": ("cent", "cents"), "euro": ("cent", "cents"), "pound": ("penny", "pence")}
+_PERIODS = {"mo": "month", "wk": "week"} | {name: name for name in ("hour", "day", "night", "week", "month", "year")}
+_LINK = r"(?:\W{1,3}(?:is|was|are|number|no|to|at|in|with|on|us|me|reads)\b)*\W{1,3}"
+_CODE_CUE = (
+    r"(?i:\b(?:code|pin|otp|passcode|password|zip|postcode|id|account|card|ending|serial|tracking|reference|extension"
+    r"|ext|phone|telephone|tel|fax|mobile|dial|call|isbn|cvv|confirmation"
+    rf"|(?:order|ticket|invoice|booking|case|member|policy|flight)(?=\W+(?:number|no)\b| ?#)){_LINK})"
+)
+_PAIRS_CUE = r"(?i:\b(?:room|flight|suite|route|highway|apartment|apt|gate|bus|boeing|rtx|gtx)(?: number| is)*\.? )"
+_YEAR_CUE = (
+    r"(?i:\b(?:in|since|until|till|year|circa|early|late|mid|during|AD|spring|summer|fall|winter)[ -])"
+    rf"|{MONTH}\.?(?: \d\d?(?:st|nd|rd|th)?)?,? "
+)
+# A plural follows, so the number counts something.
+_COUNTED = r" (?!(?:was|has|his|its|this|does|plus|thus)\b)(?:[a-z]+[^s' ]s|people|men|women|children|feet)\b"
+_AMOUNT_CUE = (
+    r"(?i:\b(?:price|total|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
+    r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored)|[=+×]) ?"
+)
+_OPERAND = r"[\dA-Za-z)%²³]"
+
+
+def _per(written: str | None) -> str:
+    return f" per {_PERIODS.get(written) or UNITS[written].one}" if written else ""
+
+
+def _scaled(amount: str, scale: str | None, say: Numerals) -> str:
+    scale = (scale or "").strip()
+    return f"{say.number(amount)} {_SCALES.get(scale.lower(), scale)}".strip()
+
+
+_PER = rf"(?:/({UNIT}|{'|'.join(_PERIODS)}){WORD_END})?"
+
+
+@RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([.-])\d{3,4}\1\d{4})(?![\d-])")
+@RULES.reads(r"\+\d{1,3}(?:[ -]\d{1,5}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
+@RULES.reads(r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}-(?!\d\d00)\d{4}(?!\d)")
+def _digit_groups(found: Match, say: Numerals) -> str:
+    return "plus " * found[0].startswith("+") + ", ".join(map(say.digits, re.findall(r"\d+", found[0])))
+
+
+@RULES.reads(r"\d{3,}(?:[ -]\d{2,})*(?![.,]?\d)")
+def _code(found: Match, say: Numerals) -> str | None:
+    if precedes(found, rf"{_COUNTED}| ?{UNIT}{WORD_END}") and len(found[0]) < 5:
+        return None
+    is_cued = follows(found, _CODE_CUE) and not follows(found, r"(?<!ending) in ")
+    is_order = len(found[0]) > 4 and follows(found, r"(?i:\b(?:order|ticket|invoice)) ") and found[0][-2:] != "00"
+    is_named = precedes(found, r" is your (?i:code|pin|otp|passcode|verification|security|login|one-time)")
+    return _digit_groups(found, say) if is_cued or is_order or is_named else None
+
+
+@RULES.reads(r"[1-9]\d{0,2}(?: \d{3})* 000(?: \d{3})*(?!\d)")
+def _spaced_thousands(found: Match, say: Numerals) -> str:
+    return say.number(found[0].replace(" ", ""))
+
+
+@RULES.reads(
+    rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
+    rf"(?: ?[-–] ?(?:\1)?({NUMBER})({_SCALE})?)?{_PER}(?: (?:dollars|USD)\b)?"
+)
+def _money(found: Match, say: Numerals) -> str:
+    symbol, amount, scale, upper, upper_scale, per = found.groups()
+    name = CURRENCIES[symbol]
+    if upper:
+        return f"{_scaled(amount, scale, say)} to {_scaled(upper, upper_scale, say)} {name.many}{_per(per)}"
+    whole, _, decimals = amount.partition(".")
+    subunit = _SUBUNITS.get(name.one.split()[-1])
+    if scale or (decimals and (len(decimals) > 2 or not subunit)):
+        return f"{_scaled(amount, scale, say)} {name.many}{_per(per)}"
+    cents = int(decimals.ljust(2, "0"))
+    is_attribute = follows(found, r"\b[Aa]n? ") and precedes(found, " [a-z]")
+    parts = []
+    if whole.strip("0") or not cents:
+        parts.append(f"{say.number(whole or '0')} {name.one if whole == '1' or is_attribute else name.many}")
+    if cents and subunit:
+        parts.append(f"{say.cardinal(cents)} {subunit[cents != 1]}")
+    return " and ".join(parts) + _per(per)
+
+
+@RULES.reads(rf"{WORD_START}[vV](?=\d+\.\d)")
+def _version_prefix(found: Match, say: Numerals) -> str:
+    return "" if follows(found, "ersion ") else "version"
+
+
+@RULES.reads(r"\d+(?:\.\d+)+")
+def _version(found: Match, say: Numerals) -> str | None:
+    cue = r"\b(?:[vV]|(?i:version|release|python|ios|macos|android|ubuntu|section|chapter|figure|table) )"
+    if found[0].count(".") == 1 and not follows(found, cue):
+        return None
+    return " point ".join(say.digits(part) if part[0] == "0" else say.number(part) for part in found[0].split("."))
+
+
+@RULES.reads(rf"(\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,12}})(?i:st|nd|rd|th){WORD_END}")
+def _ordinal(found: Match, say: Numerals) -> str:
+    return say.ordinal(int(found[1].replace(",", "")))
+
+
+@RULES.reads(r"(?:(\d{1,3})[ -])?([1-9]\d{0,2})([/⁄])([1-9]\d{0,3})(?![/\d]|\.\d)(?:(?:st|nd|rd|th)s?\b)?")
+def _fraction(found: Match, say: Numerals) -> str | None:
+    top, bottom = int(found[2]), int(found[4])
+    is_rating = follows(found, r"(?i:scor\w+|rat\w+|got|gave it|give it|page|step)(?: of| is| it| this| a)*:? ")
+    if found[1] and top >= bottom:
+        return None
+    if found[0] in ("24/7", "50/50", "20/20", "9/11"):
+        return f"{say.cardinal(top)} {say.cardinal(bottom)}"
+    if not found[1] and (is_rating or top >= bottom or bottom > 100):
+        is_out_of = is_rating or (top <= bottom and bottom in (5, 10, 100))
+        if is_out_of or top > 1:
+            return f"{say.cardinal(top)} {'out of' if is_out_of else 'over'} {say.cardinal(bottom)}"
+    part = {2: "half", 4: "quarter"}.get(bottom) or say.ordinal(bottom).removeprefix("one ")
+    words = f"{say.cardinal(top)} {part}{'s' * (top != 1)}"
+    return f"{say.number(found[1])} and {re.sub('^one (?=[hqt])', 'a ', words)}" if found[1] else words
+
+
+@RULES.reads(r"(\d)['′] ?(\d\d?)(?:\"|″|''|(?!\d))")
+def _height(found: Match, say: Numerals) -> str:
+    return f"{say.number(found[1])} foot {say.number(found[2])}"
+
+
+@RULES.reads(r"(?<=[ft] )(\d\d?) ?in\b")
+def _inches_after_feet(found: Match, say: Numerals) -> str | None:
+    return f"{say.number(found[1])} inches" if follows(found, r"\d ?ft ") and int(found[1]) < 12 else None
+
+
+@RULES.reads(rf"{WORD_START}(\d(?:\.\d+)?)e([-+]?)(\d{{1,2}}){WORD_END}")
+def _scientific(found: Match, say: Numerals) -> str:
+    return f"{say.number(found[1])} times ten to the power of {'minus ' * (found[2] == '-')}{say.number(found[3])}"
+
+
+@RULES.reads(rf"({NUMBER})( ?|-)(sq\.? ?ft|{UNIT}|{CURRENCY}|in\.(?= [a-z])){_PER}{WORD_END}(?![-'’&][A-Za-z])")
+def _measure(found: Match, say: Numerals) -> str | None:
+    amount, gap, symbol, per = found.groups()
+    symbol = re.sub("[. ]", "", symbol)
+    is_letter = len(symbol) == 1 and symbol.isalpha()
+    if follows(found, "[A-Za-z]") or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
+        return None
+    if symbol == "$" and follows(found, r"\$[A-Za-z\\][^$]*"):  # the end of a formula
+        return None
+    if symbol == "in":
+        return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}"
+    name = UNITS.get(symbol) or CURRENCIES[symbol]
+    is_one = amount == "1" or gap == "-" or (follows(found, r"\b[Aa]n? ") and precedes(found, " [a-z]"))
+    return f"{say.number(amount)} {name.one if is_one else name.many}{_per(per)}" + keep_final_stop(found)
+
+
+@RULES.reads(rf"(?<= )({UNIT}|{CURRENCY}){_PER}{WORD_END}(?![-'’&][A-Za-z]| ?\d)")
+def _unit_after_words(found: Match, say: Numerals) -> str | None:
+    name = UNITS.get(found[1]) or CURRENCIES[found[1]]
+    if follows(found, r"\d (?:thousand|million|billion|trillion) |\d \d+[/⁄]\d+ "):
+        return name.many + _per(found[2])
+    return name.one + _per(found[2]) if follows(found, r"\d[/⁄]\d+ ") else None
+
+
+@RULES.reads(rf"({NUMBER})([kKMB]|bn){WORD_END}")
+def _short_scale(found: Match, say: Numerals) -> str | None:
+    is_name = follows(found, r"[A-Za-z]|(?i:seat|room|gate|apt\.?|apartment|row|flat) ") or found[0] in (
+        "4K",
+        "8K",
+        "4k",
+        "401k",
+    )
+    if is_name or (found[2] in "KMB" and "." not in found[1] and not precedes(found, _COUNTED)):
+        return None
+    return _scaled(found[1], found[2], say)
+
+
+@RULES.reads(rf"{NUMBER}|{WORD_START}(?<!\.)\.\d+")
+def _number(found: Match, say: Numerals) -> str:
+    written = found[0]
+    if not written.isdigit():
+        return say.number(written)
+    size = len(written)
+    in_name = follows(found, r"[A-Za-z]|[A-Z]-") or precedes(found, r"[A-Za-wyz]")
+    is_zip = size == 5 and follows(found, r"\b[A-Z]{2} ") and not precedes(found, _COUNTED)
+    if (
+        (size > 1 and written[0] == "0")
+        or is_zip
+        or (size > 4 and in_name)
+        or (size > 9 and not written.endswith("000"))
+    ):
+        return say.digits(written)
+    if follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d"):  # a serial number
+        return say.digits(written)
+    if size in (3, 4):
+        is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
+        if is_house or in_name or follows(found, _PAIRS_CUE) or _is_year(found):
+            return year(int(written), say)
+    return say.number(written)
+
+
+def _is_year(found: Match) -> bool:
+    value = int(found[0])
+    if not 1000 <= value < 2100:
+        return False
+    if follows(found, _YEAR_CUE) or precedes(found, " (?:AD|BC|CE|BCE)\\b"):
+        return True
+    if follows(found, _AMOUNT_CUE):
+        return False
+    return value >= 1400 and (follows(found, "[Tt]he ") or not precedes(found, rf"{_COUNTED}|-\d"))
+
+
+@RULES.reads(rf"[-–](?={CURRENCY}?\.?\d)|[-–](?= {CURRENCY}?\d)")
+def _dash(found: Match, say: Numerals) -> str | None:
+    if follows(found, r"\d ?") and precedes(found, rf" ?{NUMBER} ?="):
+        return " minus "
+    gap = " " if precedes(found, " ") else ""  # "3 -5" is two numbers, "3 - 5" a range
+    if follows(found, rf"\d(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th)?{gap}"):
+        return (
+            " " if follows(found, r"[A-Za-z]-?\d+") or found.string.startswith("50-50", found.start() - 2) else " to "
+        )
+    if gap:
+        return None
+    return " " if follows(found, r"[\w)]") else "minus "
+
+
+@RULES.reads(rf"(?<=\d)x(?= ?\d|{WORD_END})|(?<=\d )x(?= \d)")
+@RULES.reads(r"×")
+def _times(found: Match, say: Numerals) -> str:
+    is_size = (
+        precedes(found, r" ?\d") and not precedes(found, rf" ?{NUMBER} ?(?:=|is|equals)") and follows(found, r"\d")
+    )
+    return " by " if is_size else " times "
+
+
+@RULES.reads(r"[<>]=?|[≤≥]")
+def _comparison(found: Match, say: Numerals) -> str:
+    if not (precedes(found, rf" ?{CURRENCY}?-?\d") or (follows(found, r"\w ") and precedes(found, r" \w"))):
+        return " "
+    words = "less than" if found[0][0] in "<≤" else "greater than"
+    return f" {words} or equal to " if found[0] not in "<>" else f" {words} "
+
+
+@RULES.reads(r"~")
+def _tilde(found: Match, say: Numerals) -> str:
+    return " " if not precedes(found, rf" ?{CURRENCY}?\d") else " to " if follows(found, r"\d ?") else " about "
+
+
+@RULES.reads(r"\^")
+def _power(found: Match, say: Numerals) -> str:
+    return " to the power of " if follows(found, _OPERAND) and precedes(found, r"-?\w") else " "
+
+
+for _pattern, _words in (
+    (r"(?<=\d):(?=\d)", " to "),
+    (r"#(?=\d)", " number "),
+    (r"(?<=[CF])#", " sharp "),
+    (r"&", " and "),
+    (r"@", " at "),
+    (r"\+/-|±", " plus or minus "),
+    (r"\+", " plus "),
+    (r"==?", " equals "),
+    (r"≠", " is not equal to "),
+    (r"≈", " approximately "),
+    (r"÷|(?<=\d )/(?= \d)", " divided by "),
+    (r"(?<=\d)/(?=\d)", " slash "),
+    (r"%", " percent"),
+    (r"°", " degrees "),
+    (r"²", " squared"),
+    (r"³", " cubed"),
+    (r"§", " section "),
+    (r"[#_\\$]", " "),
+):
+    RULES.replace(_pattern, _words)

@@ -1,0 +1,142 @@
+"""Which language's rules a sentence, or a number within it, is read by."""
+
+import re
+from dataclasses import dataclass
+
+from cosyvoice.errors import InputError
+from cosyvoice.text import lexicon
+from cosyvoice.text.characters import CJK, HAN, KANA, LATIN
+
+OTHER = "other"
+
+_CODE = re.compile(r"([A-Za-z]{2,3})(?:[-_][A-Za-z0-9]{2,8})*")
+_RULES_BY_CODE = {"en": "en", "eng": "en", "ja": "ja", "jp": "ja", "jpn": "ja"} | dict.fromkeys(
+    ("zh", "zho", "chi", "cmn", "yue"), "zh"
+)
+_TOKEN = re.compile(
+    rf"(?P<han>[{HAN}])|(?P<kana>[{KANA}〒])|(?P<wide>[，。、])"
+    # Addresses, units and model names look the same in every language.
+    r"|(?P<neutral>[A-Za-z]*(?:\d|[.@:/]+(?=[A-Za-z\d]))[!-~]*)"
+    rf"|(?P<latin>[{LATIN}]+(?:['’][{LATIN}]+)?)"
+    # The vowel signs of Indic scripts are no letters to `re`.
+    rf"|(?P<other>(?:[^\W\d_{CJK}²³µμΩπ]|[\u0900-\u0eff]){{2,}}|[\uac00-\ud7a3])"
+)
+_ENGLISH_SPELLING = re.compile(r"^(?:th|wh)|(?:ing|[^i]ed|ly|ness|ght|'s|n't)$")
+_FOREIGN_SPELLING = re.compile(
+    r"(?:ung|ungen|keit|heit|lich|isch|zione|zioni|mente|amos|emos|imos|ados|adas|eux|aux|ssa)$"
+)
+_ELISION = re.compile(r"(?:[cdjlmns]|qu|dell|all|un)'[aeiouhyéèê]")
+_ENGLISH_BEFORE = re.compile(r"(?:[A-Za-z']+,? ){2,6}[!-~]*$")
+
+
+def check_language(language: str | None) -> None:
+    rules_for(language)
+
+
+def rules_for(language: str | None) -> str | None:
+    """The rules that a language code asks for: "zh", "en", "ja" or OTHER. None leaves it to each sentence."""
+    if language is None or language == "auto":
+        return None
+    code = _CODE.fullmatch(language) if isinstance(language, str) else None
+    if not code:
+        raise InputError(f"language must be a code such as 'en', 'zh', 'ja' or 'de', or None, but is {language!r}.")
+    return _RULES_BY_CODE.get(code[1].lower(), OTHER)
+
+
+@dataclass
+class _Evidence:
+    han: int = 0
+    kana: int = 0
+    only_chinese: int = 0
+    only_japanese: int = 0
+    wide_marks: int = 0
+    other_script: int = 0
+    latin: float = 0
+    english: float = 0
+    foreign: float = 0
+    accents: int = 0
+    has_romance_ending: bool = False
+
+    def add(self, kind: str | None, token: str, is_first: bool) -> None:
+        if kind == "han":
+            self.han += 1
+            self.only_chinese += not _encodes(token, "cp932") or token in "很您們這嗎"
+            self.only_japanese += not _encodes(token, "gb2312") and not _encodes(token, "big5")
+        elif kind == "kana":
+            self.kana += 1
+        elif kind == "wide":
+            self.wide_marks += 1
+        elif kind == "other":
+            self.other_script += 1
+        elif kind == "latin":
+            self._add_latin(token.replace("’", "'"), is_first)
+
+    def _add_latin(self, token: str, is_first: bool) -> None:
+        word = token.lower()
+        is_name = token != word and not (is_first and token == word.capitalize())
+        self.latin += 2 if word in lexicon.ENGLISH or token in lexicon.MAYBE_ENGLISH else 0.5 if token != word else 1
+        if word in lexicon.ENGLISH:
+            self.english += 0.5 if is_name else 1
+        elif word in lexicon.MAYBE_ENGLISH or _ENGLISH_SPELLING.search(word):
+            self.english += 0.3
+        elif not is_name and (word in lexicon.NOT_ENGLISH or _ELISION.match(word)):
+            self.foreign += 1 if len(word) > 1 or not word.isascii() else 0.4
+        elif token in lexicon.GERMAN_NOUNS or (not is_name and _FOREIGN_SPELLING.search(word)):
+            self.foreign += 0.7
+        elif not is_name and word in lexicon.MAYBE_NOT_ENGLISH:
+            self.foreign += 0.25
+        elif not word.isascii() and word not in lexicon.LOANWORDS:
+            self.accents += 1 if is_name else 2 if is_first else 3
+        elif not is_name and word.endswith(("ato", "ito", "uto", "ado", "ido", "os", "ez")):
+            self.has_romance_ending = True  # counted once: tomato, avocado and photos are English
+
+    def is_decisive(self) -> bool:
+        cjk = self.han + self.kana
+        if cjk:
+            return cjk >= 4 + self.latin and abs(self.kana - self.only_chinese) >= 2
+        return abs(self.english - self.foreign) >= 1.5 or self.other_script >= 3 + self.latin
+
+    def verdict(self, previous: str | None) -> str:
+        cjk = self.han + self.kana
+        if self.other_script * 3 > max(cjk, self.latin):
+            return OTHER
+        if cjk and (cjk > self.latin or not self.english + self.foreign):
+            japanese = self.kana + self.only_japanese - self.only_chinese
+            return "ja" if japanese > 0 or (japanese == 0 and previous == "ja" and self.han < 12) else "zh"
+        if not self.latin:
+            return previous or ("zh" if self.wide_marks else "en")
+        foreign = (
+            self.foreign + min((self.accents + self.has_romance_ending) * 0.25, 0.9) + (0.5 if previous == OTHER else 0)
+        )
+        if foreign > self.english + 0.26:
+            return OTHER
+        return previous if previous in ("zh", "ja") and not self.english and self.latin <= 1 else "en"
+
+
+def detect(text: str, previous: str | None) -> tuple[str, bool]:
+    """A sentence's language, and whether it is settled: reading stops there, so no further text can change it."""
+    evidence = _Evidence()
+    for index, token in enumerate(_TOKEN.finditer(text)):
+        evidence.add(token.lastgroup, token[0], is_first=index == 0)
+        if evidence.is_decisive():
+            return evidence.verdict(previous), True
+    return evidence.verdict(previous), False
+
+
+def language_at(text: str, position: int, sentence_language: str) -> str:
+    """A number in the middle of a phrase of another language goes with that phrase."""
+    before, after = text[max(position - 60, 0) : position], text[position : position + 60]
+    if sentence_language == "en":
+        left = re.search(rf"([{CJK}]+) ?[!-~]*$", before)
+        right = re.match(rf"[!-~°¥]*( ?)([{CJK}]{{1,3}})", after)
+        if right and (left or (not right[1] and after[0].isdigit())):
+            return "ja" if re.search(f"[{KANA}]", (left[1] if left else "") + right[2]) else "zh"
+    elif sentence_language != OTHER and not re.match(rf"[!-~]* ?[{CJK}]", after):
+        left = _ENGLISH_BEFORE.search(before)
+        if left and any(word in lexicon.ENGLISH or word == "is" for word in left[0].lower().split()):
+            return "en"
+    return sentence_language
+
+
+def _encodes(character: str, encoding: str) -> bool:
+    return bool(character.encode(encoding, errors="ignore"))

@@ -1,0 +1,117 @@
+"""Cutting and packing sentences into segments of a length that the model manages well."""
+
+import bisect
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from cosyvoice.text.characters import CJK, CLOSERS, PAUSES, STOPS, gap_between
+from cosyvoice.text.reader import Word
+from cosyvoice.text.tags import TAG
+
+CountTokens = Callable[[str], int]
+
+MAX_TOKENS = 120
+AIM_HIGH = 80
+AIM_LOW = 60
+_SHORT = 20
+# Leaves room for the closing mark, even where a token is a byte.
+MAX_WORD_TOKENS = MAX_TOKENS - 4
+
+_ATOM = re.compile(rf"{TAG.pattern}|\s?.", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of text that the LM speaks in one go, from the frontend to the result.
+
+    Interleaved text gives one in parts, whose texts and sources carry their own spaces: join them with nothing.
+    """
+
+    text: str  # what the model is given
+    source: str  # the same stretch as it was written
+    is_complete: bool = True  # false for each part but the last
+    ids: tuple[int, ...] = ()  # `text` tokenised, which the engine does; in voice conversion, speech tokens
+
+
+def join(words: Iterable[Word]) -> str:
+    return "".join(word.text for word in words).strip()
+
+
+def last_mark(text: str) -> str:
+    return TAG.sub("", text).rstrip(CLOSERS + " ")[-1:] or " "
+
+
+def closing_mark(text: str, ends_sentence: bool) -> str:
+    """What to add so that the text ends in punctuation, without which the model may not stop."""
+    if last_mark(text) in STOPS + PAUSES or text.endswith("<|endofprompt|>"):
+        return ""
+    is_cjk = re.search(f"[{CJK}]", text[-30:]) and not re.search(r"(?:[A-Za-z]+ ){2}\S+$", text[-30:])
+    return ("，。" if is_cjk else ",.")[ends_sentence]
+
+
+def within_bound(words: Iterable[Word], count_tokens: CountTokens) -> Iterator[Word]:
+    """The words, with any that is too long for a segment of its own in parts."""
+    for word in words:
+        if count_tokens(word.text) <= MAX_WORD_TOKENS:
+            yield word
+            continue
+        atoms, source = _ATOM.findall(word.text), word.source
+        while atoms:
+            size = _most_that_fit(atoms, AIM_HIGH, count_tokens)
+            if size < len(atoms):
+                size = next((i for i in range(size, 0, -1) if atoms[i].startswith(" ")), size)
+            share = len(source) * size // len(atoms)
+            yield Word("".join(atoms[:size]), source[:share])
+            atoms, source = atoms[size:], source[share:]
+
+
+def cut_sentence(words: list[Word], is_complete: bool, count_tokens: CountTokens) -> Iterator[Segment]:
+    """The sentence in one segment if it fits. Sources keep their outer whitespace, so that they can be joined."""
+    if count_tokens(join(words)) > MAX_WORD_TOKENS:
+        words = list(within_bound(words, count_tokens))
+    while words:
+        size = len(words) if count_tokens(join(words)) <= MAX_WORD_TOKENS else _best_cut(words, count_tokens)
+        part, words = words[:size], words[size:]
+        text = join(part)
+        yield Segment(text + closing_mark(text, is_complete and not words), "".join(word.source for word in part))
+
+
+def pack(parts: Iterable[Segment], count_tokens: CountTokens) -> Iterator[Segment]:
+    """Join neighbours up to the aimed-at length. A short segment is joined beyond it rather than left alone."""
+
+    def join_while(segments: Iterable[Segment], limit: int, if_one_is_short: bool) -> Iterator[Segment]:
+        current: Segment | None = None
+        for segment in segments:
+            if current:
+                text = current.text + gap_between(current.text, segment.text) + segment.text
+                is_wanted = not if_one_is_short or min(map(count_tokens, (current.text, segment.text))) < _SHORT
+                if is_wanted and count_tokens(text) <= limit:
+                    current = Segment(text, current.source + segment.source)
+                    continue
+                yield current
+            current = segment
+        if current:
+            yield current
+
+    return join_while(join_while(parts, AIM_HIGH, if_one_is_short=False), AIM_HIGH + _SHORT, if_one_is_short=True)
+
+
+def finished(segment: Segment) -> Segment:
+    return Segment(segment.text, unicodedata.normalize("NFC", " ".join(segment.source.split())))
+
+
+def _most_that_fit(texts: list[str], limit: int, count_tokens: CountTokens) -> int:
+    sizes = range(1, len(texts) + 1)
+    return max(bisect.bisect_right(sizes, limit, key=lambda size: count_tokens("".join(texts[:size]).strip())), 1)
+
+
+def _best_cut(words: list[Word], count_tokens: CountTokens) -> int:
+    texts = [word.text for word in words]
+    least, aim, most = (_most_that_fit(texts, limit, count_tokens) for limit in (_SHORT, AIM_HIGH, MAX_WORD_TOKENS))
+    most = min(most, len(words) - 1)
+    places = [*range(min(aim, most), least - 1, -1), *range(aim + 1, most + 1), *range(least - 1, 0, -1)]
+    free = [place for place in places if not words[place].is_bound]
+    after_pause = (place for place in free if place >= least and last_mark(texts[place - 1]) in PAUSES)
+    return next(after_pause, free[0] if free else max(min(aim, most), 1))

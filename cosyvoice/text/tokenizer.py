@@ -1,0 +1,59 @@
+"""Text to ids: Qwen2's byte-level BPE, from the folder's own files."""
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from cosyvoice.checkpoint.folder import ModelFolder, read_json
+from cosyvoice.errors import InputError, ModelError
+from cosyvoice.text.tags import CONTROL_TAGS
+
+WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class TextTokenizer:
+    def __init__(self, folder: ModelFolder) -> None:
+        vocabulary = read_json(folder.vocabulary)
+        added = read_json(folder.tokenizer_config).get("added_tokens_decoder", {})
+        specials = {entry["content"]: int(number) for number, entry in added.items()}
+        first_tag = max([*vocabulary.values(), *specials.values()]) + 1
+        specials |= {tag: i for i, tag in enumerate([tag for tag in CONTROL_TAGS if tag not in specials], first_tag)}
+        if max(specials.values()) >= folder.config.lm.text_vocab:
+            raise ModelError(
+                f"{folder.vocabulary} has more ids than the LM's text table has rows. "
+                "Use the tokenizer files of this model, or restore them with `cosyvoice download`."
+            )
+        self._tokenizer = Tokenizer(_read_bpe(folder, vocabulary, specials))
+        self._tokenizer.normalizer = normalizers.NFC()
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        self._tokenizer.decoder = decoders.ByteLevel()
+        self._tokenizer.add_special_tokens([AddedToken(text, normalized=False, special=True) for text in specials])
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The text is not valid Unicode: it has a lone surrogate at {error.start}.") from None
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        if unknown := [token for token in ids if token < 0 or self._tokenizer.id_to_token(token) is None]:
+            raise InputError(f"The text id {unknown[0]} is not in this model's vocabulary.")
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def _read_bpe(folder: ModelFolder, vocabulary: dict[str, int], specials: dict[str, int]) -> models.BPE:
+    try:
+        lines = folder.merges.read_text(encoding="utf-8-sig").splitlines()
+        pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+        merges = [(left, right) for left, right in pairs]
+        return models.BPE(vocabulary | specials, merges)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise ModelError(
+            f"{folder.merges} is truncated or damaged ({error}). Delete it and run `cosyvoice download`."
+        ) from error

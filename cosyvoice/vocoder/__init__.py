@@ -1,1 +1,0 @@
-"""Private. Mel to audio."""

@@ -1,0 +1,114 @@
+"""Saved voices: one safetensors file each, in the user's data folder. docs/voices.md gives the format."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+import platformdirs
+import safetensors.torch
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from cosyvoice._files import atomic_path
+from cosyvoice.errors import InputError
+from cosyvoice.voices.voice import Voice, VoicePrint
+
+SUFFIX = ".voice"
+FORMAT = "cosyvoice-engine voice"
+VERSION = 1
+_MAX_NAME_BYTES = 200
+_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+
+def write_voice(path: Path, voice: Voice) -> None:
+    source = voice._print
+    tensors = {"speaker": source.speaker, "tokens": torch.tensor(source.tokens, dtype=torch.int32), "mel": source.mel}
+    fields = {"transcript": voice.transcript, "prompt_models": source.prompt_models}
+    metadata = {"format": FORMAT, "version": str(VERSION)} | {key: text for key, text in fields.items() if text}
+    try:
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def read_voice(path: Path) -> Voice:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError("it holds something else")
+            if (version := int(metadata["version"])) <= VERSION:
+                speaker, tokens, mel = (file.get_tensor(name) for name in ("speaker", "tokens", "mel"))
+                if (speaker.ndim, tokens.ndim, mel.ndim) != (1, 1, 2):
+                    raise ValueError("its tensors have the wrong shapes")
+                source = VoicePrint.aligned(speaker, tokens.long().tolist(), mel, metadata.get("prompt_models"))
+                return Voice(source, metadata.get("transcript"))
+    except (OSError, KeyError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"{path} cannot be read as a voice file ({error}). Make it again from its recording."
+        ) from error
+    raise InputError(
+        f"{path} has voice format {version}, newer than this release's {VERSION}. Upgrade cosyvoice-engine."
+    )
+
+
+def is_valid_name(name: object) -> bool:
+    """Whether a name is one plain file name on every system."""
+    return (
+        isinstance(name, str)
+        and name.isprintable()
+        and 0 < len(name.encode()) <= _MAX_NAME_BYTES
+        and name == name.strip(". ")
+        and not set(name) & set('/\\:*?"<>|')
+        and not _RESERVED_ON_WINDOWS.fullmatch(name)
+    )
+
+
+class VoiceStore:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        chosen = folder or os.environ.get("COSYVOICE_VOICES") or platformdirs.user_data_path("cosyvoice") / "voices"
+        self.folder = Path(chosen).expanduser().absolute()
+
+    def __contains__(self, name: str) -> bool:
+        return is_valid_name(name) and self.path(name).is_file()
+
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob(f"*{SUFFIX}") if path.stem in self)
+
+    def path(self, name: str) -> Path:
+        if not is_valid_name(name):
+            raise InputError(
+                f"{name!r} cannot name a voice. Use up to {_MAX_NAME_BYTES} bytes of printable text, "
+                'with none of / \\ : * ? " < > | and no dot or space at either end.'
+            )
+        return self.folder / (unicodedata.normalize("NFC", name) + SUFFIX)
+
+    def load(self, name: str) -> Voice:
+        if name not in self:
+            raise unknown_voice(name, self.names())
+        return read_voice(self.path(name))
+
+    def save(self, voices: dict[str, Voice], *, overwrite: bool) -> None:
+        """Nothing is written unless every name is valid and free."""
+        paths = {name: self.path(name) for name in voices}
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".lock"):
+                if not overwrite and (taken := [name for name, path in paths.items() if path.exists()]):
+                    raise InputError(f"A voice named {taken[0]!r} exists. Choose another name, or ask to overwrite it.")
+                for name, voice in voices.items():
+                    write_voice(paths[name], voice)
+        except OSError as error:
+            raise InputError(f"{self.folder} cannot be written: {error.strerror}. Set COSYVOICE_VOICES.") from error
+
+    def remove(self, name: str) -> None:
+        if name not in self:
+            raise unknown_voice(name, self.names())
+        self.path(name).unlink(missing_ok=True)
+
+
+def unknown_voice(name: object, known: list[str]) -> InputError:
+    return InputError(f"There is no voice named {name!r}. Known voices: {', '.join(map(repr, known)) or 'none'}.")
