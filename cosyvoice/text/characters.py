@@ -15,21 +15,36 @@ CLOSERS = "\"'”’»)）」』》】"
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\xad\u034f\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f"
     "\ud800-\uf8ff\ufe00-\ufe0f\ufeff\ufff9-\uffff\U000e0000-\U0010ffff]"
-    # Joiners are part of the spelling in Arabic and Indic scripts only.
-    "|(?<![\u0600-\u0dff])[\u200c\u200d]"
 )
+_JOINER = re.compile("(?<![\u0600-\u0dff])[\u200c\u200d]")  # part of the spelling in Arabic and Indic scripts only
 _LINE_END = re.compile("\r\n|[\r\x0b\x0c\x85\u2028]")
-_WHITESPACE = re.compile(r"\s{2,}|[^\S \n]")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+_UNFINISHED_COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]{0,32})?\Z")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in CJK_PUNCTUATION}
 _LOOKALIKES = _FULL_WIDTH | {
-    ord(odd): ord(plain) for odd, plain in zip("￥￡￦−‐‑‒〜｡､ʼ", "¥£₩----~。、'", strict=True)
+    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒〜｡､ʼ➕➖✖➗", "¥£₩---~。、'+−×÷", strict=True)
 }
 
 
-def tidy(text: str) -> str:
-    """Drop what cannot be seen, and leave one space, one line end or one blank line for each run of whitespace."""
-    text = _LINE_END.sub("\n", _INVISIBLE.sub("", text)).replace("\u2029", "\n\n")
-    return _WHITESPACE.sub(lambda run: "\n" * min(run[0].count("\n"), 2) or " ", text)
+class Tidier:
+    """Drops what cannot be seen, indentation and repeated blanks from text that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._before = "\n\n"
+        self._after_return = False
+
+    def feed(self, piece: str) -> str:
+        text = self._held + piece
+        self._held = found[0] if (found := _UNFINISHED_COLOUR_CODE.search(text)) else ""
+        if not (text := _INVISIBLE.sub("", _COLOUR_CODE.sub("", text.removesuffix(self._held)))):
+            return ""
+        unseen = text.removeprefix("\n") if self._after_return else text
+        self._after_return = text.endswith("\r")
+        text = _JOINER.sub("", self._before + _LINE_END.sub("\n", unseen).replace("\u2029", "\n\n"))
+        text = re.sub(r"\n{3,}", "\n\n", re.sub(r"(?<=\s) +", "", re.sub(r"[^\S\n]", " ", text)))
+        self._before = re.sub("[\u200c\u200d]", "x", text[-2:])
+        return text[2:]
 
 
 def fold_width(text: str) -> str:

@@ -2,15 +2,16 @@
 
 import re
 
-from cosyvoice.text import addresses
+from cosyvoice.text import addresses, signs
+from cosyvoice.text.characters import HAN
 from cosyvoice.text.numerals import Numerals
 from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
-from cosyvoice.text.tags import ANY_STAND_IN
+from cosyvoice.text.tags import STAND_IN
 from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
 
 RULES = Rules(addresses.RULES)
 
-_GAP = f"[ {ANY_STAND_IN}]*"
+_GAP = f"[ {STAND_IN}]*"
 # After these, 2 is 两.
 _MEASURE_WORD = (
     r"(?:[个個位名只隻条條张張本件次天周週岁歲人辆輛台臺部家种種双雙对對份杯瓶碗块塊元毛角斤吨噸米克升倍遍场場趟首篇页頁封"
@@ -20,21 +21,18 @@ _MEASURE_WORD = (
 _COUNTED = rf"{_GAP}(?:[多余餘]|{_MEASURE_WORD}|{UNIT}{WORD_END})"
 _CODE_CUE = (
     r"(?:[验驗][证證]?[码碼]|[密代编編条條件号號餐货态误认][码碼]|[编編单單账帳賬卡学學工型证證尾序列机機班牌间間房区]号|號碼"
-    r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警)"
+    r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|发送\w*[到至])"
     r"[号码碼是为為:： \"“【]*(?:\d+[或和、])*"
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱][线線]|次(?:列[车車]|航班)|急救|报警|[错錯][误誤]|[是为][您你]的[验驗])"
 )
-_SCORE_CUE = r"(?:比分|比例|比率|比例尺|配比|[战戰]成|打成|[总總]分|以)[是为為:： ]*"
-_RESULT = (
-    r" ?(?:的比|[战戰][胜勝平]|[获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后"
-    r"|[赢贏输輸]|[惜告]?负于?|[逼打]平)"
-)
+_AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|等于|[=+×*÷−/]|\d ?-)[:： ]*"
+_DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|[纪记]录|配速|跑[了出进]?)[是为為:： ]*"
 # Hotlines, shopping days and school lists, which are names unless something is counted.
 _NAMES = frozenset({"618", "985", "211", "996", "10086", "10010", "12306", "12315"})
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
-_RANGE = r" ?[-~–—] ?"
+_RANGE = r" ?([-~–—]) ?"
 
 
 def _code(written: str, say: Numerals) -> str:
@@ -51,39 +49,75 @@ def _minutes(written: str, name: str, say: Numerals) -> str:
 
 
 @RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)[日号]?")
-def _date(found: Match, say: Numerals) -> str:
+def _date(found: Match, say: Numerals) -> str | None:
+    if signs.holds_minus(found):
+        return None
     return f"{say.digits(found[1])}年{say.number(found[3])}月{say.number(found[4])}日"
 
 
-@RULES.reads(r"((?:19|20)\d\d)[-/](1[0-2]|0?[1-9])(?![-/\d])月?")
-def _year_and_month(found: Match, say: Numerals) -> str:
-    return f"{say.digits(found[1])}年{say.number(found[2])}月"
-
-
-@RULES.reads(rf"\d{{4}}(?={_GAP}(?:(?:[-~–—/到至] ?\d{{4}} ?)?(?:[学财]?年|[届屆级級款版]|[赛賽]季)))")
-def _year(found: Match, say: Numerals) -> str | None:
-    is_duration = follows(
-        found, r"(?:(?<!到)了|[约約近达達]|已有|超过|超過|历时|距今|[历歷]经|上下|长达|具有|拥有|有着?) ?"
-    ) or precedes(found, r" ?年(?:的[历歷]史|[历歷]史|之久|多|的?文明)")
-    is_round = found[0].endswith("00")
-    if (is_round and (is_duration or precedes(found, " ?年前"))) or not 1000 <= int(found[0]) < 2200:
+@RULES.reads(r"(1[5-9]\d\d|20\d\d) ?[-~–—/] ?(1[5-9]\d\d|2[01]\d\d|\d\d(?= ?(?:[赛賽]季|[学财]年|年)))(?![-/\d])")
+@RULES.reads(r"(?<=[(（])(\d{3,4}) ?[-~–—] ?(\d{3,4})(?=年?[)）])")
+def _years(found: Match, say: Numerals) -> str | None:
+    is_counted = precedes(found, _COUNTED) and not precedes(found, " ?年")
+    is_round = found[1][-1] == found[2][-1] == "0" and not (precedes(found, " ?年") or 1900 < int(found[2]) < 2100)
+    if is_counted or is_round or signs.holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
         return None
+    return f"{say.digits(found[1])}到{say.digits(found[2])}"
+
+
+@RULES.reads(r"((?:19|20)\d\d)[-/](1[0-2]|0?[1-9])(?![-/\d])月?")
+def _year_and_month(found: Match, say: Numerals) -> str | None:
+    return (
+        None if signs.in_sum(found) or signs.holds_minus(found) else f"{say.digits(found[1])}年{say.number(found[2])}月"
+    )
+
+
+@RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])[日号]?")
+def _month_and_day(found: Match, say: Numerals) -> str | None:
+    is_date = found[0][-1] == "日" or (signs.month_and_day(found) and not precedes(found, "线"))
+    return f"{say.number(found[1])}月{say.number(found[2])}日" if is_date else None
+
+
+@RULES.reads(r"[1-9]\d{2,3}(?![.,]?\d)")
+def _year(found: Match, say: Numerals) -> str | None:
+    value = int(found[0])
+    if not precedes(found, rf"{_GAP}(?:[到至] ?\d{{4}} ?)?(?:[学财]?年|[届屆级級款版]|[赛賽]季)"):
+        is_amount = follows(found, _AMOUNT_CUE) or precedes(found, rf"{_COUNTED}| ?[-+*×÷=/~到至]|左右|以[上下内]")
+        is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|高考)")
+        return say.digits(found[0]) if 1900 < value < 2100 and (is_named or (value % 50 and not is_amount)) else None
+    is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]")
+    if follows(found, "公元前? ?") or (100 < value < 1000 and value % 50 and is_dated):
+        return say.digits(found[0])
+    is_duration = follows(found, r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?) ?") or precedes(
+        found, r" ?年(?:的?[历歷]史|之久|多|的?文明)"
+    )
+    may_be_duration = follows(found, r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?") or precedes(
+        found, " ?年(?:前|来|里)"
+    )
+    return (
+        None
+        if is_duration or (may_be_duration and not value % 100) or not 1000 <= value < 2200
+        else say.digits(found[0])
+    )
+
+
+@RULES.reads(r"\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
+@RULES.reads(r"(?<!了)[5-9]\d(?=年(?:\d\d?月|出?生(?![活产涯命])|毕业|入[学伍职]|[底初春夏秋冬]|的时候|那))")
+def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
 
 
-@RULES.reads(r"(?:19|20)\d\d(?=[-~–—](?:19|20)\d\d(?!\d))|(?<=(?:19|20)\d\d[-~–—])(?:19|20)\d\d(?!\d)")
-def _year_in_range(found: Match, say: Numerals) -> str | None:
-    return None if precedes(found, rf"(?:.\d{{4}})?{_COUNTED}") else say.digits(found[0])
-
-
-@RULES.reads(r"\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)|[6-9]\d(?=年\d\d?月)")
-def _generation(found: Match, say: Numerals) -> str:
-    return say.digits(found[0])
+@RULES.reads(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?![:\d])")
+def _duration(found: Match, say: Numerals) -> str | None:
+    if not (follows(found, _DURATION_CUE) or (found[3] and int(found[1]) > 24)):
+        return None
+    names = ("小时", "分", "秒") if found[3] else ("分", "秒", "")
+    return "".join(_count(str(int(part)), say) + name for part, name in zip(found.groups(), names, strict=True) if part)
 
 
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?![:\d])分?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
-    if follows(found, _SCORE_CUE) or precedes(found, _RESULT):
+    if signs.is_score(found) or follows(found, "[章音记书篇] ?"):
         return None
     hours, minutes, seconds, half_day = found.groups()
     words = {"a": "上午", "p": "下午", "": ""}[(half_day or "").lower()] + _count(str(int(hours)), say) + "点"
@@ -97,7 +131,7 @@ def _time(found: Match, say: Numerals) -> str | None:
     r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?)\d{3,4}[- ]?\d{4}(?:-\d+)?|\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}"
 )
 def _telephone(found: Match, say: Numerals) -> str | None:
-    if found[0].isdigit() and precedes(found, r"[元人]"):
+    if (found[0].isdigit() and precedes(found, r"[元人]")) or signs.holds_minus(found):
         return None
     return "加" * found[0].startswith("+") + "，".join(_code(group, say) for group in re.findall(r"\d+", found[0]))
 
@@ -114,37 +148,69 @@ def _version(found: Match, say: Numerals) -> str:
     return "点".join(say.digits(part) if part[0] == "0" else say.number(part) for part in found[0].split("."))
 
 
-@RULES.reads(
-    rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})(?:{_RANGE}(?:\1)?({NUMBER}))? ?({_SCALE})?(?:[美欧日]?元)?"
-)
-def _money(found: Match, say: Numerals) -> str:
-    amounts = (re.sub(r"\.0*$|(?<=\.\d)0$", "", amount) for amount in found.groups()[1:3] if amount)
-    return "到".join(_count(amount, say) for amount in amounts) + (found[4] or "") + CURRENCIES[found[1]].zh
+@RULES.reads(r"\d{1,3}(?:，\d{3})+(?:\.\d+)?(?!\d)")
+def _wide_thousands(found: Match, say: Numerals) -> str | None:
+    is_one = "，0" in found[0] or (
+        found[0].index("，") < 3 and precedes(found, "[美欧日港]?元") and follows(found, _AMOUNT_CUE)
+    )
+    return say.number(found[0].replace("，", "")) if is_one else None
 
 
-@RULES.reads(rf"(-(?<![\dA-Za-z%]-))?({NUMBER})(?:{_RANGE}({NUMBER}))? ?([%‰])")
-def _percentage(found: Match, say: Numerals) -> str:
+_PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
+
+
+@RULES.reads(rf"{_PRICE}()() ?({_SCALE})?(?:[美欧日]?元)?")
+@RULES.reads(rf"{_PRICE}{_RANGE}(?:\1)?({NUMBER}) ?({_SCALE})?(?:[美欧日]?元)?")  # tried first
+def _money(found: Match, say: Numerals) -> str | None:
+    amounts = (re.sub(r"\.0*$|(?<=\.\d)0$", "", amount) for amount in (found[2], found[4]) if amount)
+    if found[3] and signs.dash_at(found, 3) != "to":
+        return None
+    return "到".join(_count(amount, say) for amount in amounts) + (found[5] or "") + CURRENCIES[found[1]].zh
+
+
+@RULES.reads(rf"({NUMBER})(?:{_RANGE}({NUMBER}))? ?([%‰])")
+def _percentage(found: Match, say: Numerals) -> str | None:
+    if found[2] and signs.dash_at(found, 2) != "to":
+        return None
     prefix = "百分之" if found[4] == "%" else "千分之"
-    amounts = (prefix + ("百" if amount == "100" else say.number(amount)) for amount in found.groups()[1:3] if amount)
-    return "负" * bool(found[1]) + "到".join(amounts).replace("百分之百", "百分之一百" if found[3] else "百分之百")
+    amounts = (
+        "百" if amount == "100" and not found[2] else say.number(amount) for amount in (found[1], found[3]) if amount
+    )
+    return prefix + f"到{prefix}".join(amounts)
 
 
 @RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)( ?mmHg)?")
 def _fraction(found: Match, say: Numerals) -> str | None:
     if found[0] in ("7/24", "24/7") or found[3]:
         return f"{say.number(found[1])}，{say.number(found[2])}{UNITS['mmHg'].zh if found[3] else ''}"
-    return f"{say.number(found[2])}分之{say.number(found[1])}"
+    is_fraction = signs.is_fraction(found, int(found[1]), int(found[2]))
+    return f"{say.number(found[2])}分之{say.number(found[1])}" if is_fraction else None
+
+
+@RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
+def _short_scale(found: Match, say: Numerals) -> str | None:
+    is_amount = follows(found, r"(?:薪|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}") or precedes(
+        found, r"\+|[多元块人次]|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
+    )
+    if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
+        return None
+    return _count(found[1], say) + ("万" if found[2] in "wW" else "千" if len(found[1]) == 1 else "K")
 
 
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if follows(found, "[A-Za-z]") or (found[0] in ("4g", "5g") and precedes(found, "[网網手信基时]")):
+    if not signs.is_unit(found, symbol):
         return None
     name = UNITS.get(symbol) or CURRENCIES[symbol]
     return (
         (say.number(amount) if "°" in symbol else _count(amount, say)) + name.zh + (f"每{UNITS[per].zh}" if per else "")
     )
+
+
+@RULES.reads(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})")
+def _business_model(found: Match, say: Numerals) -> str:
+    return " to "
 
 
 @RULES.reads(NUMBER)
@@ -162,7 +228,7 @@ def _number(found: Match, say: Numerals) -> str:
         return _code(written, say)
     in_name = follows(found, r"[A-Za-z]|[A-Z]-|[A-Z]{3} ") and not written.endswith("00")
     if (size > 2 and in_name and (follows(found, "[A-Z]") or not is_counted)) or (
-        size > 8 and not is_counted and not written.endswith("000")
+        size > 8 and not (is_counted or written.endswith("000") or follows(found, r"[共约达口量额值=+×*]到?[:： ]*"))
     ):
         return _code(written, say)
     if (
@@ -174,41 +240,8 @@ def _number(found: Match, say: Numerals) -> str:
     return say.number(written)
 
 
-@RULES.reads(rf"[-~–—](?= ?(?:{CURRENCY}|-)?\d)")
-def _dash(found: Match, say: Numerals) -> str | None:
-    if follows(found, r"\d ?") and precedes(found, rf" ?{NUMBER} ?(?:=|等于)"):
-        return "减"
-    if follows(found, r"[A-Za-z]\d*") and not follows(found, rf"\d ?{UNIT}"):
-        return " "
-    if follows(found, rf"\d ?(?:{UNIT}|[年月日号点时分岁元万度])? ?"):
-        if follows(found, _SCORE_CUE + r"\d+") or precedes(found, r"\d+" + _RESULT):
-            return "比"
-        return "杠" if follows(found, r"\d-\d+") or precedes(found, r"\d+(?:-\d|室)") else "到"
-    if found[0] == "~":
-        return "约"
-    if found[0] == "—" or precedes(found, " "):
-        return None
-    return "零下" if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)") else "负"
-
-
-for _pattern, _words in (
-    (r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)", "比"),
-    (r"(?<=\d)x(?=\d)|(?<=\d )x(?= \d)|×", "乘"),
-    (r"÷", "除以"),
-    (r"\+/-|±", "正负"),
-    (r"(?<=\d)\+|\+(?= ?\d)", "加"),
-    (r"==?", "等于"),
-    (r"≠", "不等于"),
-    (r"≈", "约等于"),
-    (r"≤|<=", "小于等于"),
-    (r"≥|>=", "大于等于"),
-    (r"<(?= ?-?\d)", "小于"),
-    (r">(?= ?-?\d)", "大于"),
-    (r"(?<=[元块次米里克转])/(?=[个人天日月年斤件次份晚秒分]|小时|平方|公斤)", "每"),
-    (r"(?<=\d)/(?=\d)", "杠"),
-    (r"²|\^2(?!\d)", "的平方"),
-    (r"³|\^3(?!\d)", "的立方"),
-    (r"°C", "摄氏度"),
-    (r"[#_\\$~^<>]", " "),
-):
-    RULES.replace(_pattern, _words)
+RULES.replace(r"(?<=[元块次米里克转])/(?=[个人天日月年斤件次份晚秒分]|小时|平方|公斤)", "每")
+RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
+RULES.replace(r"°C", "摄氏度")
+RULES.include(signs.RULES)
+RULES.replace(rf"#(?=[{HAN}])|(?<=[{HAN}])#", " ")  # around a topic

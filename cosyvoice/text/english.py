@@ -2,9 +2,9 @@
 
 import re
 
-from cosyvoice.text import addresses, english_abbreviations, english_dates
+from cosyvoice.text import addresses, english_abbreviations, english_dates, signs
 from cosyvoice.text.english_abbreviations import STREET
-from cosyvoice.text.english_dates import MONTH, keep_final_stop, year
+from cosyvoice.text.english_dates import MONTH, keep_final_stop, plural, year
 from cosyvoice.text.numerals import Numerals
 from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
 from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
@@ -18,7 +18,7 @@ _PERIODS = {"mo": "month", "wk": "week"} | {name: name for name in ("hour", "day
 _LINK = r"(?:\W{1,3}(?:is|was|are|number|no|to|at|in|with|on|us|me|reads)\b)*\W{1,3}"
 _CODE_CUE = (
     r"(?i:\b(?:code|pin|otp|passcode|password|zip|postcode|id|account|card|ending|serial|tracking|reference|extension"
-    r"|ext|phone|telephone|tel|fax|mobile|dial|call|isbn|cvv|confirmation"
+    r"|ext|text \w+|phone|telephone|tel|fax|mobile|dial|call|isbn|cvv|confirmation"
     rf"|(?:order|ticket|invoice|booking|case|member|policy|flight)(?=\W+(?:number|no)\b| ?#)){_LINK})"
 )
 _PAIRS_CUE = r"(?i:\b(?:room|flight|suite|route|highway|apartment|apt|gate|bus|boeing|rtx|gtx)(?: number| is)*\.? )"
@@ -29,10 +29,19 @@ _YEAR_CUE = (
 # A plural follows, so the number counts something.
 _COUNTED = r" (?!(?:was|has|his|its|this|does|plus|thus)\b)(?:[a-z]+[^s' ]s|people|men|women|children|feet)\b"
 _AMOUNT_CUE = (
-    r"(?i:\b(?:price|total|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
+    r"(?i:\b(?:price|total|population|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
     r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored)|[=+×]) ?"
 )
-_OPERAND = r"[\dA-Za-z)%²³]"
+_MEASURED = r" (?:people|men|women|children|feet|(?:year|day|hour|minute|second|mile|meter|dollar|time|step|word)s)\b"
+# A letter that touches a number is a unit only after the first of these, or before the second.
+_LETTER_CUES = {
+    "m": (
+        "ran|run|sw[aiu]m|walk|depth|height|length|width|altitude|within|by",
+        "long|tall|high|wide|deep|away|above|below|from|apart|of [a-z]+[^s ]|race|sprint|freestyle|relay|by|[x×*]",
+    ),
+    "s": ("wait|took|take|in|after|for|every|timeout|within|last|under|than|rest|hold", "ago|later|delay|timeout|each"),
+    "t": ("weigh|load|carr", "of|truck"),
+}
 
 
 def _per(written: str | None) -> str:
@@ -47,10 +56,14 @@ def _scaled(amount: str, scale: str | None, say: Numerals) -> str:
 _PER = rf"(?:/({UNIT}|{'|'.join(_PERIODS)}){WORD_END})?"
 
 
-@RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([.-])\d{3,4}\1\d{4})(?![\d-])")
+@RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([ .-])\d{3,4}\1\d{4})(?![\d-])")
 @RULES.reads(r"\+\d{1,3}(?:[ -]\d{1,5}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
-@RULES.reads(r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}-(?!\d\d00)\d{4}(?!\d)")
-def _digit_groups(found: Match, say: Numerals) -> str:
+@RULES.reads(
+    r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}(?:-(?!\d\d00)| (?=0))\d{4}(?!\d)"
+)
+def _digit_groups(found: Match, say: Numerals) -> str | None:
+    if signs.holds_minus(found) or (len(found[0]) == 8 and precedes(found, rf"{_MEASURED}| ?{UNIT}{WORD_END}")):
+        return None
     return "plus " * found[0].startswith("+") + ", ".join(map(say.digits, re.findall(r"\d+", found[0])))
 
 
@@ -69,15 +82,21 @@ def _spaced_thousands(found: Match, say: Numerals) -> str:
     return say.number(found[0].replace(" ", ""))
 
 
-@RULES.reads(
-    rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
-    rf"(?: ?[-–] ?(?:\1)?({NUMBER})({_SCALE})?)?{_PER}(?: (?:dollars|USD)\b)?"
-)
+_PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
+
+
+@RULES.reads(rf"{_PRICE} ?([-–]) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}(?: (?:dollars|USD)\b)?")
+def _price_range(found: Match, say: Numerals) -> str | None:
+    symbol, amount, scale, _, upper, upper_scale, per = found.groups()
+    if signs.dash_at(found, 4) != "to":
+        return None
+    return f"{_scaled(amount, scale, say)} to {_scaled(upper, upper_scale, say)} {CURRENCIES[symbol].many}{_per(per)}"
+
+
+@RULES.reads(rf"{_PRICE}{_PER}(?: (?:dollars|USD)\b)?")
 def _money(found: Match, say: Numerals) -> str:
-    symbol, amount, scale, upper, upper_scale, per = found.groups()
+    symbol, amount, scale, per = found.groups()
     name = CURRENCIES[symbol]
-    if upper:
-        return f"{_scaled(amount, scale, say)} to {_scaled(upper, upper_scale, say)} {name.many}{_per(per)}"
     whole, _, decimals = amount.partition(".")
     subunit = _SUBUNITS.get(name.one.split()[-1])
     if scale or (decimals and (len(decimals) > 2 or not subunit)):
@@ -114,14 +133,16 @@ def _ordinal(found: Match, say: Numerals) -> str:
 def _fraction(found: Match, say: Numerals) -> str | None:
     top, bottom = int(found[2]), int(found[4])
     is_rating = follows(found, r"(?i:scor\w+|rat\w+|got|gave it|give it|page|step)(?: of| is| it| this| a)*:? ")
-    if found[1] and top >= bottom:
-        return None
     if found[0] in ("24/7", "50/50", "20/20", "9/11"):
         return f"{say.cardinal(top)} {say.cardinal(bottom)}"
-    if not found[1] and (is_rating or top >= bottom or bottom > 100):
-        is_out_of = is_rating or (top <= bottom and bottom in (5, 10, 100))
-        if is_out_of or top > 1:
-            return f"{say.cardinal(top)} {'out of' if is_out_of else 'over'} {say.cardinal(bottom)}"
+    if not found[1] and (is_rating or (top == bottom and bottom in (5, 10, 100) and not signs.in_sum(found))):
+        return f"{say.cardinal(top)} out of {say.cardinal(bottom)}"
+    if not signs.is_fraction(found, top, bottom) or (
+        found[1] and (top >= bottom or (found[0][len(found[1])] == "-" and signs.holds_minus(found)))
+    ):
+        return None
+    if bottom > 100 and top > 1:
+        return f"{say.number(found[1]) + ' and ' if found[1] else ''}{say.cardinal(top)} over {say.cardinal(bottom)}"
     part = {2: "half", 4: "quarter"}.get(bottom) or say.ordinal(bottom).removeprefix("one ")
     words = f"{say.cardinal(top)} {part}{'s' * (top != 1)}"
     return f"{say.number(found[1])} and {re.sub('^one (?=[hqt])', 'a ', words)}" if found[1] else words
@@ -142,15 +163,39 @@ def _scientific(found: Match, say: Numerals) -> str:
     return f"{say.number(found[1])} times ten to the power of {'minus ' * (found[2] == '-')}{say.number(found[3])}"
 
 
+@RULES.reads(rf"(\d{{1,7}}|1,000|10,000)['’]?s{WORD_END}")
+def _plural(found: Match, say: Numerals) -> str | None:
+    value = int(found[1].replace(",", ""))
+    if precedes(found, " of ") and found[1].strip("0,") == "1" and value > 1:
+        return say.cardinal(value).removeprefix("one ") + "s"
+    is_plural = follows(found, r"(?i:\b(?:its|their|the|of|two|three|all|many|some|Boeing|\ds and) )") or precedes(
+        found, r" and \ds"
+    )
+    if (
+        not is_plural
+        or follows(found, r"(?i:timeout|delay|interval|time|duration) of ")
+        or precedes(found, " (?:timeout|delay|mark)")
+    ):
+        return None
+    return plural(year(value, say) if value < 10_000 else say.cardinal(value))
+
+
 @RULES.reads(rf"({NUMBER})( ?|-)(sq\.? ?ft|{UNIT}|{CURRENCY}|in\.(?= [a-z])){_PER}{WORD_END}(?![-'’&][A-Za-z])")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, gap, symbol, per = found.groups()
     symbol = re.sub("[. ]", "", symbol)
     is_letter = len(symbol) == 1 and symbol.isalpha()
-    if follows(found, "[A-Za-z]") or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
+    if gap and symbol == "%" and precedes(found, r" \d"):
+        return f"{say.number(amount)} modulo"
+    if not signs.is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
         return None
-    if symbol == "$" and follows(found, r"\$[A-Za-z\\][^$]*"):  # the end of a formula
-        return None
+    if symbol in _LETTER_CUES and not (gap or per):
+        before, after = _LETTER_CUES[symbol]
+        if symbol == "m" and precedes(found, _COUNTED):
+            return _scaled(amount, "m", say)
+        is_cued = follows(found, rf"(?i:\b(?:{before})[a-z]{{0,3}}|[x×*]):?(?: of| is| about)? ?(?:[\d.]+s?-)?")
+        if not (is_cued or precedes(found, rf" ?(?:{after})(?![a-z])") or (symbol == "s" and "." in amount)):
+            return None
     if symbol == "in":
         return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}"
     name = UNITS.get(symbol) or CURRENCIES[symbol]
@@ -168,13 +213,12 @@ def _unit_after_words(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([kKMB]|bn){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    is_name = follows(found, r"[A-Za-z]|(?i:seat|room|gate|apt\.?|apartment|row|flat) ") or found[0] in (
-        "4K",
-        "8K",
-        "4k",
-        "401k",
-    )
-    if is_name or (found[2] in "KMB" and "." not in found[1] and not precedes(found, _COUNTED)):
+    is_name = follows(found, rf"[A-Za-z]|{signs.LABEL}") or found[0] in ("4K", "8K", "4k", "401k")
+    if (
+        is_name
+        or not signs.is_unit(found, found[2])
+        or (found[2] in "KMB" and "." not in found[1] and not precedes(found, _COUNTED))
+    ):
         return None
     return _scaled(found[1], found[2], say)
 
@@ -191,16 +235,25 @@ def _number(found: Match, say: Numerals) -> str:
         (size > 1 and written[0] == "0")
         or is_zip
         or (size > 4 and in_name)
-        or (size > 9 and not written.endswith("000"))
+        or (size > 9 and not (written.endswith("000") or _is_amount(found)))
     ):
         return say.digits(written)
     if follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d"):  # a serial number
         return say.digits(written)
     if size in (3, 4):
         is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
-        if is_house or in_name or follows(found, _PAIRS_CUE) or _is_year(found):
+        if is_house or (in_name and not signs.in_sum(found)) or follows(found, _PAIRS_CUE) or _is_year(found):
             return year(int(written), say)
     return say.number(written)
+
+
+def _is_amount(found: Match) -> bool:
+    in_sum = (
+        precedes(found, rf" ?[=+*×÷−]| ?[-/] ?{NUMBER} ?=")
+        or follows(found, r"[\d)] ?[*÷−] ?")
+        or (follows(found, r"\d ?[-/] ?") and precedes(found, " ?="))
+    )
+    return bool(in_sum or follows(found, _AMOUNT_CUE) or precedes(found, _MEASURED))
 
 
 def _is_year(found: Match) -> bool:
@@ -208,71 +261,32 @@ def _is_year(found: Match) -> bool:
     if not 1000 <= value < 2100:
         return False
     if follows(found, _YEAR_CUE) or precedes(found, " (?:AD|BC|CE|BCE)\\b"):
-        return True
-    if follows(found, _AMOUNT_CUE):
+        return not precedes(found, _MEASURED) or value >= 1800
+    if _is_amount(found):
         return False
-    return value >= 1400 and (follows(found, "[Tt]he ") or not precedes(found, rf"{_COUNTED}|-\d"))
+    if value % 50 and follows(found, r"\b(?:[A-Z]\w+ of|(?i:after|before|by|from|around|between)|\d{4} (?:and|to)) "):
+        return bool(follows(found, "of ") or not precedes(found, _COUNTED))
+    return value >= 1400 and bool(follows(found, "[Tt]he ") or not precedes(found, rf"{_COUNTED}|-\d"))
 
 
-@RULES.reads(rf"[-–](?={CURRENCY}?\.?\d)|[-–](?= {CURRENCY}?\d)")
-def _dash(found: Match, say: Numerals) -> str | None:
-    if follows(found, r"\d ?") and precedes(found, rf" ?{NUMBER} ?="):
-        return " minus "
-    gap = " " if precedes(found, " ") else ""  # "3 -5" is two numbers, "3 - 5" a range
-    if follows(found, rf"\d(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th)?{gap}"):
-        return (
-            " " if follows(found, r"[A-Za-z]-?\d+") or found.string.startswith("50-50", found.start() - 2) else " to "
-        )
-    if gap:
-        return None
-    return " " if follows(found, r"[\w)]") else "minus "
+@RULES.reads(rf"(?<=\d)x{WORD_END}")
+def _multiple(found: Match, say: Numerals) -> str | None:
+    is_compared = precedes(found, r" (?:[a-z]+er|more|less|as|the|an?|per|daily|weekly|zoom|speed\w*|increase)\b")
+    return " times " if is_compared else None
 
 
-@RULES.reads(rf"(?<=\d)x(?= ?\d|{WORD_END})|(?<=\d )x(?= \d)")
-@RULES.reads(r"×")
-def _times(found: Match, say: Numerals) -> str:
-    is_size = (
-        precedes(found, r" ?\d") and not precedes(found, rf" ?{NUMBER} ?(?:=|is|equals)") and follows(found, r"\d")
-    )
-    return " by " if is_size else " times "
-
-
-@RULES.reads(r"[<>]=?|[≤≥]")
-def _comparison(found: Match, say: Numerals) -> str:
-    if not (precedes(found, rf" ?{CURRENCY}?-?\d") or (follows(found, r"\w ") and precedes(found, r" \w"))):
-        return " "
-    words = "less than" if found[0][0] in "<≤" else "greater than"
-    return f" {words} or equal to " if found[0] not in "<>" else f" {words} "
-
-
-@RULES.reads(r"~")
-def _tilde(found: Match, say: Numerals) -> str:
-    return " " if not precedes(found, rf" ?{CURRENCY}?\d") else " to " if follows(found, r"\d ?") else " about "
-
-
-@RULES.reads(r"\^")
-def _power(found: Match, say: Numerals) -> str:
-    return " to the power of " if follows(found, _OPERAND) and precedes(found, r"-?\w") else " "
-
-
+RULES.include(signs.RULES)
 for _pattern, _words in (
-    (r"(?<=\d):(?=\d)", " to "),
     (r"#(?=\d)", " number "),
-    (r"(?<=[CF])#", " sharp "),
-    (r"&", " and "),
+    (r"(?<=\b[A-G])#", " sharp "),
+    (r"#(?= of )", " number "),
+    (r"#", " hash "),
+    (r"&&?", " and "),
     (r"@", " at "),
-    (r"\+/-|±", " plus or minus "),
-    (r"\+", " plus "),
-    (r"==?", " equals "),
-    (r"≠", " is not equal to "),
-    (r"≈", " approximately "),
-    (r"÷|(?<=\d )/(?= \d)", " divided by "),
-    (r"(?<=\d)/(?=\d)", " slash "),
     (r"%", " percent"),
     (r"°", " degrees "),
-    (r"²", " squared"),
-    (r"³", " cubed"),
     (r"§", " section "),
-    (r"[#_\\$]", " "),
+    (r"\\(?=\w)", " backslash "),
+    (r"(?<=[\w)])\^(?=[-(\w])", " to the power of "),
 ):
     RULES.replace(_pattern, _words)

@@ -34,7 +34,7 @@ STREET = rf"(?:{any_of(_AFTER_NAME)}|{any_of(_AFTER_NAME.values())}|Way|Court|Pl
 def _street(found: Match, say: Numerals) -> str | None:
     is_title = found[1] in _BEFORE_NAME and precedes(found, " [A-Z]")
     if is_title and found[1] == "Dr":
-        return None
+        return "Drive." if follows(found, r"(?<![\d:])(?<![Ii]n )(?<![Aa]t )\d+ (?:[A-Z][a-z]+ ){1,2}") else None
     is_numbered = follows(found, r"\d\w* (?:[NSEW]\. )?(?:[A-Z]\w* ){1,3}|\d(?:st|nd|rd|th) ")
     is_named = follows(found, r"\w,? [A-Z][a-z]+ ") and not is_title
     return _AFTER_NAME[found[1]] + keep_final_stop(found) if is_numbered or is_named else None
@@ -46,8 +46,11 @@ def _title(found: Match, say: Numerals) -> str:
 
 
 @RULES.reads(rf"{WORD_START}(?<!\.)({any_of(_BEFORE_NUMBER)})\.(?= ?\d)")
-def _label(found: Match, say: Numerals) -> str:
-    return _BEFORE_NUMBER[found[1]]
+def _label(found: Match, say: Numerals) -> str | None:
+    is_answer = (
+        found[1] == "No" and follows(found, r"^\W*") and precedes(found, r" \d+(?: (?:more|of|[a-z]{2,}[^s ]s)\b|%)")
+    )
+    return None if is_answer else _BEFORE_NUMBER[found[1]]
 
 
 @RULES.reads(rf"{WORD_START}{any_of(_ANYWHERE)}{WORD_END}")

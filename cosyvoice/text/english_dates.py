@@ -2,6 +2,7 @@
 
 import re
 
+from cosyvoice.text import signs
 from cosyvoice.text.lexicon import MONTHS, SHORT_MONTHS
 from cosyvoice.text.numerals import Numerals
 from cosyvoice.text.rule import WORD_END, WORD_START, Match, Rules, any_of, follows, precedes
@@ -21,6 +22,10 @@ def year(value: int, say: Numerals) -> str:
     if not high or (high % 10 == 0 and low < 10):
         return say.cardinal(value)
     return f"{say.cardinal(high)} {_pair(low, say) or 'hundred'}"
+
+
+def plural(number: str) -> str:
+    return re.sub("x$", "xe", re.sub("y$", "ie", number)) + "s"
 
 
 def keep_final_stop(found: Match) -> str:
@@ -46,11 +51,13 @@ def _date(year_written: str, month: int, day: int, say: Numerals) -> str | None:
 @RULES.reads(r"([12]\d{3})([-/.])(\d\d?)\2(\d\d?)(?!\.?\d)(T(?=\d))?")
 def _year_first_date(found: Match, say: Numerals) -> str | None:
     date = _date(found[1], int(found[3]), int(found[4]), say)
-    return date and date + (" at" if found[5] else "")
+    return date + " at" * bool(found[5]) if date and not signs.holds_minus(found) else None
 
 
 @RULES.reads(r"(\d\d?)([-/.])(\d\d?)\2([12]\d{3}|(?<=/)\d\d)(?![./]?\d)")
 def _year_last_date(found: Match, say: Numerals) -> str | None:
+    if signs.holds_minus(found):
+        return None
     month, day = int(found[1]), int(found[3])
     if month > 12 or (found[2] == "." and day <= 12):
         month, day = day, month
@@ -59,7 +66,7 @@ def _year_last_date(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(1[0-2]|0?[1-9])/(" + _DAY + r")(?![/\d])")
 def _month_and_day(found: Match, say: Numerals) -> str | None:
-    if not follows(found, r"(?i:\b(?:on|due|until|since|\w+day,?)) ") or precedes(found, " of| cup"):
+    if not signs.month_and_day(found):
         return None
     return f"{MONTHS[int(found[1]) - 1]} {say.ordinal(int(found[2]))}"
 
@@ -85,18 +92,21 @@ def _day_after_month(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"(?:(1\d|20)|{WORD_START}['’])?(\d0)['’]?s{WORD_END}")
 def _decade(found: Match, say: Numerals) -> str | None:
+    cue = r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|low(?:er)?|upper|high|\d0s(?:,| and| or| to)?)[ -])"
     is_bare = found[0][0].isdigit() and not found[1]
-    if is_bare and not follows(
-        found, r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|\d0s(?:,| and| or))[ -])"
-    ):
+    if is_bare and not (follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|kid|fashion|rock|pop)")):
         return None
-    return re.sub("y$", "ie", year(int((found[1] or "") + found[2]), say)) + "s"
+    if found[0] == "1000s" and precedes(found, " of "):
+        return "thousands"
+    return plural(year(int((found[1] or "") + found[2]), say))
 
 
 @RULES.reads(r"(1\d{3}|20\d\d) ?[-–—/] ?(1\d{3}|20\d\d|\d\d)(?![-\d])")
 def _years(found: Match, say: Numerals) -> str | None:
-    if int(found[1][-len(found[2]) :]) >= int(found[2]) or precedes(
-        found, rf" ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)"
+    if (
+        int(found[1][-len(found[2]) :]) >= int(found[2])
+        or signs.holds_minus(found)
+        or precedes(found, rf" ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)")
     ):
         return None
     return f"{year(int(found[1]), say)} to {year(int(found[2]), say)}"
@@ -115,8 +125,10 @@ def _time_with_seconds(found: Match, say: Numerals) -> str:
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?![:\d])" + _HALF_DAY + "?")
 @RULES.reads(r"(1[0-2]|0?[1-9])(?:\.([0-5]\d))?" + _HALF_DAY)
 def _time(found: Match, say: Numerals) -> str | None:
-    if not found[3] and follows(found, r"(?i:ratio|scale|odds)(?: of| is)? "):
+    if not found[3] and signs.is_score(found) and not follows(found, " (?:at|by) "):
         return None
+    if found[0] == "0:00":  # more often the start of a recording than midnight
+        return "zero"
     return _clock(int(found[1]), int(found[2] or 0), found[3], say) + keep_final_stop(found)
 
 
@@ -124,5 +136,5 @@ def _clock(hours: int, minutes: int, half_day: str | None, say: Numerals) -> str
     if half_day:
         return " ".join(filter(None, (say.cardinal(hours), _pair(minutes, say), f"{half_day.upper()}M")))
     if minutes:
-        return f"{say.cardinal(hours or 12)} {_pair(minutes, say)}"
+        return f"{say.cardinal(hours)} {_pair(minutes, say)}"
     return "midnight" if hours % 24 == 0 else say.cardinal(hours) + (" o'clock" if hours <= 12 else " hundred")

@@ -1,16 +1,18 @@
 """The text frontend's entry points."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from cosyvoice.text.characters import gap_between
-from cosyvoice.text.markup import respell, strip_markup
-from cosyvoice.text.numerals import WetextError, ask_wetext
+from cosyvoice.text.markup import MarkupParser
 from cosyvoice.text.pronunciations import Pronunciations
 from cosyvoice.text.reader import Reader
-from cosyvoice.text.segments import CountTokens, Segment, cut_sentence, finished, join, pack
-from cosyvoice.text.sentences import Sentence, split_sentences
+from cosyvoice.text.segments import CountTokens, Segment, closing_mark, cut_sentence, finished, join, pack
+from cosyvoice.text.sentences import Sentence, SentenceSplitter
+from cosyvoice.text.spelling import has_speech, respell, simplify_symbols
 from cosyvoice.text.streams import SentenceStream, WordStream
+from cosyvoice.text.tags import CONTROL_TAGS, Tags
+
+_CONTROL_TAGS = Tags(CONTROL_TAGS)
 
 Pace = Callable[[Iterator[Sentence]], Iterator[Sentence]]  # may pause between sentences
 
@@ -18,45 +20,55 @@ Pace = Callable[[Iterator[Sentence]], Iterator[Sentence]]  # may pause between s
 class TextFrontend:
     """Safe to share between threads: each call and each stream keeps its own state."""
 
-    def __init__(self, count_tokens: CountTokens, pronunciations: Mapping[str, str] | None = None) -> None:
-        self._count_tokens = count_tokens
-        self._pronunciations = Pronunciations(pronunciations or {})
+    def __init__(
+        self,
+        count_tokens: CountTokens,
+        pronunciations: Mapping[str, str] | None = None,
+        tags: Iterable[str] = CONTROL_TAGS,
+    ) -> None:
+        """`tags` are the model's own. They go through whole, and those in square brackets are something to say."""
+        self._tags = known = Tags(tags)
+        self._count_tokens: CountTokens = lambda text: count_tokens(known.restore(text))
+        self._pronunciations = Pronunciations(pronunciations or {}, known)
 
     def warm_up(self) -> None:
-        """Load wetext now, so that the first number does not wait for it."""
-        # A failure is reported with the first sentence that it affects.
-        with contextlib.suppress(WetextError):
-            for language in ("en", "zh"):
-                ask_wetext("1", language)
+        """Compile the commonest patterns now, so that the first request does not wait for them."""
+        for language in ("en", "zh"):
+            self.normalize("**On 1/2** at 9:30, 3-5 of 2024 cost $4 or 6m.", language)
 
     def normalize(self, text: str, language: str | None = None, pace: Pace = iter) -> str:
-        """The spoken words in one string, with no punctuation added."""
+        """The spoken words in one string, with no punctuation added but between two numbers."""
         reader = Reader(language, self._pronunciations)
-        parts = [""]
-        for sentence in pace(split_sentences(text)):
+        parts, after_number = [""], False
+        for sentence in pace(self._splitter().split(text)):
             if spoken := join(reader.read(sentence)):
+                if after_number and sentence.source.lstrip()[:1].isdecimal():
+                    parts[-1] += closing_mark(parts[-1], ends_sentence=False)
+                after_number = sentence.source.rstrip()[-1:].isdecimal()
                 parts.append(gap_between(parts[-1], spoken) + spoken)
-        return "".join(parts)
+        return self._tags.restore("".join(parts))
 
     def segments(self, text: str, language: str | None = None, pace: Pace = iter) -> Iterator[Segment]:
         """The text in segments, worked out as they are asked for."""
         reader = Reader(language, self._pronunciations)
         parts = (
             part
-            for sentence in pace(split_sentences(text))
+            for sentence in pace(self._splitter().split(text))
             for part in cut_sentence(reader.read(sentence), sentence.is_complete, self._count_tokens)
         )
-        return map(finished, pack(parts, self._count_tokens))
+        return (finished(segment, self._tags) for segment in pack(parts, self._count_tokens))
 
     def sentence_stream(self, language: str | None = None) -> SentenceStream:
-        return SentenceStream(Reader(language, self._pronunciations), self._count_tokens)
+        return SentenceStream(self._splitter(), Reader(language, self._pronunciations), self._count_tokens, self._tags)
 
     def word_stream(self, language: str | None = None) -> WordStream:
-        return WordStream(Reader(language, self._pronunciations), self._count_tokens)
+        return WordStream(self._splitter(), Reader(language, self._pronunciations), self._count_tokens, self._tags)
+
+    def _splitter(self) -> SentenceSplitter:
+        return SentenceSplitter(MarkupParser(self._tags, self._pronunciations.literals))
 
 
 def is_speakable(text: str) -> bool:
     """False for text that is blank, or holds only punctuation, emoji or markup."""
-    return any(
-        strip_markup(respell(sentence.source), sentence.starts_line).has_speech() for sentence in split_sentences(text)
-    )
+    sentences = SentenceSplitter(MarkupParser(_CONTROL_TAGS)).split(text)
+    return any(has_speech(simplify_symbols(respell(each.source), each.starts_line).text) for each in sentences)

@@ -2,7 +2,7 @@
 
 import re
 
-from cosyvoice.text import addresses
+from cosyvoice.text import addresses, signs
 from cosyvoice.text.numerals import Numerals
 from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
 from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
@@ -10,7 +10,6 @@ from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
 RULES = Rules(addresses.RULES)
 
 _CODE_CUE = r"(?:番号|コード|パスワード|電話|内線|〒|ID|PIN|TEL)[はがを:：、 「]*"
-_SCORE_CUE = r"(?:スコア|比率?|割合|試合)[はがを:： ]*"
 
 
 @RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)")
@@ -18,14 +17,19 @@ def _date(found: Match, say: Numerals) -> str:
     return f"{say.number(found[1])}年{say.number(found[3])}月{say.number(found[4])}日"
 
 
-@RULES.reads(r"(1[0-2]|0?[1-9])/(3[01]|[12]\d|0?[1-9])(?= ?[(（][月火水木金土日]|から|まで)")
-def _month_and_day(found: Match, say: Numerals) -> str:
-    return f"{say.number(found[1])}月{say.number(found[2])}日"
+@RULES.reads(r"((?:19|20)\d\d)/(1[0-2]|0?[1-9])(?![/\d])")
+def _year_and_month(found: Match, say: Numerals) -> str | None:
+    return None if signs.in_sum(found) else f"{say.number(found[1])}年{say.number(found[2])}月"
+
+
+@RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])")
+def _month_and_day(found: Match, say: Numerals) -> str | None:
+    return f"{say.number(found[1])}月{say.number(found[2])}日" if signs.month_and_day(found) else None
 
 
 @RULES.reads(r"(2\d|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?![:\d])")
 def _time(found: Match, say: Numerals) -> str | None:
-    if follows(found, _SCORE_CUE) or precedes(found, "で[勝負敗]|の[比割]"):
+    if signs.is_score(found):
         return None
     rest = (say.number(part) + name for part, name in zip(found.groups()[1:], "分秒", strict=True) if int(part or 0))
     return (say.number(found[1]) if int(found[1]) else "零") + "時" + "".join(rest)
@@ -38,21 +42,14 @@ def _digit_groups(found: Match, say: Numerals) -> str:
 
 @RULES.reads(r"\d{3,}(?:-\d+)*(?![.,]?\d|[円件人回個本台分年])")
 def _code(found: Match, say: Numerals) -> str | None:
-    return (
-        _digit_groups(found, say)
-        if follows(found, _CODE_CUE)
-        or found[0] + found.string[found.end() :][:1]
-        in (
-            "110番",
-            "119番",
-        )
-        else None
-    )
+    is_emergency = found[0] in ("110", "119") and precedes(found, "番")
+    return _digit_groups(found, say) if is_emergency or follows(found, _CODE_CUE) else None
 
 
-@RULES.reads(r"\d+(?:-\d+){2,}")
-def _street_address(found: Match, say: Numerals) -> str:
-    return "の".join(map(say.number, found[0].split("-")))
+@RULES.reads(r"\d+(?:-\d+)+")
+def _street_address(found: Match, say: Numerals) -> str | None:
+    is_address = found[0].count("-") > 1 or follows(found, r"(?:丁目|[区町市])[^\d]{0,4}")
+    return "の".join(map(say.number, found[0].split("-"))) if is_address and not signs.holds_minus(found) else None
 
 
 @RULES.reads(r"\d+(?:\.\d+){2,}")
@@ -66,14 +63,15 @@ def _money(found: Match, say: Numerals) -> str:
 
 
 @RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)")
-def _fraction(found: Match, say: Numerals) -> str:
-    return f"{say.number(found[2])}分の{say.number(found[1])}"
+def _fraction(found: Match, say: Numerals) -> str | None:
+    is_fraction = signs.is_fraction(found, int(found[1]), int(found[2]))
+    return f"{say.number(found[2])}分の{say.number(found[1])}" if is_fraction else None
 
 
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if follows(found, "[A-Za-z]"):
+    if not signs.is_unit(found, symbol):
         return None
     words = say.number(amount) + (UNITS.get(symbol) or CURRENCIES[symbol]).ja
     if per in ("h", "s"):
@@ -102,31 +100,6 @@ def _number(found: Match, say: Numerals) -> str:
     return say.number(written)
 
 
-@RULES.reads(rf"[-~–](?= ?(?:{CURRENCY}|-)?\d)")
-def _dash(found: Match, say: Numerals) -> str | None:
-    if follows(found, r"\d ?") and precedes(found, rf" ?{NUMBER} ?="):
-        return "引く"
-    if follows(found, r"[A-Za-z]\d*") and not follows(found, rf"\d ?{UNIT}"):
-        return " "
-    if found[0] == "-" and follows(found, r"\d"):
-        if follows(found, _SCORE_CUE + r"\d+") or precedes(found, r"\d+で[勝負敗引]"):
-            return "対"
-        if follows(found, r"(?:丁目|[区町市])[^\d]{0,4}\d+"):
-            return "の"
-    if found[0] == "~" or follows(found, rf"\d ?(?:{UNIT}|[年月日時分歳円人])? ?"):
-        return "から"
-    return None if precedes(found, " ") else "マイナス"
-
-
-for _pattern, _words in (
-    (r"(?<=\d):(?=\d)", "対"),
-    (r"(?<=\d)x(?=\d)|×(?= ?\d)", "かける"),
-    (r"÷", "割る"),
-    (r"±", "プラスマイナス"),
-    (r"(?<=\d)\+|\+(?= ?\d)", "プラス"),
-    (r"==?", "イコール"),
-    (r"〒", "郵便番号"),
-    (r"%", "パーセント"),
-    (r"[#_\\$~^<>]", " "),
-):
-    RULES.replace(_pattern, _words)
+RULES.include(signs.RULES)
+RULES.replace("〒", "郵便番号")
+RULES.replace("%", "パーセント")

@@ -14,10 +14,11 @@ _RULES_BY_CODE = {"en": "en", "eng": "en", "ja": "ja", "jp": "ja", "jpn": "ja"} 
     ("zh", "zho", "chi", "cmn", "yue"), "zh"
 )
 _TOKEN = re.compile(
-    rf"(?P<han>[{HAN}])|(?P<kana>[{KANA}〒])|(?P<wide>[，。、])"
-    # Addresses, units and model names look the same in every language.
-    r"|(?P<neutral>[A-Za-z]*(?:\d|[.@:/]+(?=[A-Za-z\d]))[!-~]*)"
-    rf"|(?P<latin>[{LATIN}]+(?:['’][{LATIN}]+)?)"
+    rf"(?P<kana>[{KANA}〒]|[(（][月火水木金土日][)）]|令和|平成)|(?P<han>[{HAN}])|(?P<wide>[，。、])"
+    # Addresses, units, formulas and model names look the same in every language.
+    r"|(?P<neutral>[A-Za-z]*(?:\d|[.@:/]+(?=[A-Za-z\d]))[!-~]*"
+    r"|[A-Za-z][-+*/=<>^][!-~]*|(?<=[-+*/=<>^] )[A-Za-z]\b)"
+    rf"|(?P<particle>(?:[ae]l|a[dnrs]|bin|ibn)-(?=[A-Z]))|(?P<latin>[{LATIN}]+(?:['’][{LATIN}]+)?)"
     # The vowel signs of Indic scripts are no letters to `re`.
     rf"|(?P<other>(?:[^\W\d_{CJK}²³µμΩπ]|[\u0900-\u0eff]){{2,}}|[\uac00-\ud7a3])"
 )
@@ -55,7 +56,8 @@ class _Evidence:
     english: float = 0
     foreign: float = 0
     accents: int = 0
-    has_romance_ending: bool = False
+    has_weak_sign: bool = False
+    before_particles: float | None = None  # `foreign` as it stood after the last name, while only particles follow
 
     def add(self, kind: str | None, token: str, is_first: bool) -> None:
         if kind == "han":
@@ -74,13 +76,21 @@ class _Evidence:
     def _add_latin(self, token: str, is_first: bool) -> None:
         word = token.lower()
         is_name = token != word and not (is_first and token == word.capitalize())
+        if token != word and self.before_particles is not None:  # "Leonardo da Vinci" is a name in any language
+            self.foreign = self.before_particles + (self.foreign - self.before_particles) * 0.2
+        if token != word or word not in lexicon.NAME_PARTICLES:
+            self.before_particles = self.foreign if token != word and word not in lexicon.NOT_ENGLISH else None
         self.latin += 2 if word in lexicon.ENGLISH or token in lexicon.MAYBE_ENGLISH else 0.5 if token != word else 1
         if word in lexicon.ENGLISH:
-            self.english += 0.5 if is_name else 1
+            self.english += 0.2 if is_name else 1
         elif word in lexicon.MAYBE_ENGLISH or _ENGLISH_SPELLING.search(word):
-            self.english += 0.3
+            self.english += 0.15 if word in ("a", "in") else 0.3  # these two are everywhere
+        elif token in ("Al", "El", "La", "Le", "Los", "Las", "De", "Di", "Da", "Del"):  # as likely to begin a name
+            self.foreign += 0.25 * is_first
+        elif len(word) == 1 and word.isascii():  # a variable, as often as not
+            self.has_weak_sign |= word in lexicon.NOT_ENGLISH
         elif not is_name and (word in lexicon.NOT_ENGLISH or _ELISION.match(word)):
-            self.foreign += 1 if len(word) > 1 or not word.isascii() else 0.4
+            self.foreign += 1
         elif token in lexicon.GERMAN_NOUNS or (not is_name and _FOREIGN_SPELLING.search(word)):
             self.foreign += 0.7
         elif not is_name and word in lexicon.MAYBE_NOT_ENGLISH:
@@ -88,27 +98,28 @@ class _Evidence:
         elif not word.isascii() and word not in lexicon.LOANWORDS:
             self.accents += 1 if is_name else 2 if is_first else 3
         elif not is_name and word.endswith(("ato", "ito", "uto", "ado", "ido", "os", "ez")):
-            self.has_romance_ending = True  # counted once: tomato, avocado and photos are English
+            self.has_weak_sign = True  # counted once: tomato, avocado and photos are English
 
     def is_decisive(self) -> bool:
         cjk = self.han + self.kana
         if cjk:
             return cjk >= 4 + self.latin and abs(self.kana - self.only_chinese) >= 2
-        return abs(self.english - self.foreign) >= 1.5 or self.other_script >= 3 + self.latin
+        return not -3 < self.english - self.foreign < 1.5 or self.other_script >= 3 + self.latin
 
     def verdict(self, previous: str | None) -> str:
         cjk = self.han + self.kana
-        if self.other_script * 3 > max(cjk, self.latin):
+        if self.other_script * (1 if self.english >= 1 else 3) > max(cjk, self.latin):
             return OTHER
         if cjk and (cjk > self.latin or not self.english + self.foreign):
             japanese = self.kana + self.only_japanese - self.only_chinese
             return "ja" if japanese > 0 or (japanese == 0 and previous == "ja" and self.han < 12) else "zh"
-        if not self.latin:
+        if not self.latin or (self.wide_marks and self.english < 1 and self.latin < 4):
             return previous or ("zh" if self.wide_marks else "en")
         foreign = (
-            self.foreign + min((self.accents + self.has_romance_ending) * 0.25, 0.9) + (0.5 if previous == OTHER else 0)
+            self.foreign + min((self.accents + self.has_weak_sign) * 0.25, 0.9) + (0.5 if previous == OTHER else 0)
         )
-        if foreign > self.english + 0.26:
+        # English borrows phrases far more often than other languages borrow its small words.
+        if foreign > self.english * (2 if self.english >= 1 else 1) + 0.26:
             return OTHER
         return previous if previous in ("zh", "ja") and not self.english and self.latin <= 1 else "en"
 

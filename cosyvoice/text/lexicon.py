@@ -15,6 +15,7 @@ ENGLISH = _words("""
     hours time times people number room chapter step price one two three new old left right here
     won lost ran came met made found spent sent built read wrote ate drank kept held gave saw told needs takes wait
     press turn set open close order code total item items dollars cents miles feet inches cup cups seconds percent
+    let solve find answer sum equals plus minus
 """)
 # English, but also common words of other languages.
 MAYBE_ENGLISH = _words("a i in is of to on at for by we my me so no do an am as be was will all her over also us")
@@ -41,6 +42,7 @@ NOT_ENGLISH = _words("""
 MAYBE_NOT_ENGLISH = _words("""
     die den er um war hat alt est ma pour plus par hay soy son con sin dos ha ho ore costa os em van op till var dan ada
 """)
+NAME_PARTICLES = _words("de del della di da do dos du des la le les el al van von der den y e zu ten")
 # German writes these with a capital, so they would pass for names.
 GERMAN_NOUNS = _words("""
     Uhr Jahr Jahre Jahren Tage Tagen Wochen Monate Stunden Minuten Sekunden Prozent Millionen Leute Menschen Personen
@@ -70,3 +72,6 @@ OTHER_ABBREVIATIONS = _words("""
 TITLES = _words("Gen Gov Sen Rep Rev Col Pres")
 NUMBER_LABELS = _words("No Nos Fig Vol Ch Sec Art Eq Ext ext pp p")
 SENTENCE_OPENERS = (ENGLISH | MAYBE_ENGLISH | _words("however meanwhile still yet nobody everyone")) - {"new", "old"}
+SAYING = _words("""
+    said says asked asks replied answered cried shouted yelled called whispered muttered exclaimed added
+""")

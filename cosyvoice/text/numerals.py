@@ -1,12 +1,6 @@
-"""Numbers as words. wetext spells each group of digits.
+"""Numbers as words."""
 
-It is given nothing larger, because it guesses: 110 is a telephone number to it, 12.05 a date and "1990s" seconds.
-"""
-
-import functools
 import re
-import threading
-from typing import Any
 
 _DIGITS = {
     "en": ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
@@ -20,42 +14,22 @@ _SCALES = {
 }
 _POINT = {"en": " point ", "zh": "点", "ja": "点"}
 _MOST_DIGITS = 15
-_wetext_lock = threading.Lock()
-
-
-class WetextError(Exception):
-    """wetext could not be loaded, raised, or left digits unread."""
-
-
-@functools.cache
-def _normalizer(language: str) -> Any:
-    from wetext import Normalizer  # takes a second, and most sentences hold no number
-
-    return Normalizer(lang=language, operator="tn")
-
-
-def ask_wetext(text: str, language: str) -> str:
-    try:
-        with _wetext_lock:
-            words = _normalizer(language).normalize(text)
-    except Exception as error:  # it reports text that it cannot parse with AssertionError, among others
-        raise WetextError(repr(error)) from error
-    if not words or re.search(r"\d", words):
-        raise WetextError(f"it read {text!r} as {words!r}")
-    return words
+_TEENS = ("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_ORDINALS = {"one": "first", "two": "second", "three": "third", "five": "fifth", "eight": "eighth", "nine": "ninth"}
+_PLACES = ("千", "百", "十", "")
 
 
 class Numerals:
-    """One language's numbers. Remembers wetext's answers, of which there are at most about ten thousand."""
+    """One language's numbers."""
 
     def __init__(self, language: str) -> None:
         self.language = language
         self._space = " " if language == "en" else ""
-        self._ask = functools.cache(functools.partial(ask_wetext, language=language))
 
     def digits(self, written: str) -> str:
         """Digit by digit; whatever else is in `written` is passed over."""
-        return self._space.join(_DIGITS[self.language][int(digit)] for digit in written if digit.isdigit())
+        return self._space.join(_DIGITS[self.language][int(digit)] for digit in written if digit.isdecimal())
 
     def number(self, written: str) -> str:
         """A whole or decimal number, with or without commas."""
@@ -69,25 +43,35 @@ class Numerals:
         base = 1000 if self.language == "en" else 10000
         groups = [(value // base**power % base, scale) for power, scale in enumerate(_SCALES[self.language])][::-1]
         if self.language == "zh":
-            return self._chinese(groups)
-        return self._space.join(self._ask(str(group)) + scale for group, scale in groups if group)
+            return _chinese(groups)
+        spell = _english if self.language == "en" else _japanese
+        return self._space.join(spell(group) + scale for group, scale in groups if group)
 
     def ordinal(self, value: int) -> str:
         """In English; the other languages only put a character before the cardinal."""
         last = value % 100
-        if not last:
-            return self.cardinal(value) + "th"
-        suffix = "th" if 10 < last < 14 else {1: "st", 2: "nd", 3: "rd"}.get(last % 10, "th")
-        return (f"{self.cardinal(value - last)} and " if value > last else "") + self._ask(f"{last}{suffix}")
+        words = f"{self.cardinal(value - last)} and {_english(last)}" if value > last > 0 else self.cardinal(value)
+        start, space, word = words.rpartition(" ")
+        return start + space + (_ORDINALS.get(word) or re.sub("ve$", "f", re.sub("y$", "ie", word)) + "th")
 
-    def _chinese(self, groups: list[tuple[int, str]]) -> str:
-        words, skipped = "", False
-        for group, scale in groups:
-            if group:
-                # The measure word keeps wetext from taking 110 or 120 for a hotline.
-                spelled = self._ask(f"{group}个").removesuffix("个").replace("两", "二")
-                if words and (skipped or group < 1000):
-                    spelled = "零" + re.sub("^十", "一十", spelled)
-                words += spelled + scale
-            skipped = not group
-        return re.sub("^二(?=[百千万亿])", "两", re.sub("万亿(?=.*亿)", "万", words))
+
+def _english(group: int) -> str:
+    hundreds, tens, ones = map(int, f"{group:03}")
+    words = [_DIGITS["en"][hundreds], "hundred", "and" * bool(tens or ones)] if hundreds else []
+    words += [_TEENS[ones]] if tens == 1 else [_TENS[tens - 2] * bool(tens), _DIGITS["en"][ones] * bool(ones)]
+    return " ".join(filter(None, words))
+
+
+def _japanese(group: int) -> str:
+    places = zip(map(int, f"{group:04}"), _PLACES, strict=True)
+    return "".join(_DIGITS["ja"][digit] * (digit > 1 or not place) + place for digit, place in places if digit)
+
+
+def _chinese(groups: list[tuple[int, str]]) -> str:
+    words = ""
+    for group, scale in groups:
+        places = zip(map(int, f"{group:04}"), _PLACES, strict=True)
+        spelled = "".join(_DIGITS["zh"][digit] + place * bool(digit) for digit, place in places)
+        words += spelled.rstrip("零") + scale if group else "零"
+    words = re.sub("零+", "零", words).strip("零")
+    return re.sub("^一十", "十", re.sub("^二(?=[百千万亿])", "两", re.sub("万亿(?=.*亿)", "万", words)))

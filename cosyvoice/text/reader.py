@@ -1,21 +1,20 @@
 """From a written sentence to spoken words."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cosyvoice.errors import CosyVoiceWarning
 from cosyvoice.text import chinese, english, japanese, lexicon
 from cosyvoice.text.characters import CJK, CLOSERS, LATIN, PAUSES, STOPS, fold_width, is_unspaced
 from cosyvoice.text.language import OTHER, detect, language_at, rules_for
-from cosyvoice.text.markup import Traced, has_speech, respell, strip_markup
-from cosyvoice.text.numerals import Numerals, WetextError
+from cosyvoice.text.numerals import Numerals
 from cosyvoice.text.pronunciations import Pronunciations
 from cosyvoice.text.rule import any_of
 from cosyvoice.text.sentences import Sentence
-from cosyvoice.text.tags import ANY_STAND_IN, STAND_INS, restore_tags
+from cosyvoice.text.signs import OPERATORS
+from cosyvoice.text.spelling import Traced, has_speech, respell, simplify_symbols
+from cosyvoice.text.tags import OPENING, STAND_IN
 from cosyvoice.text.units import CURRENCY, UNIT
 
 _RULES = {"en": english.RULES, "zh": chinese.RULES, "ja": japanese.RULES}
@@ -24,13 +23,14 @@ _LOOKAHEAD_WORDS = 3
 _TOKEN = re.compile(rf"[^\W\d_{CJK}²³]+(?:['’][{LATIN}]+)*|\d+|.")
 # Where a rule may apply. Everything else is a plain word: it is the same in any language and any context.
 _NOT_PLAIN = re.compile(
-    rf"(?!(?<=[A-Za-z])-[A-Za-z])[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘（「『《【{ANY_STAND_IN}]|[\d_²³]"
-    r"|[:.'’—（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
+    rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘（「『《【{STAND_IN}]"
+    r"|[\d_²³]|!=|[:.'’—（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(lexicon.SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )
-_OPENERS = "“‘（(「『《【" + STAND_INS["<strong>"] + STAND_INS["<laughter>"]
-# The end of a text that more characters could turn into something else: a word, a link or an HTML tag.
-_UNFINISHED = re.compile(rf"(?:\]\([^)]*|</?[a-z][^<>]*|[^\s{CJK}，、；])*+\Z")
+_OPENER = re.compile(f"[“‘（(「『《【{OPENING}]")
+_STAND_IN = re.compile(f"[{STAND_IN}]")
+# The last word of a text, which more characters could turn into something else.
+_UNFINISHED = re.compile(rf"(?<![^\s{CJK}，、；])[^\s{CJK}，、；]*+\Z")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class _Token(NamedTuple):
     end: int
     is_plain: bool
     is_rewritten: bool
+    is_operator: bool = False
 
 
 class Reader:
@@ -56,19 +57,17 @@ class Reader:
         self._language = rules_for(language)
         self._previous: str | None = None
         self._pronunciations = pronunciations
-        self._numerals = {language: Numerals(language) for language in _RULES}
-        self._failure: WetextError | None = None
 
     def read(self, sentence: Sentence) -> list[Word]:
         clean = self._clean(respell(sentence.source), sentence)
-        if not clean.has_speech():
+        if not has_speech(clean.text):
             return []
-        self._previous = self._language or detect(clean.text, self._previous)[0]
-        self._failure = None
-        groups = list(_group(self._tokens(clean, self._previous)))
-        if self._failure:
-            message = f"wetext failed ({self._failure}), so numbers are read digit by digit in {sentence.source!r}."
-            warnings.warn(message, CosyVoiceWarning, stacklevel=2)
+        if sentence.first_words:
+            self._previous = detect(sentence.first_words, None)[0]
+            self._previous = None if self._previous == OTHER else self._previous  # one word is too little to tell
+        chosen = rules_for(sentence.language) or self._language
+        self._previous = chosen or detect(clean.text, self._previous)[0]
+        groups = list(_group(_tokens(clean, self._previous, bool(chosen))))
         return _words(groups, sentence.source, len(sentence.source))
 
     def read_beginning(self, sentence: Sentence) -> list[Word]:
@@ -82,8 +81,9 @@ class Reader:
         if undecided is not None:
             kept = sum(end <= undecided for end in clean.ends)
             clean = Traced(clean.text[:kept], clean.ends[:kept])
-        language, is_settled = (self._language, True) if self._language else detect(clean.text, self._previous)
-        tokens = _settled(list(self._tokens(clean, language)), is_settled)
+        chosen = rules_for(sentence.language) or self._language
+        language, is_settled = (chosen, True) if chosen else detect(clean.text, self._previous)
+        tokens = _settled(list(_tokens(clean, language, bool(chosen))), is_settled)
         groups = list(_group(tokens))
         # Punctuation may yet join the last word, unless a space has closed it.
         if groups and (tokens[-1].text != " " or not tokens[-1].is_plain or is_unspaced(groups[-1][-1].text[-1])):
@@ -93,27 +93,24 @@ class Reader:
         return _words(groups, source, groups[-1][-1].end)
 
     def _clean(self, respelled: Traced, sentence: Sentence) -> Traced:
-        return strip_markup(self._pronunciations.apply(respelled), sentence.starts_line)
+        return simplify_symbols(self._pronunciations.apply(respelled), sentence.starts_line)
 
-    def _tokens(self, clean: Traced, language: str) -> Iterator[_Token]:
-        text, position = clean.text, 0
-        while token := _TOKEN.match(text, position):
-            is_plain = not _NOT_PLAIN.match(text, position)
-            reading = None if is_plain else self._apply_rules(token, language)
-            words, position = reading or (token[0], token.end())
-            yield _Token(words, clean.ends[position - 1], is_plain, reading is not None)
 
-    def _apply_rules(self, token: re.Match[str], language: str) -> tuple[str, int] | None:
-        if not self._language:
-            language = language_at(token.string, token.start(), language)
-        if language == OTHER:
-            return None
-        say = self._numerals[language]
-        try:
-            return _RULES[language].read(token.string, token.start(), say)
-        except WetextError as error:
-            self._failure = error
-            return (say.digits(token[0]), token.end()) if token[0].isdecimal() else None
+def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[_Token]:
+    text, position, after_number = clean.text, 0, False
+    while token := _TOKEN.match(text, position):
+        start, reading = position, None
+        if not (is_plain := not _NOT_PLAIN.match(text, start)):
+            language = sentence_language if is_chosen else language_at(text, start, sentence_language)
+            reading = None if language == OTHER else _RULES[language].read(text, start, Numerals(language))
+        words, position = reading or (token[0], token.end())
+        if (
+            reading and after_number and re.match(r"(?:\*{3,} ?)*\d", text[start:position])
+        ):  # or "20 5" would be heard as 25
+            yield _Token(", " if language == "en" else "、", clean.ends[start - 1], False, True)
+        after_number = text[position - 1].isdecimal() and bool(reading) if words.strip() else after_number
+        is_operator = any(character in OPERATORS for character in text[start:position]) and not is_plain
+        yield _Token(words, clean.ends[position - 1], is_plain, reading is not None, is_operator)
 
 
 def _group(tokens: Iterable[_Token]) -> Iterator[list[_Token]]:
@@ -134,11 +131,11 @@ def _group(tokens: Iterable[_Token]) -> Iterator[list[_Token]]:
             elif token.is_rewritten or last.is_rewritten:
                 spaced = spaced or (left.isalnum() and right.isalnum())
             in_expression = not (last.is_plain or token.is_plain or spaced)
-            starts_cjk_word = (is_cjk or left in ANY_STAND_IN) and left not in _OPENERS and not in_expression
-            if spaced or (starts_cjk_word and (right.isalnum() or right in _OPENERS)):
+            starts_cjk_word = (is_cjk or _STAND_IN.match(left)) and not _OPENER.match(left) and not in_expression
+            if spaced or (starts_cjk_word and (right.isalnum() or _OPENER.match(right))):
                 yield group
                 group = []
-            text = " " + text if spaced and text not in (",", ".") else text
+            text = " " + text if spaced and text not in (",", ".", "、", "，") else text
         group.append(token._replace(text=text))
         spaced = token.text.endswith(" ")
     if group:
@@ -152,6 +149,8 @@ def _settled(tokens: list[_Token], language_is_settled: bool) -> list[_Token]:
         if not token.is_plain:
             if plain_words_after < _LOOKAHEAD_WORDS or not language_is_settled:
                 count = index
+            if token.is_operator and plain_words_after < _LOOKAHEAD_WORDS:
+                plain_words_after = 0  # a sum is read as a whole
         elif token.text[0].isalpha():
             plain_words_after += 0.5 if is_unspaced(token.text[0]) else 1
     return tokens[:count]
@@ -164,6 +163,6 @@ def _words(groups: list[list[_Token]], source: str, source_end: int) -> list[Wor
         text = "".join(token.text for token in group)
         is_title = group[0].is_rewritten and text.lstrip()[0].isupper()  # it goes with what follows instead
         is_bound = (binds_next and not is_title) or not has_speech(text)
-        words.append(Word(restore_tags(text), source[start:end], is_bound))
+        words.append(Word(text, source[start:end], is_bound))
         start, binds_next = end, text[-1] == "." or (not group[-1].is_plain and text[-1] not in PAUSES)
     return words

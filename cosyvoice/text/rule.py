@@ -1,5 +1,6 @@
 """What a reading rule is, and what the three languages' rules share."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -17,11 +18,16 @@ WORD_END = rf"(?![{LATIN}\d])"
 class Rules:
     """Patterns with their readings, tried in the order given. A reading may decline by returning None.
 
-    So that streamed text can be released early, a rule looks at most three words past what it matches.
+    So that streamed text can be released early, a rule looks at most three words past what it matches, or
+    past the last operator of a sum.
     """
 
     def __init__(self, *earlier: "Rules") -> None:
-        self._rules: list[tuple[re.Pattern[str], Reading]] = [rule for rules in earlier for rule in rules._rules]
+        self._rules: list[tuple[re.Pattern[str], Reading]] = []
+        self.include(*earlier)
+
+    def include(self, *others: "Rules") -> None:
+        self._rules += [rule for rules in others for rule in rules._rules]
 
     def reads(self, pattern: str) -> Callable[[Reading], Reading]:
         def register(reading: Reading) -> Reading:
@@ -45,11 +51,16 @@ def any_of(choices: Iterable[str]) -> str:
     return "(?:" + "|".join(map(re.escape, sorted(choices, key=len, reverse=True))) + ")"
 
 
-def follows(found: Match, pattern: str) -> bool:
+def follows(found: Match, pattern: str) -> Match | None:
     """Whether the text before the match ends in `pattern`."""
-    return bool(re.search(f"(?:{pattern})$", found.string[max(found.start() - 48, 0) : found.start()], re.ASCII))
+    return _compiled(f"(?:{pattern})$").search(found.string, max(found.start() - 48, 0), found.start())
 
 
-def precedes(found: Match, pattern: str) -> bool:
+def precedes(found: Match, pattern: str) -> Match | None:
     """Whether the text after the match starts with `pattern`."""
-    return bool(re.match(pattern, found.string[found.end() : found.end() + 48], re.ASCII))
+    return _compiled(pattern).match(found.string, found.end(), found.end() + 48)
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cosyvoice.text.characters import CJK, CLOSERS, PAUSES, STOPS, gap_between
 from cosyvoice.text.reader import Word
-from cosyvoice.text.tags import TAG
+from cosyvoice.text.tags import SILENT, STAND_IN, Tags
 
 CountTokens = Callable[[str], int]
 
@@ -19,7 +19,8 @@ _SHORT = 20
 # Leaves room for the closing mark, even where a token is a byte.
 MAX_WORD_TOKENS = MAX_TOKENS - 4
 
-_ATOM = re.compile(rf"{TAG.pattern}|\s?.", re.DOTALL)
+_ATOM = re.compile(r"\s?.", re.DOTALL)
+_STAND_IN = re.compile(f"[{STAND_IN}]")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Segment:
     """
 
     text: str  # what the model is given
-    source: str  # the same stretch as it was written
+    source: str  # the same stretch as it was written, less its markup
     is_complete: bool = True  # false for each part but the last
     ids: tuple[int, ...] = ()  # `text` tokenised, which the engine does; in voice conversion, speech tokens
 
@@ -40,12 +41,12 @@ def join(words: Iterable[Word]) -> str:
 
 
 def last_mark(text: str) -> str:
-    return TAG.sub("", text).rstrip(CLOSERS + " ")[-1:] or " "
+    return _STAND_IN.sub("", text).rstrip(CLOSERS + " ")[-1:] or " "
 
 
 def closing_mark(text: str, ends_sentence: bool) -> str:
     """What to add so that the text ends in punctuation, without which the model may not stop."""
-    if last_mark(text) in STOPS + PAUSES or text.endswith("<|endofprompt|>"):
+    if last_mark(text) in STOPS + PAUSES or re.search(f"[{SILENT}]$", text):
         return ""
     is_cjk = re.search(f"[{CJK}]", text[-30:]) and not re.search(r"(?:[A-Za-z]+ ){2}\S+$", text[-30:])
     return ("，。" if is_cjk else ",.")[ends_sentence]
@@ -98,8 +99,9 @@ def pack(parts: Iterable[Segment], count_tokens: CountTokens) -> Iterator[Segmen
     return join_while(join_while(parts, AIM_HIGH, if_one_is_short=False), AIM_HIGH + _SHORT, if_one_is_short=True)
 
 
-def finished(segment: Segment) -> Segment:
-    return Segment(segment.text, unicodedata.normalize("NFC", " ".join(segment.source.split())))
+def finished(segment: Segment, tags: Tags) -> Segment:
+    source = re.sub(r" (?=[.,](?: |$))", "", " ".join(segment.source.split()))  # as a citation mark leaves behind
+    return Segment(tags.restore(segment.text), tags.restore(unicodedata.normalize("NFC", source)))
 
 
 def _most_that_fit(texts: list[str], limit: int, count_tokens: CountTokens) -> int:

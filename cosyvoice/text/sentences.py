@@ -1,12 +1,14 @@
 """Finding sentence ends in text that arrives in pieces. Where the pieces were cut never changes the result."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cosyvoice.text import lexicon
-from cosyvoice.text.characters import CJK, CLOSERS, LATIN, STOPS, fold_width, is_unspaced, tidy
-from cosyvoice.text.tags import TAG
+from cosyvoice.text.characters import CJK, CLOSERS, LATIN, STOPS, fold_width, is_unspaced
+from cosyvoice.text.markup import MarkupParser, Undecided
+from cosyvoice.text.tags import CLOSING, OPENING
 
 _SLICE = 512
 _MEMORY = 200
@@ -21,126 +23,124 @@ _RUN_ON_CUTS = (
 )
 _RUN_ON_LOOKAHEAD = 24
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
-_UNFINISHED_COLOUR_CODE = re.compile(r"(?:\x1b(?:\[[0-9;?]{0,32})?)?\Z")
+_BLANKS = re.compile(r"\s{2,}")
+_LETTER = re.compile(r"[^\W\d_]")
 _MARK = re.compile(rf"\n|\.+|[{STOPS}]")
-_TAIL = re.compile(rf"[{STOPS}]*(?:[{CLOSERS}*_`~]|</[a-z]{{1,10}}>)*")
-_UNFINISHED_TAIL = re.compile(r"(?:</?[a-z]{0,10})?")
-_BLOCK_START = re.compile(r"[-*+]\s|[>•·|#]|\d{1,3}(?:[.)]\s|、)|```|~~~|---|===|\*\*")
-_UNFINISHED_BLOCK_START = re.compile(r"[-*+\d.)`~=]{0,5}")
-_WHOLE_LINE_BLOCK = re.compile(r"#{1,6} |\||```|~~~")
-_LIST_NUMBER = re.compile(r"(?:[#>*-] ?)*\d{1,3}")
+_TAIL = re.compile(rf"[{STOPS}]*[{CLOSERS}{CLOSING}*~]*")
+_LIST_NUMBER = re.compile(r" ?\d{1,3}")
+_SPEAKER = re.compile(r" (?:(?:Mrs?|Ms|Dr)\.? )?[A-Z]\w{0,20} (\w{0,12})")
+_UNFINISHED_SPEAKER = re.compile(r" (?:(?:Mrs?|Ms|Dr)\.? ?)?(?:[A-Z]\w{0,20}(?: \w{0,12})?)?|[他她我]\w{0,6}")
+_CHINESE_SPEAKER = re.compile(r"[他她我]\w{0,4}[说說问問道答喊][着著]?[。，]")
 _LAST_WORD = re.compile(rf"(?<![{LATIN}\d'’])[{LATIN}]+(?:\.[{LATIN}]+)*$")
 _NEXT_WORD = re.compile(r"\s+[\"'“‘(*]{0,3}([\w']{0,12})")
 _GERMAN_ORDINAL = re.compile(r"\b(?:[Aa]m|[Ii]m|[Dd]e[rmns]|[Dd]ie|[Dd]as|vom|zu[mr]|bis|ab) \d{1,2}$")
 _ADDRESS = re.compile(r"(?:://|www\.|\.[a-z]{2,4}/)[!-~]*$")
-_PAIRS = (
-    "“”",
-    "「」",
-    "『』",
-    "（）",
-    "()",
-    "《》",
-    "[]",
-    "«»",
-    ("<strong>", "</strong>"),
-    ("<laughter>", "</laughter>"),
-)
+_PAIRS = ("“”", "‘’", "「」", "『』", "（）", "()", "《》", "[]", "«»")
+_OPEN_PAIR = re.compile(rf"[{OPENING}][^{CLOSING}]*\Z|(?<![\w.,!?])'\w(?:[^']|'\w)*\Z")
 
 
 @dataclass(frozen=True)
 class Sentence:
-    source: str  # with the whitespace that came before it
+    source: str  # without markup, and with the whitespace that came before it
     starts_line: bool
     is_complete: bool  # false where a run-on sentence was cut, or more may come
-
-
-class _Undecided(Exception):
-    """The text that would settle the matter has not arrived."""
+    language: str | None = None  # as a tag in the text has set it
+    first_words: str = ""  # of the text, if this is only numbers and comes before them
 
 
 class SentenceSplitter:
-    def __init__(self) -> None:
+    def __init__(self, markup: MarkupParser) -> None:
+        self._markup = markup
         self._buffer = ""
         self._paragraph = "\n"  # the end of what has been given out
-        self._after_return = False
         self._certain = 0
-        self._held_code = ""
+        self._language: str | None = None
+        self._has_had_words = False
 
     def feed(self, piece: str) -> Iterator[Sentence]:
         for start in range(0, len(piece), _SLICE):
-            if not (part := self._without_colour_codes(piece[start : start + _SLICE])):
-                continue
-            unseen = part.removeprefix("\n") if self._after_return else part
-            self._after_return = part.endswith("\r")
-            self._buffer = tidy(self._buffer + unseen)
-            yield from self._drain(final=False)
+            yield from self._add(self._markup.feed(piece[start : start + _SLICE]))
 
     def finish(self) -> Iterator[Sentence]:
+        yield from self._add(self._markup.feed("", final=True))
         yield from self._drain(final=True)
-        if self._buffer:
-            yield self._take(len(self._buffer), is_complete=True)
+
+    def split(self, text: str) -> Iterator[Sentence]:
+        """A whole text. Much markup gives blank sentences, so that whoever paces the work sees it go on."""
+        for start in range(0, len(text), 4 * _SLICE):
+            sentence = None
+            for sentence in self.feed(text[start : start + 4 * _SLICE]):
+                yield sentence
+            if not sentence and start:
+                yield self._sentence(0, is_complete=False)
+        yield from self.finish()
 
     def unfinished(self) -> Sentence:
         """As much of the next sentence as is sure to belong to it."""
         return self._sentence(self._certain, is_complete=False)
 
-    def _without_colour_codes(self, part: str) -> str:
-        part = self._held_code + part
-        unfinished = _UNFINISHED_COLOUR_CODE.search(part)
-        assert unfinished
-        self._held_code = unfinished[0]
-        return _COLOUR_CODE.sub("", part[: unfinished.start()])
+    def _add(self, parts: Iterator[str]) -> Iterator[Sentence]:
+        for part in parts:
+            if self._markup.language != self._language:
+                yield from self._drain(final=True)
+                self._language = self._markup.language
+            self._buffer += part
+        yield from self._drain(final=False)
 
     def _drain(self, final: bool) -> Iterator[Sentence]:
-        while sentence := self._next(final):
-            yield sentence
+        self._buffer = _BLANKS.sub(lambda run: "\n" * min(run[0].count("\n"), 2) or " ", self._buffer)
+        with contextlib.suppress(Undecided):
+            while sentence := self._next(final):
+                yield sentence
+        if final and self._buffer:
+            yield self._take(len(self._buffer), is_complete=True)
 
     def _next(self, final: bool) -> Sentence | None:
-        text = fold_width(self._buffer)
+        text = fold_width(self._buffer[: 2 * _SLICE])
         cut = _run_on_cut(text)
-        self._certain = cut or len(text)
+        self._certain = limit = cut or len(text)
         for mark in _MARK.finditer(text, len(text) - len(text.lstrip())):
-            if mark.start() >= self._certain:
+            if mark.start() >= limit:
                 break
-            before = self._paragraph + text[: mark.start()]
-            try:
-                length = _ending(before, text[mark.start() :], final)
-            except _Undecided:
-                self._certain = mark.end()
-                return None
+            self._certain = mark.end()
+            length = _ending(self._paragraph + text[: mark.start()], text[mark.start() :], final)
             if length is not None:
-                return self._take(mark.start() + length, is_complete=True)
+                end = mark.start() + length
+                return self._take(end, is_complete=True, first_words="" if length else self._first_words(end, final))
+        self._certain = limit
         if cut and (final or len(text.rstrip()) >= cut + _RUN_ON_LOOKAHEAD):
             return self._take(cut, is_complete=False)
         return None
 
-    def _sentence(self, end: int, is_complete: bool) -> Sentence:
-        source = self._buffer[:end]
-        return Sentence(source, self._paragraph == "\n" or source.startswith("\n"), is_complete)
+    def _first_words(self, end: int, final: bool) -> str:
+        """Lines of numbers at the start of a text wait for a few letters, to tell their language by."""
+        if self._has_had_words or _LETTER.search(self._buffer, 0, end) or not re.search(r"\d", self._buffer[:end]):
+            return ""
+        ahead = self._buffer[end : end + _MEMORY].rstrip()
+        found = re.search(rf"{_LETTER.pattern}(?:\w{{7}}|\w*\W)", self._buffer[end : end + _MEMORY])
+        if not (found or final or len(ahead) >= _MEMORY - 2):
+            raise Undecided
+        return found[0] if found else ahead
 
-    def _take(self, end: int, is_complete: bool) -> Sentence:
-        sentence = self._sentence(end, is_complete)
+    def _sentence(self, end: int, is_complete: bool, first_words: str = "") -> Sentence:
+        source = self._buffer[:end]
+        starts_line = self._paragraph == "\n" or source.startswith("\n")
+        return Sentence(source, starts_line, is_complete, self._language, first_words)
+
+    def _take(self, end: int, is_complete: bool, first_words: str = "") -> Sentence:
+        sentence = self._sentence(end, is_complete, first_words)
         self._paragraph = (self._paragraph + fold_width(sentence.source)).rpartition("\n\n")[2][-_MEMORY:]
+        self._has_had_words = self._has_had_words or bool(_LETTER.search(sentence.source))
         self._buffer = self._buffer[end:]
         self._certain = 0
         return sentence
-
-
-def split_sentences(text: str) -> Iterator[Sentence]:
-    splitter = SentenceSplitter()
-    yield from splitter.feed(text)
-    yield from splitter.finish()
 
 
 def _run_on_cut(text: str) -> int | None:
     cuts = [
         found.start() for start, place in _RUN_ON_CUTS if len(text) > start and (found := place.search(text, start))
     ]
-    if not cuts:
-        return None
-    cut = min(cuts)
-    return next((tag.start() for tag in TAG.finditer(text) if tag.start() < cut < tag.end()), cut)
+    return min(cuts, default=None)
 
 
 def _ending(before: str, rest: str, final: bool) -> int | None:
@@ -155,33 +155,45 @@ def _ending(before: str, rest: str, final: bool) -> int | None:
     tail = _TAIL.match(rest[:_RUN_ON_LOOKAHEAD])
     assert tail
     after = rest[tail.end() :]
-    if not final and _UNFINISHED_TAIL.fullmatch(after):
-        raise _Undecided
+    if not final and not after:
+        raise Undecided
+    is_quoted = tail[0][-1] in CLOSERS and tail[0][-1] not in ")）"
+    if is_quoted and _names_speaker(tail[0], after, final):
+        return None
     if rest[0] in "。！？":
-        return None if after.startswith(("と", "って")) and tail[0][-1] in CLOSERS else tail.end()
+        return tail.end()
     if after[:1].strip():
         ends = is_unspaced(after[0]) and is_unspaced(line[-1:]) and tail[0][0] != "…" and ".." not in tail[0]
     elif tail[0] == ".":
         ends = _full_stop_ends_sentence(line, after, final)
-    elif tail[0][-1] in "!?" or tail[0].rstrip(CLOSERS + "*_`") == ".":
+    elif tail[0][-1] in "!?" or re.match(rf"\.[^{STOPS}]", tail[0]):
         ends = True
     else:
         ends = not _next_word(after, final)[:1].islower()
     return tail.end() if ends else None
 
 
-def _line_ends_sentence(line: str, after: str, final: bool) -> bool:
-    """Tell a heading, a list item or a paragraph's end from a line that was merely wrapped."""
-    if after.startswith("\n") or _WHOLE_LINE_BLOCK.match(line):
+def _names_speaker(tail: str, after: str, final: bool) -> bool:
+    """Whether a quotation is followed by "she said" or the like."""
+    if re.match(" [a-z]|と|って", after) or _CHINESE_SPEAKER.match(after):
         return True
-    if not final and _UNFINISHED_BLOCK_START.fullmatch(after):
-        raise _Undecided
-    if not after or _BLOCK_START.match(after):
+    if tail[0] == "." and after != " ":
+        return False
+    if not final and (after == "っ" or _UNFINISHED_SPEAKER.fullmatch(after)):
+        raise Undecided
+    return bool((found := _SPEAKER.match(after)) and found[1] in lexicon.SAYING)
+
+
+def _line_ends_sentence(line: str, after: str, final: bool) -> bool:
+    """Tell a short line or a paragraph's end from a line that was merely wrapped."""
+    if not after and not final:
+        raise Undecided
+    if after[:1] in "\n":
         return True
     last_word = line.rpartition(" ")[2]
     if after[0].islower() or line.endswith((",", "，", "、")) or last_word in lexicon.MAYBE_ENGLISH | {"the", "and"}:
         return False
-    return bool(_BLOCK_START.match(line)) or len(line.encode()) < _WRAPPED_LINE_BYTES
+    return len(line.encode()) < _WRAPPED_LINE_BYTES
 
 
 def _full_stop_ends_sentence(line: str, after: str, final: bool) -> bool:
@@ -206,12 +218,12 @@ def _next_word(after: str, final: bool) -> str:
     if not found or after.startswith("\n\n"):
         return ""
     if found.end() == len(after) and not final:
-        raise _Undecided
+        raise Undecided
     return found[1]
 
 
 def _is_inside_pair(before: str) -> bool:
     """Whether a closing quote, bracket or tag may follow, which belongs to this sentence."""
-    if before.count('"') % 2 or before.count("**") % 2:
+    if before.count('"') % 2 or _OPEN_PAIR.search(before):
         return True
-    return any(before.rfind(opener) > before.rfind(closer) for opener, closer in map(tuple, _PAIRS))
+    return any(before.rfind(pair[0]) > before.rfind(pair[1]) for pair in _PAIRS)

@@ -18,6 +18,7 @@ from cosyvoice.text.segments import (
     within_bound,
 )
 from cosyvoice.text.sentences import Sentence, SentenceSplitter
+from cosyvoice.text.tags import Tags
 
 # Past this, a segment ends between any two words that do not belong together.
 _CROWDED = 100
@@ -26,10 +27,8 @@ _CROWDED = 100
 class SentenceStream:
     """Gives each sentence as soon as it is surely complete; one over the bound comes in several segments."""
 
-    def __init__(self, reader: Reader, count_tokens: CountTokens) -> None:
-        self._splitter = SentenceSplitter()
-        self._reader = reader
-        self._count_tokens = count_tokens
+    def __init__(self, splitter: SentenceSplitter, reader: Reader, count_tokens: CountTokens, tags: Tags) -> None:
+        self._splitter, self._reader, self._count_tokens, self._tags = splitter, reader, count_tokens, tags
 
     def feed(self, piece: str) -> Iterator[Segment]:
         return self._segments(self._splitter.feed(piece))
@@ -39,18 +38,15 @@ class SentenceStream:
 
     def _segments(self, sentences: Iterable[Sentence]) -> Iterator[Segment]:
         for sentence in sentences:
-            yield from map(
-                finished, cut_sentence(self._reader.read(sentence), sentence.is_complete, self._count_tokens)
-            )
+            for part in cut_sentence(self._reader.read(sentence), sentence.is_complete, self._count_tokens):
+                yield finished(part, self._tags)
 
 
 class WordStream:
     """Gives each word as soon as no further text can change how it is read."""
 
-    def __init__(self, reader: Reader, count_tokens: CountTokens) -> None:
-        self._splitter = SentenceSplitter()
-        self._reader = reader
-        self._count_tokens = count_tokens
+    def __init__(self, splitter: SentenceSplitter, reader: Reader, count_tokens: CountTokens, tags: Tags) -> None:
+        self._splitter, self._reader, self._count_tokens, self._tags = splitter, reader, count_tokens, tags
         self._words_released = 0  # of the sentence in progress
         self._source_released = 0
         self._segment_tokens = 0
@@ -96,4 +92,4 @@ class WordStream:
     def _part(self, text: str, source: str, ends_segment: bool) -> Segment:
         self._segment_tokens = 0 if ends_segment else self._segment_tokens + self._count_tokens(text)
         self._last_text = text or self._last_text
-        return Segment(text, source, ends_segment)
+        return Segment(self._tags.restore(text), self._tags.restore(source), ends_segment)

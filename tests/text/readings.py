@@ -63,6 +63,21 @@ Henry VIII is in Chapter IV, Fig. 3. → Henry the eighth is in Chapter four, fi
 Bring fruit, e.g. pears, figs, etc. → Bring fruit, for example pears, figs, et cetera.
 Mail jo.doe42@example.com! → Mail jo dot doe four two at example dot com!
 Open main.py or www.example.org/a_b. → Open main dot py or www dot example dot org slash a underscore b.
+So 2x-3=7 and 60*.5=30. → So two x minus three equals seven and sixty times point five equals thirty.
+So 100-20-30=50. → So one hundred minus twenty minus thirty equals fifty.
+He has $20 - $5 = $15. → He has twenty dollars minus five dollars equals fifteen dollars.
+Profit = revenue - cost. → Profit equals revenue minus cost.
+Then 48/2 = 24. → Then forty eight divided by two equals twenty four.
+Take 2**10 or 10⁶. → Take two to the power of ten or ten to the power of six.
+Let y = -2x. → Let y equals minus two x.
+The share aged 18-24 is 45%. → The share aged eighteen to twenty four is forty five percent.
+We won 3-1 in Room 2-14. → We won three to one in Room two, fourteen.
+Option 2 - $30, or 15 - 7. → Option two, thirty dollars, or fifteen, seven.
+A 5m wall, 100s of 1s and 0s. → A five m wall, hundreds of ones and zeros.
+Dial *, then press the # key. → Dial star, then press the hash key.
+In 2020 5 people left. → In twenty twenty, five people left.
+Leonardo da Vinci painted 15 works. → Leonardo da Vinci painted fifteen works.
+C'est la vie, said the 3 men. → C'est la vie, said the three men.
 I put 3 in the box, 2 a day. → I put three in the box, two a day.
 """)
 
@@ -91,6 +106,9 @@ CHINESE = _pairs("""
 房价3万元/平方米。 → 房价三万元每平方米。
 G1234次列车，A4纸，985高校。 → G幺二三四次列车，A四纸，九八五高校。
 邮箱是abc@example.com。 → 邮箱是abc at example点com。
+长*宽=面积，2^(n-1)，10/2=5。 → 长乘宽等于面积，二的n减一次方，十除以二等于五。
+李白（701-762）与2024高考。 → 李白（七零一到七六二）与二零二四高考。
+9/10开会，1/3的人，用时1:30。 → 九月十日开会，三分之一的人，用时一分三十秒。
 我買了2個蘋果。 → 我買了两個蘋果。
 """)
 
@@ -131,6 +149,15 @@ See [the 2 notes](https://example.com/a_(b) "Title")[^1]. → See the two notes.
 1. 先洗2个梨 → 一，先洗两个梨
 Ｈｅｌｌｏ，ｗｏｒｌｄ ３ → Hello, world three
 <laughter>Just 2 more.</laughter> Yes. → <laughter>Just two more.</laughter> Yes.
+**注意：**这是*重点*内容。 → 注意：这是重点内容。
+**One. Two.** Use `a_b`, **kwargs and A* too. → One. Two. Use a b, kwargs and A star too.
+$$\\text{Sum} = 3 \\times \\frac{1}{2}$$ for \\(n-k\\) → Sum equals three times one half for n minus k
+# One #\\n<!-- A. -->See [the docs][d].\\n\\n[d]: https://example.com "T"\\n[Al]: Hi → One See the docs. Al: Hi
+WEBVTT\\n\\nNOTE a\\n\\nb\\n00:01.000 --> 00:02.000 align:start\\n<v Bo>Hi <i>you</i>. → Hi you.
+<title>T</title><style>p{}</style><p>10<sup>4</sup></p><script>a<b</script> → ten to the power of four
+<answer>42.</answer> <|zh|>42。<|ko|>42<|im_end|> → forty two.四十二。42
+<sub alias="the web">WWW</sub><break time="1s"/>now → the web, now
+Some agree [1, 2] on a[1]; the list [3, 4] holds.[5] → Some agree on a one; the list three, four holds.
 还剩<strong>2</strong>个。 → 还剩<strong>两</strong>个。
 """)
 
@@ -142,6 +169,7 @@ Well-known and/or so-called "facts" (maybe) aren't -- really -- true...
 I am in the US, at the UN, and it is OK. Mix it, Miss Li.
 'Twas late. 'Hello,' she said. "Go!" He went.
 J. K. Rowling lives in the U.K. It rains there.
+Use SELECT * FROM it, List<String> or the <think> tag in Settings > General.
 The IV drip is a t and an m away, min or max.
 他说：“好。”然后走了，哪儿也没去。
 「こんにちは。」と彼は言った。

@@ -36,3 +36,13 @@ def cut_up(text, random, longest=9):
 
 def utterances(spans):
     return "".join(span.text + "\0" * span.is_complete for span in spans).split("\0")
+
+
+def assert_cutting_changes_nothing(frontend, text, pieces):
+    sentences = drain(frontend.sentence_stream(), pieces)
+    assert sentences == drain(frontend.sentence_stream(), [text])
+    spoken = utterances(drain(frontend.word_stream(), pieces))
+    assert spoken == utterances(drain(frontend.word_stream(), [text]))
+    whole = spoken_words(" ".join(segment.text for segment in frontend.segments(text)))
+    assert spoken_words(" ".join(sentence.text for sentence in sentences)) == whole
+    assert spoken_words(" ".join(spoken)) == whole

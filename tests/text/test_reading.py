@@ -1,7 +1,5 @@
 import random
 import re
-import subprocess
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -121,32 +119,52 @@ def test_bad_pronunciations_are_refused(entries):
         TextFrontend(count_words, entries)
 
 
-def test_a_sentence_that_wetext_fails_on_is_still_spoken(frontend, monkeypatch):
-    import wetext
-
-    normalize = wetext.Normalizer.normalize
-
-    def fail_on_42(self, text):
-        assert text != "42"
-        return normalize(self, text)
-
-    monkeypatch.setattr(wetext.Normalizer, "normalize", fail_on_42)
-    with pytest.warns(CosyVoiceWarning, match="We have 42 left") as caught:
-        assert frontend.normalize("We have 42 left. We had 50.") == "We have four two left. We had fifty."
-    assert len(caught) == 1
+PHONES = (*CONTROL_TAGS, "<|endofsystem|>", "[HH]", "[AH0]", "[OW1]", "[a]", "[x]", "[h]", "[áng]", "[ǘ]")
 
 
-def test_wetext_is_loaded_only_for_a_number():
-    script = """
-import sys
-from cosyvoice.text import TextFrontend
-frontend = TextFrontend(len)
-frontend.normalize("No numbers here.")
-assert "wetext" not in sys.modules
-frontend.warm_up()
-assert "wetext" in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("Say [HH][AH0][OW1](twice) 2 times.", "Say [HH][AH0][OW1](twice) two times."),
+        ("**银[h][a\u0301ng]**有2个，[ü\u0301]。", "银[h][áng]有两个，[ǘ]。"),
+        ("- [x] papers[a]<|endofsystem|>3.", "[x] papers[a]<|endofsystem|>three."),
+        ("[ǘ]", "[ǘ]."),
+        ("去银行。", "去银[h][áng]。"),
+    ],
+)
+def test_a_models_own_tags_go_through_whole(written, spoken):
+    frontend = TextFrontend(count_bytes, {"银行": "银[h][a\u0301ng]"}, PHONES)
+    assert [segment.text for segment in frontend.segments(written)] == [spoken]
+    for stream in (frontend.sentence_stream(), frontend.word_stream()):
+        assert "".join(segment.text for segment in drain(stream, written)) == spoken
+
+
+def test_an_entry_that_looks_like_markup_is_still_replaced():
+    frontend = TextFrontend(count_words, {"__init__": "dunder init"})
+    assert "".join(part.text for part in drain(frontend.word_stream(), "Call __init__.")) == "Call dunder init."
+
+
+def test_markup_that_is_never_closed_gives_a_warning(frontend):
+    with pytest.warns(CosyVoiceWarning, match="</think>"):
+        assert frontend.normalize("Hello.\n<think>Perhaps") == "Hello."
+
+
+@pytest.mark.parametrize("picture", ["![a cat](data:image/png;base64,{})", '<img src="data:{}">a cat'])
+def test_a_picture_held_in_the_text_is_not_spoken(frontend, picture):
+    assert frontend.normalize(f"See {picture.format('iVBOR+/9' * 2000)} here.") == "See a cat here."
+
+
+def test_long_markup_can_be_paced(frontend):
+    seen = []
+    frontend.normalize("<b></b>" * 3000, pace=lambda sentences: (seen.append(each) or each for each in sentences))
+    assert len(seen) >= 10
+
+
+def test_ordinals(frontend):
+    spoken = frontend.normalize("1st 2nd 3rd 5th 8th 9th 12th 20th 25th 112th 1000th")
+    assert spoken == (
+        "first second third fifth eighth ninth twelfth twentieth twenty fifth one hundred and twelfth one thousandth"
+    )
 
 
 def test_threads_share_a_frontend(frontend):

@@ -4,23 +4,21 @@ import pytest
 
 from cosyvoice.text import MAX_TOKENS, TextFrontend
 from tests.text.readings import READINGS, UNCHANGED
-from tests.text.support import CASES, count_bytes, count_words, cut_up, drain, spoken_words, utterances
+from tests.text.support import (
+    CASES,
+    assert_cutting_changes_nothing,
+    count_bytes,
+    count_words,
+    cut_up,
+    drain,
+    utterances,
+)
 
 TEXTS = [case["text"] for case in CASES] + [written for written, _ in READINGS] + UNCHANGED
 
 
 def released(stream, piece):
     return [item.text for item in stream.feed(piece)]
-
-
-def assert_cutting_changes_nothing(frontend, text, pieces):
-    sentences = drain(frontend.sentence_stream(), pieces)
-    assert sentences == drain(frontend.sentence_stream(), [text])
-    spoken = utterances(drain(frontend.word_stream(), pieces))
-    assert spoken == utterances(drain(frontend.word_stream(), [text]))
-    whole = spoken_words(" ".join(segment.text for segment in frontend.segments(text)))
-    assert spoken_words(" ".join(sentence.text for sentence in sentences)) == whole
-    assert spoken_words(" ".join(spoken)) == whole
 
 
 def test_one_character_at_a_time(frontend):
@@ -50,7 +48,17 @@ def test_pronunciations_span_pieces():
 
 
 @pytest.mark.parametrize(
-    "sentence", ["Hello there. ", "Hello there!", "你好。", "“你好。”他", "It is late.\n", "# Hello!\n"]
+    "sentence",
+    [
+        "Hello there. ",
+        "Hello there!",
+        "你好。",
+        "“你好。”大",
+        "It costs $5. ",
+        "2 * 3 < 7 & so on. ",
+        "It is late.\n",
+        "# Hello!\n",
+    ],
 )
 def test_a_sentence_does_not_wait_for_the_next(frontend, sentence):
     assert len(released(frontend.sentence_stream(), sentence)) == 1
@@ -61,6 +69,14 @@ def test_a_sentence_does_not_wait_for_the_next(frontend, sentence):
 )
 def test_a_mark_that_may_end_no_sentence_waits(frontend, beginning):
     assert not released(frontend.sentence_stream(), beginning)
+
+
+@pytest.mark.parametrize(
+    "sentence", ['"Go!" she said.', '"Go." she said.', "'Go!' he cried.", '"Who?" Mary asked.', "“走吧。”她笑着说。"]
+)
+def test_a_quotation_and_its_speaker_are_one_sentence(frontend, sentence):
+    segments = drain(frontend.sentence_stream(), sentence + ' "No." Then he left.')
+    assert [segment.text for segment in segments] == [sentence, '"No."', "Then he left."]
 
 
 def test_plain_words_are_released_once_complete(frontend):
@@ -91,6 +107,6 @@ def test_an_utterance_is_ended_by_force_without_one(frontend):
     assert all(count_words(text) <= MAX_TOKENS and text[-1] in ",." for text in texts)
 
 
-def test_spans_keep_the_wording(frontend):
+def test_spans_keep_the_wording_without_its_markup(frontend):
     text = "It costs **$5** today. 共３个。"
-    assert "".join(span.source for span in drain(frontend.word_stream(), text)) == text
+    assert "".join(span.source for span in drain(frontend.word_stream(), text)) == "It costs $5 today. 共３个。"

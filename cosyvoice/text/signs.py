@@ -1,0 +1,339 @@
+"""What a sign between or beside numbers means, in all three languages.
+
+A sign gets a reading such as "to" or "minus" only on evidence. Without any it is a pause, its name, or left as it is.
+"""
+
+import math
+import re
+
+from cosyvoice.text.characters import CJK, HAN
+from cosyvoice.text.numerals import Numerals
+from cosyvoice.text.rule import NUMBER, Match, Rules, follows, precedes
+from cosyvoice.text.tags import STAND_IN
+from cosyvoice.text.units import CURRENCY, UNIT
+
+RULES = Rules()
+OPERATORS = "-–−+*/×÷^=<>"
+
+# Rows are `meaning or signs | English | Chinese | Japanese`.
+_ROWS = """
+    minus | minus | 减 | 引く          ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
+    to | to | 到 | から                ; score | to | 比 | 対                ; about | about | 约 | 約
+    pause | , | ， | 、                ; link | , | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
+    star | star | 星号 | 米印          ; hash | hash | 井号 | シャープ        ; blank | blank | 空格 | 空欄
+    + | plus | 加 | プラス             ; × | times | 乘 | かける             ; ÷ | divided by | 除以 | 割る
+    = == === | equals | 等于 | イコール ; ≠ != | is not equal to | 不等于 | ノットイコール
+    < | less than | 小于 | 小なり       ; ≤ <= | less than or equal to | 小于等于 | 小なりイコール
+    > | greater than | 大于 | 大なり    ; ≥ >= | greater than or equal to | 大于等于 | 大なりイコール
+    ± +/- | plus or minus | 正负 | プラスマイナス ; ≈ | approximately | 约等于 | ニアリーイコール
+    √ | the square root of | 根号 | ルート ; ∞ | infinity | 无穷大 | 無限大  ; ² | squared | 的平方 | の二乗
+    ³ | cubed | 的立方 | の三乗         ; ✓ | yes | 是 | あり                ; ✗ | no | 否 | なし
+    ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落
+"""
+_WORDS = {
+    key: dict(zip(("en", "zh", "ja"), words, strict=True))
+    for keys, *words in (map(str.strip, row.split("|")) for row in re.split("[;\n]", _ROWS.strip()))
+    for key in keys.split()
+}
+
+_LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
+_BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}|[{CJK}]{{1,2}})?|{_LETTER})"
+_TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
+_WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]+|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
+_VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-z]|\d+[b-dnp-ru-vx-z]) ?"
+_EQUALS = "[=≈≠]|等于|等於"
+_ASKED = (
+    r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculate|compute|solve|evaluate|simplify"
+    r"|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
+)
+_ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
+# What a numbered heading starts with: the dash after its number only sets it apart.
+LABEL = (
+    r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table"
+    r"|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|class|form|no\.)(?: is)? |#"
+    r"|(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
+)
+_SUFFIX = rf" ?(?:{UNIT}|[AaPp]\.?[Mm]\.?|[年月日号点时時分秒岁歳元円万亿千度人个天倍米])|st|nd|rd|th|bn|[kKMBwx]"
+_SCORE_BEFORE = (
+    r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
+    r"(?: of| is| was| it| by| at)* )"
+    r"|(?:比分|比例尺?|比率?|[战戰打]成|[总總]分|以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
+)
+_SCORE_AFTER = (
+    r" (?:ratio|odds|scale|win|victory|loss|defeat|lead|draw|vote|aspect|screen|format)|で[勝負敗引]|の[比割]"
+    r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
+    r"|稀释|[混配调勾])"
+)
+_KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
+_KEY_AFTER = r" (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
+_DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
+_DATE_AFTER = (
+    r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
+    r"|晚|at \d)"
+)
+_WEAK_DATE_BEFORE = (
+    r"(?i:\b(?:by|from|to|through|before|after|closed|open|for|starts?|ends?) )|[于在从到至间][:： ]?|\d/\d+ ?[-–~] ?"
+)
+
+
+def word(meaning: str, say: Numerals) -> str:
+    words = _WORDS[meaning][say.language]
+    return words if say.language != "en" else ", " if words == "," else f" {words} "
+
+
+def holds_minus(found: Match) -> bool:
+    """Whether what looks like a telephone number or a span of years is a subtraction."""
+    is_asked = precedes(found, r" ?(?:[=+*×÷]|等于|equals)") or follows(found, rf"(?:{_ASKED}) ?")
+    return bool(is_asked and "-" in found[0] and not re.search(r"(?<!\d)0\d", found[0]))
+
+
+def in_sum(found: Match) -> bool:
+    """Whether an operator, an equals sign or a question nearby shows that this sign is arithmetic."""
+    if precedes(found, rf"{_TERM}(?:[-–/]{_TERM})*(?:{_EQUALS}|{_ANSWERED}|[+*×÷^<>≤≥−]{_TERM}(?![A-Za-z]))"):
+        return True
+    if follows(found, rf"(?:{_ASKED}|{_TERM}[+*×÷^−])(?:{_TERM}[-–/])*{_TERM}"):
+        return True
+    is_wordy = found[0] == "*" or precedes(found, f" |[{CJK}]")
+    return bool(is_wordy and precedes(found, rf"(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}(?:{_EQUALS})|{_TERM}is -?\d"))
+
+
+def _after_equals(found: Match) -> bool:
+    return bool(follows(found, rf"=(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}"))
+
+
+def is_score(found: Match) -> bool:
+    """For a match that is a whole `3:1`, or only its sign."""
+    return bool(follows(found, rf"(?:{_SCORE_BEFORE})\d*") or precedes(found, rf"\d*(?:{_SCORE_AFTER})"))
+
+
+def dash_at(found: Match, group: int) -> str | None:
+    """The meaning of the dash in a longer match."""
+    dash = re.compile(".").match(found.string, found.start(group))
+    assert dash
+    return _dash_meaning(dash)
+
+
+def _dash_meaning(found: Match) -> str | None:
+    """None leaves the dash as it is, and "" is the hyphen of a name."""
+    left = follows(found, rf"({CURRENCY})?({NUMBER})({_SUFFIX})?[{STAND_IN}]?( ?)")
+    right = precedes(found, rf"( ?)({CURRENCY})?(-?{NUMBER})({_SUFFIX})?")
+    is_hyphen = found[0] in "-–"
+    if follows(found, "[-—]") or (precedes(found, "[-—]") and not right):
+        return None
+    if follows(found, rf"{LABEL}\d+ ") and precedes(found, " "):
+        return "pause"
+    if is_hyphen and _is_subtraction(found, bool(left)):
+        return "minus"
+    if left and right and (found[0] == "~" or not left[4] or right[1]):  # "3 -5" is two numbers
+        return _between_numbers(found, left, right)
+    if found[0] == "~":
+        return "about" if right else "to" if _joins_ends(found) else None
+    if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
+        return "" if right and not right[1] and is_hyphen else None
+    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "= ?"))
+    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?\d")):
+        return None
+    if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
+        return "frost"
+    is_name = follows(found, f"[{HAN}](?<![为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把])")  # 运-20
+    return "" if is_name and not (in_sum(found) or precedes(found, r"\d*\.\d|\d+[%元万的]")) else "negative"
+
+
+def _is_subtraction(found: Match, after_number: bool) -> bool:
+    is_spaced = bool(precedes(found, " "))
+    if (follows(found, " ") and not is_spaced and not after_number) or precedes(found, r"0\d"):
+        return False
+    if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
+        return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
+    has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
+    if has_operand and in_sum(found):
+        return True
+    if follows(found, r"满\d+元?") or (follows(found, r"\((?:[a-z]|\d+) ?") and precedes(found, r" ?[a-z]\)")):
+        return True
+    # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
+    low, high = follows(found, rf"= ?({NUMBER})"), precedes(found, NUMBER)
+    is_range = low and high and _value(low[1]) < _value(high[0])
+    is_aside = precedes(found, r" (?:an?|the|that|which|so|it|this|and|but) [a-z]")
+    is_compound = follows(found, "[A-Za-z]{2}") and not is_spaced
+    return _after_equals(found) and not (is_range or is_aside or is_compound)
+
+
+def _between_numbers(found: Match, left: Match, right: Match) -> str:
+    if found[0] == "~":
+        return "to"
+    if is_score(found) and not (left[3] or right[4]):
+        return "score"
+    if follows(found, r"\d-\d+|[A-Za-z]-?\d+") or precedes(found, r"\d+(?:-\w|室)") or follows(found, rf"{LABEL}\d+"):
+        return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
+    units = [(unit or "").strip() for unit in (left[3], right[4])]
+    is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
+    if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
+        return "to"
+    is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
+    rises = _value(left[2]) < _value(right[3]) or left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4
+    is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
+    is_shown = not right[1] or left[1] or units[1] or is_named or precedes(found, rf" {NUMBER} ?(?:[a-z]{{3}}|[{CJK}])")
+    is_hours = follows(found, r"(?i:\b(?:open|hours|works?|from):? )\d+") and _value(left[2]) <= 12
+    return "to" if (is_one_kind and is_shown and (rises or units[0] != units[1] != "")) or is_hours else "pause"
+
+
+def _joins_ends(found: Match) -> bool:
+    """Whether a wave dash stands between two times or places, as against drawing out a word."""
+    ends = "月火水木金土日年時时分一二三四五六"
+    if follows(found, rf"(?:(?<!生)[{ends}]|[\d)）]) ?"):
+        return bool(precedes(found, rf" ?(?:[{ends}周星令平昭翌]|$)"))
+    return bool(follows(found, "[A-Z][a-z]*") and precedes(found, "[A-Z]"))
+
+
+def _value(written: str) -> float:
+    return float(written.replace(",", ""))
+
+
+def month_and_day(found: Match) -> bool:
+    """Whether `found`, with the groups of `7/14`, is a date."""
+    month, day = int(found[1]), int(found[2])
+    if not (1 <= month <= 12 and 1 <= day <= 31) or precedes(found, r" of| cup|的[人学用]|[:/]") or in_sum(found):
+        return False
+    if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
+        return True
+    is_likely_fraction = month < day and day in (2, 3, 4, 5, 8, 10, 16) and math.gcd(month, day) == 1
+    return not is_likely_fraction and bool(follows(found, _WEAK_DATE_BEFORE) or precedes(found, r" ?[-–~] ?\d+/\d"))
+
+
+def is_fraction(found: Match, top: int, bottom: int) -> bool:
+    if follows(found, r"[\d/]/") or not 0 < top < bottom or precedes(found, " ?(?:[号路]|mmHg)"):
+        return "⁄" in found[0]
+    is_shown = precedes(found, r" of\b| ?[的の]|th") or follows(
+        found, r"[的占约約の=] ?|(?:概率|ability|chance)\D{0,4}"
+    )
+    return bool(bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000) or is_shown or in_sum(found) or "⁄" in found[0])
+
+
+def is_unit(found: Match, symbol: str) -> bool:
+    """Whether the letters after a number may be a unit, as against a variable or part of a name."""
+    if follows(found, "[A-Za-z]"):
+        return False
+    is_variable = symbol.islower() and (precedes(found, r" ?(?:[+=]|[-−] ?\d+ ?=)") or follows(found, r"\+ ?"))
+    is_network = symbol == "g" and precedes(found, "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]")
+    is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network
+    return not (len(symbol) == 1 and symbol.isalpha() and (is_name or (is_variable and " " not in found[0])))
+
+
+@RULES.reads(r"[-–—~]")
+def _dash(found: Match, say: Numerals) -> str | None:
+    meaning = None if found[0] == "—" and say.language == "en" else _dash_meaning(found)
+    if meaning is None and found[0] == "~":
+        if say.language == "ja" and follows(found, f"[{HAN}]") and precedes(found, f"[{HAN}]"):
+            return word("to", say)
+        return " " if follows(found, r"\S") and not precedes(found, rf"[\w{CJK}]") else None  # it draws out a word
+    if meaning is None:
+        return None
+    if meaning == "link" and say.language == "en":
+        return " "
+    return word(meaning, say) if meaning else " "
+
+
+@RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))")
+def _masked_number(found: Match, say: Numerals) -> str:
+    groups = (say.digits(group) for group in re.findall(r"\d+", found[0]))
+    return word("pause", say).join(group.replace("一", "幺") if say.language == "zh" else group for group in groups)
+
+
+@RULES.reads(
+    r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?(\((?:[-+−*/ ]{0,3}(?:\d+|[a-z]\b))+\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
+)
+def _power(found: Match, say: Numerals) -> str | None:
+    if not follows(found, rf"[\w)）{CJK}] ?"):
+        return None
+    if found[1] in ("2", "3") and say.language != "en":
+        return word("²" if found[1] == "2" else "³", say)
+    parts = re.findall(r"[\d.]+|\S", re.sub("^[-−]", "~", found[1].strip("()")))
+    signs = {"-": "minus", "−": "minus", "+": "+", "*": "×", "/": "÷", "~": "negative"}
+    words = (
+        word(signs[part], say) if part in signs else say.number(part) if part[0].isdigit() else part for part in parts
+    )
+    exponent = (" " if say.language == "en" else "").join(map(str.strip, words))
+    return {"en": f" to the power of {exponent}", "zh": f"的{exponent}次方", "ja": f"の{exponent}乗"}[say.language]
+
+
+@RULES.reads(r"[*#]")
+def _key(found: Match, say: Numerals) -> str | None:
+    if not (follows(found, _KEY_BEFORE) or precedes(found, _KEY_AFTER)):
+        return None
+    words = word("star" if found[0] == "*" else "hash", say)
+    return words.removesuffix("号") if precedes(found, " ?[号號]") else words
+
+
+@RULES.reads(r"\*+")
+def _asterisk(found: Match, say: Numerals) -> str | None:
+    left = follows(found, rf"[\w)）%²³{CJK}]( ?)")
+    right = precedes(found, rf"( ?)(?:[\w(（√{CJK}]|[-.]\d|{CURRENCY})")
+    if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found)):
+        has_operand = follows(found, rf"(?:{_BARE}|[)）]) ?") or precedes(found, rf" ?(?:-?{_BARE}|[(（])")
+        return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
+    if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
+        return word("star", say)
+    # At one edge of a word it marks a footnote, or emphasis that was never closed.
+    ends_word = follows(found, r"\S") and not precedes(found, r"[^\s.,。，]|.\d")
+    return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
+
+
+@RULES.reads(r"(?<=\d)x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
+def _times(found: Match, say: Numerals) -> str | None:
+    if found[0] == "x" and follows(found, r"(?<![\d.])0"):
+        return None
+    is_size = follows(found, r"\d") and precedes(found, r"\d") and not (in_sum(found) or _after_equals(found))
+    return " by " if is_size and say.language == "en" else word("×", say)
+
+
+@RULES.reads(r"/")
+def _slash(found: Match, say: Numerals) -> str | None:
+    left, right = follows(found, rf"(?:{_BARE}|[)）²³]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√])")
+    has_bracket = follows(found, r"[\da-z]\) ?") and precedes(found, r" ?[\d(]")
+    if (left and right and has_bracket) or (
+        (in_sum(found) or _after_equals(found)) and ((left and right) or precedes(found, " "))
+    ):
+        return word("÷", say)
+    if not (follows(found, r"\d ?") and precedes(found, r" ?\d")):
+        return None
+    is_list = say.language != "en" and (follows(found, r"\d/\d+") or precedes(found, r"\d+(?:/\d| ?[号路])"))
+    return "、" if is_list else word("slash", say)
+
+
+@RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
+def _colon(found: Match, say: Numerals) -> str:
+    is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传] ?)\d+")
+    is_usual = (
+        say.language != "en" or follows(found, r"\b1") or precedes(found, r"1\b") or follows(found, r"\b(?:16|[34])")
+    )
+    return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
+
+
+@RULES.reads(r"[<>](?!=)")
+def _comparison(found: Match, say: Numerals) -> str | None:
+    if precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))") and not follows(
+        found, "[<>]|<[a-z]+"
+    ):
+        return word(found[0], say)
+    is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" \w")
+    return word(found[0], say) if is_spaced else None
+
+
+@RULES.reads(r"(★+)(☆*)")
+def _stars(found: Match, say: Numerals) -> str:
+    full = "" if follows(found, r"\d") else say.cardinal(len(found[1]))
+    if say.language != "en":
+        return full.replace("二", "两") + "颗星" if say.language == "zh" else full + "つ星"
+    return f" {full} star{'s' * (full != 'one')}" + f" out of {say.cardinal(len(found[0]))}" * bool(found[2])
+
+
+@RULES.reads(r"_+")
+def _underscore(found: Match, say: Numerals) -> str:
+    return word("blank", say) if len(found[0]) > 1 and not (follows(found, r"\w") or precedes(found, r"\w")) else " "
+
+
+@RULES.reads(r"\+/-|[<>!]=|={1,3}|[−+÷≠≤≥±≈√∞²³✓✗↑↓]")
+def _unambiguous(found: Match, say: Numerals) -> str | None:
+    if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
+        return word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]") else None
+    return word("minus" if found[0] == "−" else found[0], say)
