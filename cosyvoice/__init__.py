@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 from cosyvoice.errors import BusyError, CosyVoiceError, CosyVoiceWarning, EngineError, InputError, ModelError
 
 if TYPE_CHECKING:
-    from cosyvoice.api.results import Audio, Chunk
-    from cosyvoice.cli.cosyvoice import CosyVoice2
-    from cosyvoice.voices.voice import Voice
+    from cosyvoice.api import Audio, Chunk, CosyVoice2, Status, Voice, Voices, VoiceStore, check_installation, download
 
 __all__ = [
     "Audio",
@@ -21,21 +19,23 @@ __all__ = [
     "EngineError",
     "InputError",
     "ModelError",
+    "Status",
     "Voice",
+    "VoiceStore",
+    "Voices",
+    "check_installation",
+    "download",
 ]
-
-# Loaded on first use: every vLLM process imports this package for its plugin, and `cosyvoice --help` needs no torch.
-_HOMES = {
-    "CosyVoice2": "cli.cosyvoice",
-    "Audio": "api.results",
-    "Chunk": "api.results",
-    "Voice": "voices.voice",
-}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Loaded on first use: each vLLM process imports this package for its plugin, and `--help` needs no torch."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,14 +9,17 @@ _lock = threading.RLock()
 
 
 @contextmanager
-def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
-    """Set each variable that is unset; on leaving, undo every change made meanwhile, the library's own included."""
+def environment_defaults(defaults: Mapping[str, str | None]) -> Iterator[None]:
+    """Set each of these that is unset, until the block ends. None marks one that the library sets by itself.
+
+    No other variable is touched, since another thread may be setting it.
+    """
     with _lock:
-        before = dict(os.environ)
-        os.environ.update({name: value for name, value in defaults.items() if name not in before})
+        ours = {name: value for name, value in defaults.items() if name not in os.environ}
+        os.environ.update({name: value for name, value in ours.items() if value is not None})
         try:
             yield
         finally:
-            for name in os.environ.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+            for name, value in ours.items():
+                if value in (None, os.environ.get(name)):
+                    os.environ.pop(name, None)

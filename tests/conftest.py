@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from cosyvoice import CosyVoice2
-from cosyvoice.checkpoint.folder import ModelFolder
+from cosyvoice.models.registry import open_folder
 from tests.support.signals import voice_like
 from tools.seeded.make_checkpoint import make
 
@@ -47,8 +47,8 @@ def endless_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def folder(small_model):
-    return ModelFolder(small_model)
+def family(small_model):
+    return open_folder(small_model)
 
 
 @pytest.fixture(scope="session")

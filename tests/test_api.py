@@ -12,7 +12,7 @@ import torch
 import cosyvoice
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError, InputError
 from cosyvoice.cli.cosyvoice import AutoModel
-from cosyvoice.engine.script import Reading, text_script
+from cosyvoice.engine.segmenter import TextOptions
 from cosyvoice.utils.common import set_all_random_seed
 from cosyvoice.utils.file_utils import load_wav
 from tests.support.signals import snr
@@ -22,7 +22,7 @@ STORY = "It was 3 o'clock. Nobody came, so we left! Why? Dr. Quill knew. " * 4
 
 
 def lines(tts, text, voice="preset", **reading):
-    return list(text_script(tts._inputs, text, tts.voices._resolve(voice), Reading(**reading)).lines)
+    return list(tts._request(text, voice, TextOptions(**reading), 1, 0, streaming=True).segments(iter))
 
 
 def test_the_public_names():
@@ -98,9 +98,9 @@ def test_set_all_random_seed(endless):
 
 
 def test_a_runaway_is_reported_and_only_speak_retries_it(endless, monkeypatch):
-    lm, seeds = endless._engine.lm, []
+    lm, seeds = endless._engine.parts.lm, []
     generate = lm.generate
-    monkeypatch.setattr(lm, "generate", lambda request: seeds.append(request.draws.seed) or generate(request))
+    monkeypatch.setattr(lm, "generate", lambda request: seeds.append(request.sampling.seed) or generate(request))
     with pytest.warns(CosyVoiceWarning, match="'Hi.' was cut at the length limit"):
         audio = endless.speak("Hi.", seed=1)
     assert (audio.finish_reason, len(audio.samples), len(set(seeds))) == ("length", 60 * 960, 2)
@@ -118,7 +118,7 @@ def test_a_retry_that_stops_replaces_the_runaway(endless, monkeypatch):
     async def generate(request):
         yield next(attempts)
 
-    monkeypatch.setattr(endless._engine.lm, "generate", generate)
+    monkeypatch.setattr(endless._engine.parts.lm, "generate", generate)
     audio = endless.speak("Hi.")
     assert (audio.finish_reason, len(audio.samples)) == ("stop", 9 * 960)
 
@@ -158,12 +158,13 @@ def test_vllm_that_is_not_installed(small_model, monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [{"device": "abacus"}, {"device": "cuda:99"}, {"lm_dtype": "int3"}, {"flow_backend": "jax"}, {"flow_steps": 0},
-     {"quantize": "int4"}, {"trt_concurrent": 0}, {"state_memory_mb": -1}, {"vllm_options": {"seed": 1}}],
+     {"quantize": "int4"}, {"trt_concurrent": 0}, {"state_memory_mb": -1}, {"vllm_options": {"seed": 1}},
+     {"vllm_options": "x"}, {"pronunciations": ["a"]}, {"voices_dir": 5}, {"model_dir": 5}, {"device": 1.5}],
     ids=str,
 )  # fmt: skip
 def test_bad_options(small_model, options):
     with pytest.raises(InputError, match=next(iter(options))):
-        CosyVoice2(small_model, **options)
+        CosyVoice2(**{"model_dir": small_model} | options)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +182,27 @@ def test_bad_input(tts, arguments, cause):
         tts.speak(**{"text": "Hi."} | arguments)
 
 
+@pytest.mark.parametrize("texts", [None, 5, "One text.", b"bytes", [None]])
+def test_bad_lists_of_texts(tts, texts):
+    with pytest.raises(InputError, match="text"):
+        tts.speak_many(texts)
+
+
+def test_segments_one_at_a_time_are_what_speak_gives(tts):
+    segments = list(tts.speak_segments(STORY, seed=1, speed=4))
+    assert [segment.text for segment in segments] == tts.frontend.text_normalize(STORY)
+    assert np.array_equal(joined(segments), tts.speak(STORY, seed=1, speed=4).samples)
+
+
+def test_status_and_token_counts(small_model):
+    with CosyVoice2(small_model, device="cpu") as tts:
+        tts.speak("Hi.")
+        status = tts.status()
+        assert (status.alive, status.ready, status.open_requests, status.batch_sizes) == (True, True, 0, {1: 1})
+        assert tts.count_tokens("Hi[breath]") == 3
+    assert (tts.status().alive, tts.status().busy_seconds) == (False, status.busy_seconds)
+
+
 @pytest.mark.parametrize("text", ["", " \n", "...!?", "。"])
 @pytest.mark.parametrize("text_frontend", [True, False])
 def test_nothing_to_say_gives_no_audio(tts, text, text_frontend):
@@ -191,9 +213,11 @@ def test_nothing_to_say_gives_no_audio(tts, text, text_frontend):
 
 def test_without_the_frontend_neither_text_nor_transcript_changes(tts, prompt_wav):
     voice = tts.clone(prompt_wav, "Room 4  is free")
-    raw, normal = (text_script(tts._inputs, " *5* ", voice, Reading(text_frontend=on)) for on in (False, True))
-    assert (bytes(raw.prompt.lead), bytes(next(raw.lines).ids)) == (b"Room 4  is free", b" *5* ")
-    assert bytes(normal.prompt.lead) == b"Room four is free"
+    raw, normal = (
+        tts._request(" *5* ", voice, TextOptions(text_frontend=on), 1, 0, streaming=True) for on in (False, True)
+    )
+    assert (bytes(raw.prompt.transcript), bytes(next(raw.segments(iter)).ids)) == (b"Room 4  is free", b" *5* ")
+    assert bytes(normal.prompt.transcript) == b"Room four is free"
     assert tts.frontend.text_normalize("5  cats", text_frontend=False) == ["5  cats"]
     assert tts.frontend.text_normalize("5  cats", split=False) == "five cats"
 
@@ -201,7 +225,7 @@ def test_without_the_frontend_neither_text_nor_transcript_changes(tts, prompt_wa
 @pytest.mark.parametrize("text_frontend", [True, False])
 def test_interleaved_text_of_any_length_starts_afresh_at_sentence_ends(tts, text_frontend):
     found = lines(tts, iter(STORY * 5), interleave=True, text_frontend=text_frontend)
-    utterances = "".join(line.text + "|" * line.ends_segment for line in found).strip("| ").split("|")
+    utterances = "".join(line.text + "|" * line.is_complete for line in found).strip("| ").split("|")
     assert len(utterances) > 5
     assert all(len(text) <= 200 and text.strip()[-1] in ".!?" for text in utterances)
     assert "".join(line.source for line in found).split() == (STORY * 5).split()
@@ -209,13 +233,13 @@ def test_interleaved_text_of_any_length_starts_afresh_at_sentence_ends(tts, text
 
 def test_raw_interleaved_text_with_no_sentence_end_is_still_bounded(tts):
     found = lines(tts, iter(["word "] * 200), interleave=True, text_frontend=False)
-    assert [index for index, line in enumerate(found) if line.ends_segment] == [75, 151]
+    assert [index for index, line in enumerate(found) if line.is_complete] == [75, 151]
 
 
 @pytest.mark.parametrize("text_frontend", [True, False])
 def test_with_an_instruction_streamed_text_goes_by_sentence(tts, text_frontend):
     found = lines(tts, iter("One. Two!"), instruction="Sadly", interleave=True, text_frontend=text_frontend)
-    assert [(line.text.strip(), line.ends_segment) for line in found] == [("One.", True), ("Two!", True)]
+    assert [(line.text.strip(), line.is_complete) for line in found] == [("One.", True), ("Two!", True)]
 
 
 def test_pronunciations(small_model):

@@ -1,25 +1,22 @@
-from dataclasses import replace
+from functools import partial
 
 import onnx
 import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
+from cosyvoice.api import synthesizer as facade
 from cosyvoice.backends import choice as backends
-from cosyvoice.backends.kernels import make_kernels
-from cosyvoice.backends.parity import probe, require_parity
-from cosyvoice.backends.torch_executor import BucketExecutor
-from cosyvoice.cli import cosyvoice as facade
+from cosyvoice.backends.choice import probe, require_parity
+from cosyvoice.backends.pytorch import BucketExecutor, DirectExecutor
 from cosyvoice.engine.options import Options
-from cosyvoice.models.common.graphs import Step, step_signature
-from cosyvoice.models.common.paged_cache import FlowState
-from cosyvoice.models.common.solver import FlowTask
+from cosyvoice.models.base import ChunkTask, StreamState
 from tests.conftest import DATA
 from tests.support.conformance import CASES, check_case
 from tests.support.lm import generate
 from tests.support.signals import snr
 from tests.support.speech import TEXT
-from tests.test_flow import run
+from tests.test_flow import contents, run
 from tools.mel_error import mel_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transcript is too short")
@@ -54,7 +51,7 @@ def test_onnxruntime_matches_the_reference(small_model, tmp_path, exported, comp
 def test_fp16_keeps_the_sensitive_parts_in_float32(small_model, tts, monkeypatch, exported, backend):
     monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"fp16": True}))  # as on a GPU
     with CosyVoice2(small_model, device="cpu", flow_backend=backend, compact_state=True) as half:
-        assert half._engine.backend.networks.layout.dtype == torch.float16
+        assert half._engine.parts.blocks.cache._kv["estimator"].dtype == torch.float16
         assert 45 < snr(mel_of(half), mel_of(tts)) < 80
         assert half.speak("Hi.").duration > 0
     if backend == "onnx":
@@ -66,36 +63,38 @@ def test_fp16_keeps_the_sensitive_parts_in_float32(small_model, tts, monkeypatch
 
 
 def test_buckets_pad_and_share_buffers_without_changing_the_result(tts):
-    networks = tts._engine.backend.networks
-    flow, step = networks.flow, Step(networks.flow.estimator, compact=False, portable=False)
-    executor = BucketExecutor(step, step_signature(flow, networks.layout), torch.device("cpu"), 50)
-    velocity = make_kernels(networks, executor).velocity
+    model = tts._engine.parts.token2wav
+    graph, cache = model.estimator_graph, model.new_cache(4)
+    executor = BucketExecutor(graph.function(portable=False), graph, torch.device("cpu"))
 
-    def task(stop, state):
-        return FlowTask(range(200), stop, torch.ones(20, 80), torch.ones(192), state, keep=True)
+    def task(stop, pages, cached):
+        return ChunkTask(
+            range(200), torch.ones(20, 80), torch.ones(192), StreamState(), 25 * cached, stop, pages, cached
+        )
 
-    [(_, saved)] = run(flow, [task(50, FlowState())])
-    tasks = [task(75, saved), task(9, FlowState()), task(90, saved)]
+    run(model, cache, [task(50, (1, 2), 0)])
+    tasks = [task(75, (1, 2, 3), 2), task(9, (), 0), task(90, (1, 2, 4), 2)]
     assert executor.bind((6, 80, 100)).sizes == (8, 100, 256)
     for tensor in executor.bind((16, 100, 512)).tensors.values():
         tensor.fill_(torch.nan if tensor.is_floating_point() else 7)  # as a failed request may leave them
-    for (mel, state), (expected, eager_state) in zip(
-        run(flow, tasks, velocity=velocity), run(flow, tasks), strict=True
-    ):
+    mels, written = run(model, cache, tasks, velocity=partial(graph.velocity, executor)), contents(cache, [3, 4])
+    for mel, expected in zip(mels, run(model, cache, tasks), strict=True):
         assert snr(mel, expected) > 90
-        assert snr(state.blocks[-1], eager_state.blocks[-1]) > 90
+    assert snr(written, contents(cache, [3, 4])) > 90
     assert executor.bind((2, 50, 5000)) is None
 
 
 def test_the_parity_probe_notices_a_back_end_that_ignores_the_chunk_mask(tts):
-    kernels = make_kernels(tts._engine.backend.networks)
+    model = tts._engine.parts.token2wav
+    step = model.estimator_graph.function(portable=False)
 
-    def unmasked(features, step, history):
-        history.chunk = None
-        return kernels.velocity(features, step, history)
+    def executors(function):
+        return {"estimator": DirectExecutor(function, model.estimator_graph, torch.device("cpu"))}
 
+    assert require_parity(probe(model, executors(step)), probe(model, {}), 60) > 90
     with pytest.raises(EngineError, match="its flow agrees"):
-        require_parity(probe(replace(kernels, velocity=unmasked)), probe(kernels), 60)
+        unmasked = executors(lambda *inputs: step(*inputs[:-1], inputs[-1] + 1000))
+        require_parity(probe(model, unmasked), probe(model, {}), 60)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from cosyvoice import CosyVoice2
 from cosyvoice.cli.bench.load import Plan, Run, Trial, run_load
 from cosyvoice.cli.bench.report import gaps, has_failures, summarise, table_header, table_row
 from cosyvoice.cli.bench.targets import Library, Remote
-from cosyvoice.engine.stages import StageClock
+from cosyvoice.engine.status import Meters
 from tests.server.support import LONG_TEXT, serving, streamed
 
 SERVER_EXTRA = ["fastapi", "starlette", "uvicorn", "prometheus_client", "pydantic", "websockets", "ray"]
@@ -41,16 +41,16 @@ def assert_stages_share_the_time(run):
 
 def test_overlapping_work_counts_once(monkeypatch):
     now = SimpleNamespace(perf_counter=lambda: now.seconds, seconds=0)
-    monkeypatch.setattr("cosyvoice.engine.stages.time", now)
-    clock = StageClock()
+    monkeypatch.setattr("cosyvoice.engine.status.time", now)
+    clock = Meters()
     with clock.busy("lm"):
         now.seconds += 1
         with clock.busy("lm"), clock.busy("flow"):
             now.seconds += 2
         now.seconds += 4
-        assert clock.seconds()["lm"] == 7
+        assert clock.busy_seconds()["lm"] == 7
     now.seconds += 8
-    assert clock.seconds() == {"lm": 7, "flow": 2, "vocoder": 0}
+    assert clock.busy_seconds() == {"lm": 7, "flow": 2, "vocoder": 0}
 
 
 def test_gaps():
@@ -93,6 +93,11 @@ def test_the_library_without_the_server_extra(endless_model, tts):
     assert [(run["streams"], run["statuses"]) for run in runs] == [(1, {"200": 3}), (2, {"200": 3})]
     assert_stages_share_the_time(runs[1])
     assert runs[1]["audio_seconds"] == pytest.approx(3 * len(streamed(tts)) / 24000)
+
+
+def test_one_shot_work_beside_the_streams(endless_model):
+    flags = ["--options", '{"flow_steps": 1, "max_requests": 1}', "--beside", 2, "--text", "Hi."]
+    assert "max_requests" in command("bench", "--model", endless_model, *flags).stderr  # it took the only place
 
 
 def test_a_server_with_a_key(tts):

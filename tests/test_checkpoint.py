@@ -1,14 +1,18 @@
+import importlib.util
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import cosyvoice
 from cosyvoice import CosyVoice2, ModelError
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
-from cosyvoice.checkpoint.folder import ModelFolder
+from cosyvoice.models.registry import open_folder
 from tests.support.conformance import check_case
 from tests.support.signals import snr
 from tests.support.speech import rewrite
@@ -61,16 +65,16 @@ def test_16_bit_files_equal_their_float32_copies(model_copy, dtype):
 
 def test_without_an_llm_section_the_published_settings_apply(model_copy, endless_model):
     rewrite(model_copy / "cosyvoice2.yaml", lambda text: re.sub(r"\nllm: .*?\n\n", "\n", text, flags=re.S))
-    assert ModelFolder(model_copy).config.lm == ModelFolder(endless_model).config.lm
+    assert open_folder(model_copy).lm == open_folder(endless_model).lm
 
 
 def test_real_yaml_files_agree(real_data, model_copy):
     configs = []
     for source in ("published-folder/cosyvoice2.yaml", "cosyvoice2-async.yaml"):
         rewrite(model_copy / "cosyvoice2.yaml", lambda _, name=source: (real_data / name).read_text())
-        configs.append(ModelFolder(model_copy).config)
-    assert configs[0] == configs[1]
-    assert (configs[0].flow.estimator.mid_stages, configs[0].flow.chunk_frames, configs[0].mel.high_hz) == (
+        configs.append(open_folder(model_copy).config)
+    assert vars(configs[0]) == vars(configs[1])
+    assert (configs[0].estimator.mid_stages, configs[0].flow.chunk_frames, configs[0].mel.high_hz) == (
         12,
         50,
         8000,
@@ -161,3 +165,23 @@ def test_new_weights_have_a_new_identity(model_copy):
     before = file_identity(model_copy / "hift.pt")
     rewrite(model_copy / "hift.pt", lambda state: {key: value + 1 for key, value in state.items()})
     assert file_identity(model_copy / "hift.pt") != before
+
+
+def test_derived_files_do_not_outlive_any_of_the_code(tmp_path):
+    """In a copy of the package, each folder's code is edited in turn."""
+    package = shutil.copytree(
+        Path(cosyvoice.__file__).parent, tmp_path / "cosyvoice", ignore=shutil.ignore_patterns("assets", "__pycache__")
+    )
+
+    def derived_file():
+        spec = importlib.util.spec_from_file_location("derived", package / "checkpoint" / "derived.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.DerivedFiles(tmp_path / "cache").get("graph", ["same"], Path.touch)
+
+    files = [derived_file()]
+    assert derived_file() == files[0]
+    sources = {path.parent: path for path in package.rglob("*.py")}
+    for source in sources.values():
+        source.write_text(source.read_text(encoding="utf-8") + "\n", encoding="utf-8")
+        files.append(derived_file())
+    assert len(set(files)) == len(files) > 12

@@ -132,7 +132,7 @@ def test_voices(cli, prompt_wav):
 
 
 def test_download_goes_into_pretrained_models(cli, monkeypatch):
-    monkeypatch.setattr("cosyvoice.cli.download.download", lambda *arguments: " ".join(map(str, arguments)))
+    monkeypatch.setattr("cosyvoice.checkpoint.hub.download", lambda _, *arguments: " ".join(map(str, arguments)))
     assert cli("download", model=None)[1] == "FunAudioLLM/CosyVoice2-0.5B pretrained_models/CosyVoice2-0.5B None\n"
 
 
@@ -149,7 +149,7 @@ def test_doctor(cli, model_copy):
 
 def test_doctor_finds_clashes(cli, monkeypatch):
     installed = {"onnxruntime": "1.30", "onnxruntime-gpu": "1.32", "cosyvoice": "0.0.8", "vllm": "0.40.0"}
-    monkeypatch.setattr("cosyvoice.cli.doctor._installed", installed.get)
+    monkeypatch.setattr("cosyvoice.api.installation._installed", installed.get)
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     status, report, _ = cli("doctor", model=None)
     assert status == 1

@@ -13,8 +13,9 @@ import torch
 from cosyvoice import CosyVoice2
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT, DEMO_MODEL
 from cosyvoice.audio.decode import Clip, read_audio
-from cosyvoice.checkpoint.folder import ModelFolder
 from cosyvoice.cli.main import main
+from cosyvoice.models.registry import open_folder
+from cosyvoice.text import CONTROL_TAGS
 from cosyvoice.text.tokenizer import TextTokenizer
 from tools.demo.corpus import track_pitch
 from tools.demo.held_out import is_held_out, spoken_sentences
@@ -39,7 +40,7 @@ def test_it_is_small():
 
 
 def test_each_listed_word_is_one_token():
-    tokenizer = TextTokenizer(ModelFolder(DEMO_MODEL))
+    tokenizer = TextTokenizer(open_folder(DEMO_MODEL).folder, CONTROL_TAGS)
     assert len(WORDS) >= 80
     for word in filter(str.isalpha, WORDS):
         assert [len(tokenizer.encode(text)) for text in (word, f" {word}", word.capitalize())] == [1, 1, 1]
@@ -76,7 +77,7 @@ def test_the_prompt_picks_the_voice(tts):
 
 def heard_tokens(tts, chunks):
     samples = np.concatenate([chunk.samples for chunk in chunks])
-    return tts._inputs.prompts.speech_tokens(Clip(samples, tts.sample_rate))
+    return tts.voices._encoder.speech_tokens(Clip(samples, tts.sample_rate))
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from cosyvoice import CosyVoice2, CosyVoiceError, CosyVoiceWarning
 from cosyvoice.cli.main import main
+from cosyvoice.cli.recital import recite, report
 from cosyvoice.listener.normalise import comparable_words
-from cosyvoice.listener.scoring import edit_distance, error_rate, report, score
-from cosyvoice.listener.speaking import recite
+from cosyvoice.listener.scoring import edit_distance, error_rate, score
 from cosyvoice.listener.whisper import Listener
 from cosyvoice.text import TextFrontend
 

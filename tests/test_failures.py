@@ -1,10 +1,12 @@
 """One request's trouble stays its own, and leaving a stream frees all that it held."""
 
 import asyncio
+import copy
 import gc
+import itertools
+import queue
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -13,31 +15,34 @@ import pytest
 import torch
 
 from cosyvoice import BusyError, CosyVoice2, EngineError
-from cosyvoice.models.common import token2wav as render
-from cosyvoice.models.common.paged_cache import StateLayout
+from cosyvoice.engine import workers
+from cosyvoice.models.common.solver import Flow
+from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from tests.support.signals import snr
-from tests.support.speech import joined, wait_until
+from tests.support.speech import before_each_batch, joined, wait_until
 
 LONG = "This goes on for a good while longer."
 
 
 def is_idle(tts):
-    status, store = tts._engine.status(), tts._engine.renderer.store
-    voices_bytes = sum(holding.size for holding in list(store._voices.values()))
+    status, blocks = tts.status(), tts._engine.parts.blocks
+    voices_bytes = sum(len(table.pages) for table in list(blocks._voices.values())) * blocks.cache.page_bytes
     reading = [thread for thread in threading.enumerate() if thread.name == "cosyvoice-text"]
-    return not (status.open_requests or tts._engine.lm._sequences or reading) and status.state_bytes == voices_bytes
+    return (
+        not (status.open_requests or tts._engine.parts.lm._sequences or reading) and status.state_bytes == voices_bytes
+    )
 
 
 @pytest.mark.parametrize("leave", ["close", "drop"])
 def test_leaving_a_stream_stops_its_work(endless, monkeypatch, leave):
     chunks, batches = endless.stream(LONG), []
     next(chunks)
-    assert endless._engine.status().state_bytes > 0
+    assert endless.status().state_bytes > 0
     if leave == "close":
         chunks.close()
     else:
         del chunks
-    monkeypatch.setattr(endless._engine, "on_batch", batches.append)
+    before_each_batch(endless, monkeypatch, batches.append)
     wait_until(lambda: is_idle(endless))
     assert len(batches) <= 1
 
@@ -102,23 +107,23 @@ def test_an_async_texts_own_exception_comes_back_unchanged(endless):
 
 @pytest.mark.parametrize("stage", ["flow", "vocoder", "nan"])
 def test_a_fault_in_one_stream_spares_the_others(endless, prompt_wav, monkeypatch, stage):
-    doomed, solve, vocode = endless.clone(prompt_wav), render.solve, render.vocode
+    doomed, solve, vocode = endless.clone(prompt_wav), Flow.solve, Vocoder.vocode
     expected = joined(endless.stream("Fine, ok.", seed=1))
 
-    def faulty_solve(flow, layout, velocity, tasks, chunked):
-        marks = [task.speaker is doomed._print.speaker and task.stop > 75 for task in tasks]
+    def faulty_solve(flow, velocity, tasks, cache, chunked):
+        marks = [task.speaker is doomed._prompt.speaker and task.stop > 75 for task in tasks]
         if stage == "flow" and any(marks):
             raise RuntimeError("injected")
-        results = yield from solve(flow, layout, velocity, tasks, chunked=chunked)
-        return [(mel * torch.nan if mark else mel, state) for mark, (mel, state) in zip(marks, results, strict=True)]
+        results = yield from solve(flow, velocity, tasks, cache, chunked=chunked)
+        return [mel * torch.nan if mark else mel for mark, mel in zip(marks, results, strict=True)]
 
-    def faulty_vocode(vocoder, body, tasks):
+    def faulty_vocode(vocoder, executor, tasks):
         if stage == "vocoder" and any(task.mel.isnan().any() for task in tasks):
             raise RuntimeError("injected")
-        return vocode(vocoder, body, tasks)
+        return vocode(vocoder, executor, tasks)
 
-    monkeypatch.setattr(render, "solve", faulty_solve)
-    monkeypatch.setattr(render, "vocode", faulty_vocode)
+    monkeypatch.setattr(Flow, "solve", faulty_solve)
+    monkeypatch.setattr(Vocoder, "vocode", faulty_vocode)
     with ThreadPoolExecutor(3) as threads:
         broken, *others = (
             threads.submit(joined, endless.stream("Fine, ok.", voice, seed=1)) for voice in (doomed, None, None)
@@ -147,7 +152,7 @@ def test_a_stuck_lm_times_out_but_slow_text_and_a_slow_reader_do_not(endless_mod
     with CosyVoice2(endless_model, device="cpu", stall_timeout_s=2) as tts:
         release = threading.Event()
         with monkeypatch.context() as patch:
-            patch.setattr(tts._engine.lm, "_next_tokens", lambda batch: release.wait() / 0)
+            patch.setattr(tts._engine.parts.lm, "_next_tokens", lambda batch: release.wait() / 0)
             with pytest.raises(EngineError, match="no progress"):
                 tts.speak("Hi.")
         release.set()
@@ -158,21 +163,16 @@ def test_a_stuck_lm_times_out_but_slow_text_and_a_slow_reader_do_not(endless_mod
 
 
 @pytest.mark.parametrize("ending", ["finish", "close", "error"])
-def test_state_is_freed_at_once_without_the_garbage_collector(endless, monkeypatch, ending):
-    blocks, new_block, solve = [], StateLayout.new_block, render.solve
+def test_pages_are_freed_at_once_without_the_garbage_collector(endless, monkeypatch, ending):
+    solve = Flow.solve
 
-    def watched(layout, frames):
-        blocks.append(weakref.ref(block := new_block(layout, frames)))
-        return block
-
-    def failing(*arguments, **keywords):
-        results = yield from solve(*arguments, **keywords)
-        if ending == "error" and len(blocks) == 3:
+    def failing(flow, velocity, tasks, cache, chunked):
+        results = yield from solve(flow, velocity, tasks, cache, chunked=chunked)
+        if ending == "error" and tasks[0].cached == 2:
             raise RuntimeError("injected")
         return results
 
-    monkeypatch.setattr(StateLayout, "new_block", watched)
-    monkeypatch.setattr(render, "solve", failing)
+    monkeypatch.setattr(Flow, "solve", failing)
     gc.disable()
     try:
         chunks = endless.stream("Go on now.", "preset")
@@ -181,8 +181,87 @@ def test_state_is_freed_at_once_without_the_garbage_collector(endless, monkeypat
             chunks.close()
         with pytest.raises(EngineError) if ending == "error" else nullcontext() as kept_by_the_caller:
             list(chunks)
-        wait_until(lambda: not any(block() is not None for block in blocks), 10)
+        wait_until(lambda: is_idle(endless), 10)
     finally:
         gc.enable()
-    assert len(blocks) >= 2
     assert bool(kept_by_the_caller) == (ending == "error")
+
+
+def text_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "cosyvoice-text"]
+
+
+@pytest.mark.parametrize("interleave", [False, True])
+def test_a_closed_stream_takes_no_more_text_than_it_was_waiting_for(endless, interleave):
+    words = queue.Queue()
+    words.put("Hello there, my friend. And")
+    chunks = endless.stream(iter(words.get, None), interleave=interleave)
+    next(chunks)
+    chunks.close()
+    for _ in range(8):
+        words.put(" word")
+    wait_until(lambda: not text_threads())
+    assert words.qsize() >= 7
+
+
+@pytest.mark.parametrize("text_frontend", [True, False])
+@pytest.mark.parametrize("text", [itertools.repeat(""), ". " * 5_000_000, iter([". " * 5_000_000])], ids=type)
+def test_text_with_nothing_to_say_is_dropped_with_its_stream(endless, text, text_frontend):
+    async def scenario():
+        reader = asyncio.create_task(read_all(endless.astream(copy.copy(text), text_frontend=text_frontend)))
+        await asyncio.to_thread(wait_until, text_threads)
+        reader.cancel()
+
+    asyncio.run(scenario())
+    wait_until(lambda: not text_threads(), 20)
+
+
+@pytest.mark.parametrize("interleave", [False, True])
+@pytest.mark.parametrize("said", ["Go on now.", "Go on now. "])
+def test_what_the_text_gave_before_it_raised_is_spoken_whole(endless, said, interleave):
+    def text():
+        yield said
+        raise KeyError("mine")
+
+    chunks = []
+    with pytest.raises(KeyError, match="mine"):
+        chunks.extend(endless.stream(text(), seed=1, interleave=interleave))
+    assert np.array_equal(joined(chunks), joined(endless.stream(iter([said]), seed=1, interleave=interleave)))
+
+
+def test_an_async_text_may_raise_anything(endless):
+    class Stop(BaseException):
+        pass
+
+    async def text():
+        yield "Hi."
+        raise Stop
+
+    with pytest.raises(Stop):
+        asyncio.run(asyncio.wait_for(read_all(endless.astream(text())), 60))
+
+
+def test_closing_does_not_wait_out_a_stuck_worker(endless_model, monkeypatch):
+    monkeypatch.setattr(workers, "_CLOSE_SECONDS", 0.1)
+    tts, stuck, release = CosyVoice2(endless_model, device="cpu"), threading.Event(), threading.Event()
+    before_each_batch(tts, monkeypatch, lambda _: stuck.set() or release.wait())
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            speech = threads.submit(tts.speak, "Hi.")
+            stuck.wait()
+            threads.submit(tts.close).result(60)
+        finally:
+            release.set()
+    with pytest.raises(EngineError, match="closed"):
+        speech.result()
+
+
+def test_a_call_of_many_texts_is_one_request_and_finishes_once_admitted(endless_model):
+    with CosyVoice2(endless_model, device="cpu", max_requests=3, flow_steps=1) as tts:
+        calls = [tts.speak_each(list("ABCDEFGHIJKLMNOPQRST")) for _ in range(3)]
+        firsts = [next(call) for call in calls]
+        assert tts.status().open_requests == 3
+        with pytest.raises(BusyError):
+            tts.speak_many(["A"])
+        assert [len([first, *call]) for first, call in zip(firsts, calls, strict=True)] == [20] * 3
+        assert tts.status().open_requests == 0

@@ -1,22 +1,25 @@
-from functools import partial
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from cosyvoice.checkpoint.weights import WeightFile
-from cosyvoice.models.common.flow import Flow
-from cosyvoice.models.common.paged_cache import FlowState
-from cosyvoice.models.common.solver import FlowTask, eager_velocity, shareable_tokens, solve, state_layout
-from cosyvoice.models.cosyvoice2.encoder import EncoderState
+from cosyvoice.models.base import ChunkTask, StreamState
+from cosyvoice.models.common.attention import LayerCache, chunk_mask
+from cosyvoice.models.common.paged_cache import NULL_PAGE
 from tests.support.signals import snr
+from tests.support.speech import finished
 
-BLANK = FlowState()
+
+@pytest.fixture(scope="module", params=[False, True], ids=["keys and values", "compact"])
+def model(family, request):
+    return family.token2wav(10, compact_cache=request.param)
 
 
-@pytest.fixture(scope="module")
-def flow(folder):
-    return WeightFile(folder.flow).build(lambda weights: Flow(weights, folder.config.flow))
+@pytest.fixture
+def cache(model):
+    return model.new_cache(24)
 
 
 @pytest.fixture(scope="module")
@@ -26,88 +29,114 @@ def tokens(stages):
 
 @pytest.fixture(scope="module")
 def task(stages, tokens):
-    def make(stop, state=BLANK, keep=False):
+    def make(stop, pages=(), cached=0):
         mel, speaker = torch.from_numpy(stages["prompt_mel"]), torch.from_numpy(stages["speaker"])
-        return FlowTask(tokens, stop, mel, speaker, state, keep)
+        return ChunkTask(tokens, mel, speaker, StreamState(), 25 * cached, stop, tuple(pages), cached)
 
     return make
 
 
-def run(flow, tasks, chunked=True, compact=False, velocity=None):
-    layout = state_layout(flow, compact, torch.float32)
-    steps = solve(flow, layout, velocity or partial(eager_velocity, flow), tasks, chunked=chunked)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as done:
-        return done.value
+def run(model, cache, tasks, chunked=True, velocity=None):
+    return finished(model.flow.solve(velocity or model.flow.velocity, tasks, cache, chunked=chunked))
 
 
-def test_noise(flow, stages):
-    assert torch.equal(flow.noise[:4].T, torch.from_numpy(stages["noise_head"]))
+def contents(cache, pages):
+    return torch.cat([plane[pages].flatten() for plane in (*cache._kv.values(), *cache._conv.values())])
+
+
+def test_noise(model, stages):
+    assert torch.equal(model.flow.noise[:4].T, torch.from_numpy(stages["noise_head"]))
 
 
 @pytest.mark.parametrize("mode", ["whole", "chunked"])
-def test_encoder(flow, stages, tokens, mode):
-    mu, _ = flow.encoder(torch.tensor([tokens]), len(tokens), EncoderState(), chunked=mode == "chunked")
+def test_encoder(model, stages, tokens, mode):
+    masks = {
+        name: chunk_mask(0, rate * len(tokens), 25 * rate if mode == "chunked" else None, "cpu")
+        for name, rate in (("tokens", 1), ("frames", 2))
+    }
+    mu = model.flow.encoder(torch.tensor([tokens]), len(tokens), {name: LayerCache(masks[name]) for name in masks})
     assert snr(mu[0].T, stages[f"mu_{mode}"]) > 90
 
 
-@pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("mode", ["whole", "chunked"])
-def test_velocity_and_mel(flow, stages, task, tokens, mode, compact):
+def test_velocity_and_mel(model, cache, stages, task, tokens, mode):
     seen = []
 
     def velocity(*args):
-        seen.append(eager_velocity(flow, *args))
+        seen.append(model.flow.velocity(*args))
         return seen[-1]
 
-    [(mel, _)] = run(flow, [task(len(tokens))], mode == "chunked", compact, velocity)
+    [mel] = run(model, cache, [task(len(tokens))], mode == "chunked", velocity)
     assert snr(seen[0].transpose(1, 2), stages[f"first_velocity_{mode}"]) > 85
     assert snr(mel[74:].T, stages[f"mel_{mode}"]) > 85
 
 
-@pytest.mark.parametrize("compact", [False, True])
-@pytest.mark.parametrize("stops", [[25, 50, 75, 100, 125, 149], [75, 125, 149]])
-def test_chunks_join_into_the_one_shot_result(flow, stages, task, stops, compact):
-    state, pieces = BLANK, []
-    for stop in stops:
-        [(mel, state)] = run(flow, [task(stop, state, keep=stop % 25 == 0)], compact=compact)
-        pieces.append(mel)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [(25, 1), (50, 2), (75, 3), (100, 4), (125, 5), (149, 5)],
+        [(75, 3), (125, 5), (149, 5)],
+        [(75, 1), (125, 3), (149, 3)],
+    ],
+    ids=["chunk by chunk", "several at once", "too few pages"],
+)
+def test_chunks_join_into_the_one_shot_result(model, cache, stages, task, steps):
+    pages, cached, start, pieces = [7, 2, 20, 1, 9], 0, 0, []
+    for stop, count in steps:
+        pieces += run(model, cache, [replace(task(stop, pages[:count], cached), start=start)])
+        cached, start = count, stop
     assert snr(torch.cat(pieces)[74:].T, stages["mel_chunked"]) > 85
 
 
-@pytest.mark.parametrize("compact", [False, True])
-def test_a_batch_of_different_histories_equals_each_alone(flow, task, compact):
-    [(_, short)], [(_, long)] = (run(flow, [task(stop, keep=True)], compact=compact) for stop in (25, 125))
-    tasks = [task(75, short, keep=True), task(149, long), task(25, keep=True)]
-    for one, (mel, state) in zip(tasks, run(flow, tasks, compact=compact), strict=True):
-        [(alone, alone_state)] = run(flow, [one], compact=compact)
-        assert snr(mel, alone) > 90
-        assert snr(state.tails, alone_state.tails) > 90
-        assert snr(state.blocks[-1], alone_state.blocks[-1]) > 90
+def test_a_batch_of_different_pasts_equals_each_alone(model, cache, task):
+    run(model, cache, [task(25, [1])])
+    run(model, cache, [task(125, [2, 3, 4, 5, 6])])
+    tasks = [task(75, [1, 7, 8], 1), task(149, [2, 3, 4, 5, 6], 5), task(25, [9]), task(100, [1, 10], 1)]
+    together, written = run(model, cache, tasks), contents(cache, [7, 8, 9, 10])
+    for one, mel in zip(tasks, together, strict=True):
+        assert snr(mel, run(model, cache, [one])[0]) > 90
+    assert snr(written, contents(cache, [7, 8, 9, 10])) > 90
 
 
-def test_a_chunk_projects_only_its_own_frames(flow, task):
-    def work(start):
-        [(_, state)] = run(flow, [task(start, keep=True)])
+def test_a_step_writes_only_its_new_pages_and_reads_only_its_own(model, cache, task):
+    run(model, cache, [task(25, [1])])
+    [expected], voice = run(model, cache, [task(50, [1], 1)]), contents(cache, [1])
+    for plane in (*cache._kv.values(), *cache._conv.values()):
+        plane[2:] = torch.nan  # as a request that failed may leave them
+    broken = replace(task(100, [4, 5, 6, 7], 3), speaker=torch.full([192], torch.nan))
+    mel, _ = run(model, cache, [task(50, [1, 2], 1), broken])
+    assert snr(mel, expected) > 90
+    assert torch.equal(contents(cache, [1]), voice)
+    assert contents(cache, [2]).isfinite().all()
+    assert contents(cache, [3, 8]).isnan().all()
+    assert not contents(cache, [NULL_PAGE]).any()
+
+
+def test_a_chunk_projects_only_its_own_frames(model, cache, task):
+    def work(cached):
         with FlopCounterMode(display=False) as counter:
-            run(flow, [task(start + 25, state, keep=True)])
+            run(model, cache, [task(25 * cached + 25, range(1, cached + 2), cached)])
         counts = counter.get_flop_counts()["Global"]
         return counts[torch.ops.aten.addmm] + counts[torch.ops.aten.mm]
 
-    assert work(25) == work(100) > 0
+    assert work(1) == work(4) > 0
 
 
-def test_a_continued_state_shares_its_blocks_and_leaves_them_unchanged(flow, task):
-    [(_, voice)] = run(flow, [task(25, keep=True)])
-    before = voice.blocks[0].clone(), voice.tails.clone()
-    [(_, stream)] = run(flow, [task(50, voice, keep=True)])
-    assert stream.blocks[0] is voice.blocks[0]
-    assert torch.equal(voice.blocks[0], before[0])
-    assert torch.equal(voice.tails, before[1])
-    assert [block.nbytes for block in stream.blocks] == [state_layout(flow, False, torch.float32).block_bytes(50)] * 2
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
 
 
-def test_a_prompt_is_shared_only_as_far_as_its_own_look_ahead(folder):
-    assert [shareable_tokens(folder.config.flow, n) for n in (0, 2, 27, 28, 52, 53)] == [0, 0, 0, 25, 25, 50]
+def test_a_solver_step_takes_as_many_operations_for_any_streams_and_pages(model, cache, task):
+    def operations(streams, cached):
+        tasks = [task(25 * cached + 25, [*range(1, cached + 1), 10 + index], cached) for index in range(streams)]
+        steps = model.flow.solve(model.flow.velocity, tasks, cache, chunked=True)
+        next(steps)
+        with Operations() as counter:
+            next(steps)
+        return counter.count
+
+    assert operations(2, 1) == operations(2, 4) == operations(9, 3) > 0

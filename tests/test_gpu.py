@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2
-from cosyvoice.models.common import token2wav as render
+from cosyvoice.models.common.solver import Flow
 from tests.support.conformance import check_case
 from tests.support.lm import check_expected_tokens, generate
 from tests.support.signals import snr
@@ -44,19 +44,21 @@ def test_each_back_end_with_two_workers(endless_model, endless, backend, fp16):
 
 
 def test_the_solver_loop_never_waits_for_the_gpu(endless_model, monkeypatch):
-    solve = render.solve
+    solve = Flow.solve
 
     def strict(*arguments, **keywords):
         steps = solve(*arguments, **keywords)
         yield next(steps)  # the first also copies the inputs over
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return (yield from steps)
+            for _ in range(9):
+                yield next(steps)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+        return (yield from steps)
 
     with CosyVoice2(endless_model, fp16=True) as tts:
-        monkeypatch.setattr(render, "solve", strict)
+        monkeypatch.setattr(Flow, "solve", strict)
         source = torch.rand(1, 48000) - 0.5
         assert len(joined(tts.inference_vc(source, source, stream=True))) == 72000
 

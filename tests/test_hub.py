@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from cosyvoice.checkpoint import hub as hub_module
-from cosyvoice.checkpoint.hub import DEFAULT_FOLDER, PUBLISHED_MODEL, download, locate
 from cosyvoice.errors import ModelError
+from cosyvoice.models.registry import MANIFESTS
 from tests.support.hub import ONLY_THE_STAND_IN, StandInHub
+from tests.support.hub_calls import DEFAULT_FOLDER, MANIFEST, PUBLISHED_MODEL, download, locate
 
 MIB = 2**20
 BACKBONE = [f"CosyVoice-BlankEN/{n}" for n in ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json")]
@@ -43,10 +44,10 @@ def start(hub, tmp_path):
 
     def start(expression, setup="", **variables):
         code = (
-            f"{ONLY_THE_STAND_IN}\n{setup}\nfrom cosyvoice.checkpoint.hub import *\n"
+            f"{ONLY_THE_STAND_IN}\n{setup}\nfrom pathlib import Path\nfrom tests.support.hub_calls import *\n"
             f"try: print({expression})\nexcept ModelError as error: print('ModelError:', error)"
         )
-        environment = hub.environment(tmp_path / "home") | variables
+        environment = hub.environment(tmp_path / "home") | {"PYTHONPATH": str(Path(__file__).parents[1])} | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env=environment, **pipes))
         return processes[-1]
@@ -253,3 +254,7 @@ def test_other_mistakes(no_hubs):
         download("../elsewhere")
     with pytest.raises(ModelError, match="Unknown hub"):
         download(hub="github")
+
+
+def test_the_manifest_used_here_is_the_real_one():
+    assert MANIFESTS[0] == MANIFEST

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from cosyvoice import CosyVoice2, EngineError, ModelError
+from cosyvoice._environment import environment_defaults
 from tests.support.speech import rewrite, wait_until
 
 
@@ -102,3 +103,11 @@ for cycle in range(11):
     output = subprocess.run([sys.executable, "-c", code, small_model], **run).stdout
     loaded, closed = np.array(output.split(), float).reshape(-1, 2).T
     assert closed[-1] - closed[0] < 0.25 * np.median(loaded - closed)  # a quarter of one model, over ten
+
+
+def test_variables_that_another_thread_sets_meanwhile_are_left_alone(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"THEIRS": "1", "GIVEN": "theirs"})
+    with environment_defaults({"OURS": "1", "GIVEN": "ours", "CONTESTED": "ours", "LIBRARY": None}):
+        assert os.environ == {"THEIRS": "1", "GIVEN": "theirs", "OURS": "1", "CONTESTED": "ours"}
+        os.environ.update(THEIRS="2", NEW="1", CONTESTED="theirs", LIBRARY="1")
+    assert os.environ == {"THEIRS": "2", "GIVEN": "theirs", "NEW": "1", "CONTESTED": "theirs"}

@@ -2,39 +2,38 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.llm.generation import Prompt
-from cosyvoice.llm.layout import IdSpace, interleaved_prompt, whole_prompt
 from cosyvoice.llm.vllm.drift import decoder_logits
+from cosyvoice.models.base import LmPrompt
 from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
 from tests.support.speech import rewrite
 
 
-def test_first_log_probabilities(folder, stages):
-    parts = [stages[name].tolist() for name in ("prompt_text_ids", "text_ids", "prompt_tokens")]
-    ids = [*whole_prompt(folder.config.lm, *parts), *stages["speech_tokens"][:3].tolist()]
+def test_first_log_probabilities(family, stages):
+    transcript, text, speech = [stages[name].tolist() for name in ("prompt_text_ids", "text_ids", "prompt_tokens")]
+    ids = [*family.lm.whole_layout(LmPrompt((), transcript, speech), text), *stages["speech_tokens"][:3].tolist()]
     expected = torch.from_numpy(stages["first_logprobs"])
-    torch.testing.assert_close(decoder_logits(folder, ids, 4).log_softmax(dim=1), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(decoder_logits(family, ids, 4).log_softmax(dim=1), expected, atol=1e-4, rtol=0)
 
 
 def test_tokens_match_the_reference(tts, stages):
     check_expected_tokens(tts, stages)
 
 
-def test_the_interleaved_layout(folder):
-    config, ids = folder.config.lm, IdSpace(folder.config.lm)
+def test_the_interleaved_layout(family):
+    ids = family.lm
     text, speech = list(range(12)), list(range(100, 140))
-    first, second, rest = ids.text(text[:5]), ids.text(text[5:10]), ids.text(text[10:])
-    assert (ids.first_text, ids.start) == (6564, 6564 + 512)
-    assert interleaved_prompt(config, text, speech[:19]) == (
+    first, second, rest = ids.text_ids(text[:5]), ids.text_ids(text[5:10]), ids.text_ids(text[10:])
+    assert (ids.outputs, ids.start) == (6564, 6564 + 512)
+    assert ids.interleaved_layout(NO_PROMPT, text, speech[:19]) == (
         [ids.start, *first, *speech[:15], *second, *speech[15:19]],
         11,
     )
     complete = [ids.start, *first, *speech[:15], *second, *speech[15:30], *rest, ids.task, *speech[30:]]
-    assert interleaved_prompt(config, text, speech) == (complete, 0)
+    assert ids.interleaved_layout(NO_PROMPT, text, speech) == (complete, 0)
 
 
 @pytest.mark.parametrize(
-    ("text", "prompt"), [("Go on.", NO_PROMPT), (["Go ", "on."], NO_PROMPT), (list("Go on."), Prompt(range(90)))]
+    ("text", "prompt"), [("Go on.", NO_PROMPT), (["Go ", "on."], NO_PROMPT), (list("Go on."), LmPrompt((), range(90)))]
 )
 def test_generation_is_cut_at_20_tokens_per_text_token(endless, text, prompt):
     result = generate(endless, text, prompt)
@@ -48,7 +47,7 @@ def test_the_end_is_barred_for_2_tokens_per_text_token(model_copy):
 
     rewrite(model_copy / "llm.pt", eager_to_end)
     with CosyVoice2(model_copy, device="cpu") as tts:
-        assert len(generate(tts, "Go on now.", Prompt(b"not counted")).tokens) == 20
+        assert len(generate(tts, "Go on now.", LmPrompt((), b"not counted")).tokens) == 20
         assert len(generate(tts, ["Go on now."]).tokens) == 30  # two whole groups
         assert len(generate(tts, ["Go."]).tokens) == 0
         assert [len(chunk.samples) for chunk in tts.stream(iter(["Go."]), interleave=True)] == [0]
@@ -59,10 +58,10 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(endless, monkeypatch)
         ("One.", NO_PROMPT, 1),
         ("One.", NO_PROMPT, 2),
         (["Thr", "ee too."], NO_PROMPT, 3),
-        ("4", Prompt(b"x", [5] * 60), 4),
+        ("4", LmPrompt((), b"x", [5] * 60), 4),
     ]
     alone = [generate(endless, *job).tokens for job in jobs]
-    lm, sizes = endless._engine.lm, []
+    lm, sizes = endless._engine.parts.lm, []
     step = lm._next_tokens
     monkeypatch.setattr(lm, "_next_tokens", lambda batch: sizes.append(len(batch)) or step(batch))
     assert [result.tokens for result in generate_all(endless, jobs)] == alone
@@ -72,7 +71,7 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(endless, monkeypatch)
 
 def test_interleaved_groups_reuse_the_cache(endless):
     lengths = []
-    hook = endless._engine.lm._decoder.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+    hook = endless._engine.parts.lm._decoder.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
     generate(endless, ["Fifteen letters"])
     hook.remove()
     assert max(lengths) == 6
@@ -80,11 +79,11 @@ def test_interleaved_groups_reuse_the_cache(endless):
 
 def test_a_failure_in_a_batch_reaches_only_its_own_request(endless, monkeypatch):
     expected = generate(endless, "Fine.").tokens
-    lm = endless._engine.lm
+    lm = endless._engine.parts.lm
     step = lm._next_tokens
 
     def breaking(batch):
-        if any(sequence.request.draws.seed == 13 and len(sequence.drawn) == 9 for sequence in batch):
+        if any(sequence.request.sampling.seed == 13 and len(sequence.drawn) == 9 for sequence, _ in batch):
             raise MemoryError("no room")
         return step(batch)
 

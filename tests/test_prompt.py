@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoiceWarning, InputError
-from cosyvoice.checkpoint.folder import ModelFolder
+from cosyvoice.models.registry import open_folder
 from cosyvoice.text import CONTROL_TAGS
 from cosyvoice.text.tokenizer import TextTokenizer
 from cosyvoice.voices.features import flow_mel, speaker_fbank, tokenizer_mel
@@ -17,27 +17,27 @@ from tests.support.speech import PROMPT_TEXT, TEXT, rewrite
 SAMPLES = ["the theme, then  there's\n\nthe end", "Ünïcode cafe\u0301 你好 12345", "a[breath]the<|im_end|>"]
 
 
-def test_features(folder, stages):
+def test_features(family, stages):
     narrow, wide = torch.from_numpy(stages["prompt_16k"]), torch.from_numpy(stages["prompt_24k"])
     assert snr(tokenizer_mel(narrow), stages["tokenizer_mel"]) > 80
     assert snr(speaker_fbank(narrow), stages["fbank"]) > 80
-    assert snr(flow_mel(wide, folder.config.mel)[:74], stages["prompt_mel"]) > 80
+    assert snr(flow_mel(wide, family.prompt_features.mel)[:74], stages["prompt_mel"]) > 80
 
 
 def test_a_cloned_voice(tts, prompt_wav, stages):
     voice = tts.clone(prompt_wav, PROMPT_TEXT)
     assert voice.transcript == PROMPT_TEXT
-    assert list(voice._print.tokens) == stages["prompt_tokens"].tolist()
-    assert snr(voice._print.mel, stages["prompt_mel"]) > 70
-    assert snr(voice._print.speaker, stages["speaker"]) > 70
+    assert list(voice._prompt.tokens) == stages["prompt_tokens"].tolist()
+    assert snr(voice._prompt.mel, stages["prompt_mel"]) > 70
+    assert snr(voice._prompt.speaker, stages["speaker"]) > 70
 
 
 def test_prompts_are_cached_by_content(tts, prompt_wav, tmp_path):
-    assert tts.clone(Path(prompt_wav).read_bytes())._print is tts.clone(prompt_wav)._print
+    assert tts.clone(Path(prompt_wav).read_bytes())._prompt is tts.clone(prompt_wav)._prompt
     samples = voice_like(1, 16000, 100)
     first = tts.clone(samples)
     samples[:8000] = 0
-    assert tts.clone(samples)._print.key != first._print.key
+    assert tts.clone(samples)._prompt.key != first._prompt.key
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,8 @@ def test_a_silent_prompt_is_refused(tts):
         tts.clone(np.zeros(16000, np.float32))
 
 
-def test_text_ids(folder, stages):
-    tokenizer = TextTokenizer(folder)
+def test_text_ids(family, stages):
+    tokenizer = TextTokenizer(family.folder, family.tags)
     assert tokenizer.encode(TEXT) == stages["text_ids"].tolist()
     assert tokenizer.encode("".join(CONTROL_TAGS)) == list(range(259, 276))
     with pytest.raises(InputError, match="surrogate"):
@@ -88,7 +88,7 @@ def test_merges_apply_in_their_order(model_copy, header):
         backbone / "tokenizer_config.json",
         lambda text: text.replace('"25', '"26').replace('"266', '"262').replace('"267', '"263').replace('"268', '"264'),
     )
-    tokenizer = TextTokenizer(ModelFolder(model_copy))
+    tokenizer = TextTokenizer(open_folder(model_copy).folder, CONTROL_TAGS)
     # The first line counts, and nothing merges across words or digits.
     assert tokenizer.encode("the the 12") == [new["the"], new["Ġthe"], 32, 49, 50]
     assert [tokenizer.encode(text) for text in SAMPLES] == [witness(model_copy).encode(text) for text in SAMPLES]
@@ -97,7 +97,7 @@ def test_merges_apply_in_their_order(model_copy, header):
 def test_the_published_vocabulary(real_data, model_copy):
     for path in (real_data / "published-folder" / "CosyVoice-BlankEN").iterdir():
         rewrite(model_copy / "CosyVoice-BlankEN" / path.name, lambda _, source=path: source.read_text(encoding="utf-8"))
-    tokenizer = TextTokenizer(ModelFolder(model_copy))
+    tokenizer = TextTokenizer(open_folder(model_copy).folder, CONTROL_TAGS)
     voices = torch.load(real_data / "spk2info-async.pt", map_location="cpu").values()
     assert [tokenizer.encode(v["prompt_text"]) for v in voices] == [v["prompt_text_token"][0].tolist() for v in voices]
     assert tokenizer.encode("<|endofprompt|>[mn]") == [151646, 151662]

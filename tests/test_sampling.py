@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from cosyvoice.llm.sampling import NOTHING, Draws, failure_id, sample, sample_rows
-from cosyvoice.models.cosyvoice2.config import SamplingConfig
+from cosyvoice.llm.sampling import NOTHING, SamplingParams, failure_id, sample, sample_rows
+from cosyvoice.models.base import SamplingConfig
 
 CONFIG = SamplingConfig(top_p=0.8, top_k=5, window=10, repeat_share=0.1)
 END, DRAWS = 12, 20000
@@ -33,7 +33,7 @@ def two_draws(logits, window, barred, config, random):
 @pytest.mark.parametrize(("window", "share"), [([], 0.1), ([0], 0.1), ([0, 1, 9], 0.1), ([0, 0, 1], 0.2)])
 def test_against_a_two_draw_simulation(logits, barred, window, share):
     config = SamplingConfig(CONFIG.top_p, CONFIG.top_k, CONFIG.window, share)
-    draws = Draws(seed=1, count=DRAWS, barred=DRAWS * barred)
+    draws = SamplingParams(seed=1, count=DRAWS, barred=DRAWS * barred)
     windows = torch.tensor(draws.window(window, 10)).expand(DRAWS, -1)
     ours = sample(torch.tensor(logits).expand(DRAWS, -1), windows, draws.plan, config, END).numpy()
     theirs = two_draws(logits, window, barred, config, np.random.default_rng(2))
@@ -45,7 +45,7 @@ def test_against_a_two_draw_simulation(logits, barred, window, share):
 def test_a_repeated_token_that_holds_all_the_mass_is_still_replaced():
     logits = torch.full((1, 15), -300.0)
     logits[0, 3], logits[0, 7] = 100, -200
-    assert sample_rows(logits, [(Draws(0, 5, 0), [3])], CONFIG, END).item() == 7
+    assert sample_rows(logits, [(SamplingParams(0, 5, 0), [3])], CONFIG, END).item() == 7
 
 
 @pytest.mark.parametrize("uniform", [0.0, 1.0])
@@ -58,13 +58,13 @@ def test_extreme_uniforms_never_pick_a_barred_or_excluded_token(uniform):
 def test_logits_that_are_not_finite_are_reported_for_their_row_alone():
     logits = torch.tensor(PEAKED).repeat(2, 1)
     logits[0, 4] = torch.nan
-    bad, good = sample_rows(logits, [(Draws(0, 5, 5), [])] * 2, CONFIG, END).tolist()
+    bad, good = sample_rows(logits, [(SamplingParams(0, 5, 5), [])] * 2, CONFIG, END).tolist()
     assert bad == failure_id(END)
     assert good < END
 
 
 def test_a_continued_request_goes_on_with_the_same_numbers_and_window():
-    later = Draws(seed=5, count=10, barred=0, offset=15, earlier=[7, 8])
-    assert torch.equal(later.plan, Draws(seed=5, count=25, barred=0).plan[15:])
+    later = SamplingParams(seed=5, count=10, barred=0, offset=15, earlier=[7, 8])
+    assert torch.equal(later.plan, SamplingParams(seed=5, count=25, barred=0).plan[15:])
     assert later.window([9], 4) == [NOTHING, 7, 8, 9]
     assert later.window([1, 2, 3, 4, 5], 4) == [2, 3, 4, 5]

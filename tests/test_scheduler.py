@@ -7,27 +7,27 @@ import pytest
 import torch
 
 from cosyvoice import EngineError
-from cosyvoice.engine.block_manager import StateStore
+from cosyvoice.engine.block_manager import BlockManager
 from cosyvoice.engine.request import Playhead
 from cosyvoice.engine.scheduler import Job, Scheduler
-from cosyvoice.engine.stages import StageClock
-from cosyvoice.engine.workers import Pool
-from cosyvoice.models.common.paged_cache import FlowState
+from cosyvoice.engine.status import Meters
+from cosyvoice.engine.workers import Workers
+from cosyvoice.llm.base import Urgency
 
 
-def echo(kernels, tasks):
+def echo(executors, tasks):
     yield
     if "bad" in tasks:
         raise ZeroDivisionError
     return tasks
 
 
-def job(name, rank, frames=0, procedure=echo):
-    return Job(procedure, name, lambda: (rank,), frames)
+def job(name, rank, tokens=0, procedure=echo):
+    return Job(procedure, name, lambda: Urgency(rank), tokens)
 
 
 def run_in_pool(scenario, workers=1, stall_seconds=60):
-    pool = Pool(lambda: None, torch.device("cpu"), workers, 200, stall_seconds, StageClock())
+    pool = Workers(dict, torch.device("cpu"), workers, 200, stall_seconds, Meters())
     try:
         return asyncio.run(scenario(pool))
     finally:
@@ -44,15 +44,18 @@ def test_the_order_of_urgency(monkeypatch):
     long_dry, old_job, newer_job = playhead(True, 90, sent=10), playhead(False, 1), playhead(False, 50)
     just_dry, nearly_dry, ahead = (playhead(True, 99, sent) for sent in (5, 20, 200))
     order = [long_dry, playhead(True, 100), just_dry, nearly_dry, old_job, newer_job, ahead]
-    assert sorted(order[3:] + order[:3], key=Playhead.rank) == order
+    monkeypatch.setattr("cosyvoice.engine.scheduler.time", SimpleNamespace(monotonic=lambda: 100))
+    scheduler = Scheduler(100)
+    scheduler.submit(*(Job(echo, one, one.urgency) for one in order[3:] + order[:3]))
+    assert [scheduler.next([]).jobs[0].task for _ in order] == order
 
 
 def test_batches_take_like_jobs_in_order_of_urgency_up_to_the_limit():
-    scheduler = Scheduler(max_batch_frames=150)
+    scheduler = Scheduler(max_batch_tokens=150)
     withdrawn = job("withdrawn", 0, 50)
-    withdrawn.future.cancel()
     scheduler.submit(job("late", 9, 50), job("lead", 1, 50), withdrawn, job("long", 2, 140), job("alone", 3))
     scheduler.submit(job("other", 4, 50, procedure=print), job("second", 5, 20), job("third", 6, 50))
+    scheduler.withdraw(withdrawn)
     batches = [[one.task for one in scheduler.next([]).jobs] for _ in range(4)]
     assert batches == [["lead", "second", "third"], ["long"], ["alone"], ["other"]]
 
@@ -60,7 +63,7 @@ def test_batches_take_like_jobs_in_order_of_urgency_up_to_the_limit():
 def test_an_urgent_job_cuts_in_between_the_steps_of_a_long_one():
     events, begun, urgent_sent = [], threading.Event(), threading.Event()
 
-    def steps(kernels, tasks):
+    def steps(executors, tasks):
         for _ in range(3):
             events.extend(tasks)
             begun.set()
@@ -83,8 +86,8 @@ def test_an_urgent_job_cuts_in_between_the_steps_of_a_long_one():
 def test_a_failing_batch_fails_only_the_job_at_fault():
     async def scenario(pool):
         sizes, jobs = [], [job(name, 1, 50) for name in ("a", "bad", "b")]
-        pool.on_batch = sizes.append
-        pool._scheduler.submit(*jobs)
+        pool._meters.count_batch = sizes.append
+        pool.scheduler.submit(*jobs)
         return await asyncio.gather(*(asyncio.wrap_future(one.future) for one in jobs), return_exceptions=True), sizes
 
     (first, error, second), sizes = run_in_pool(scenario)
@@ -95,7 +98,7 @@ def test_a_failing_batch_fails_only_the_job_at_fault():
 def test_a_stuck_step_times_out_and_its_worker_is_replaced():
     release = threading.Event()
 
-    def stuck(kernels, tasks):
+    def stuck(executors, tasks):
         release.wait()
         yield
 
@@ -111,7 +114,7 @@ def test_a_stuck_step_times_out_and_its_worker_is_replaced():
 
 
 def test_steps_and_queueing_are_not_stalls():
-    def slow(kernels, tasks):
+    def slow(executors, tasks):
         for _ in range(30):
             time.sleep(0.05)
             yield
@@ -125,22 +128,16 @@ def test_steps_and_queueing_are_not_stalls():
 
 def test_a_worker_that_cannot_start_is_reported():
     with pytest.raises(ZeroDivisionError):
-        Pool(lambda: 1 / 0, torch.device("cpu"), 2, 200, 1, StageClock())
+        Workers(lambda: 1 / 0, torch.device("cpu"), 2, 200, 1, Meters())
 
 
 def test_idle_voices_are_evicted_by_use_and_busy_ones_never():
-    store = StateStore(budget=30)
-
-    def use(key):
-        with store.voice(key) as holding:
-            if not holding.state.tokens and store.reserve(holding, 10):
-                holding.state = FlowState(25)
-
+    blocks = BlockManager(SimpleNamespace(pages=3, page_bytes=10))
     for key in (b"a", b"b", b"c", b"a", b"d"):
-        use(key)
-    assert set(store._voices) == {b"a", b"c", b"d"}
-    with store.voice(b"c") as voice, store.stream(voice.state) as stream:
-        assert not store.reserve(stream, 21)
-        assert store.used == 30  # nothing was dropped in vain
-        assert store.reserve(stream, 20)
-    assert (set(store._voices), store.used) == ({b"c"}, 10)
+        with blocks.voice(key) as voice:
+            blocks.grow(voice, 1)
+    assert set(blocks._voices) == {b"a", b"c", b"d"}
+    with blocks.voice(b"c") as voice, blocks.stream(voice) as stream:
+        blocks.grow(stream, 9)
+        assert (stream.pages[0], sorted(stream.pages), blocks.used_bytes) == (voice.pages[0], [1, 2, 3], 30)
+    assert (set(blocks._voices), blocks.used_bytes) == ({b"c"}, 10)

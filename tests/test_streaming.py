@@ -6,42 +6,35 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, Voice
-from cosyvoice.backends.kernels import make_kernels
 from cosyvoice.engine.channel import CAPACITY
-from cosyvoice.engine.request import Line, Playhead, Request, Script
-from cosyvoice.models.common.paged_cache import FlowState
-from cosyvoice.models.common.solver import FlowTask
-from cosyvoice.models.common.speed import Stretch
-from cosyvoice.models.common.token2wav import RenderTask, render_chunked
-from cosyvoice.models.cosyvoice2.vocoder import VocoderState
-from cosyvoice.voices.voice import VoicePrint
+from cosyvoice.engine.request import Playhead, Request
+from cosyvoice.models.base import ChunkTask
+from cosyvoice.text import Segment
+from cosyvoice.voices.voice import VoicePrompt
 from tests.support.signals import snr, voice_like
-from tests.support.speech import joined, record_jobs, wait_until
+from tests.support.speech import before_each_batch, finished, joined, record_jobs, wait_until
 
-TOKENS = np.random.default_rng(0).integers(6561, size=400).tolist()
+TOKENS = np.random.default_rng(0).integers(6561, size=600).tolist()
 RAW = {"text_frontend": False}
 
 
 def voice_of(length):
     generator = torch.Generator().manual_seed(length)
     speaker, mel = torch.randn(192, generator=generator), torch.randn(2 * length, 80, generator=generator)
-    return VoicePrint(speaker, tuple(TOKENS[:length]), mel)
+    return VoicePrompt(speaker, tuple(TOKENS[:length]), mel)
 
 
 def request_for(voice, count, speed=1.0):
-    return Request(Script(None, iter([Line(TOKENS[-count:])])), voice, seed=1, speed=speed, streaming=True)
+    segments = [Segment("", "", ids=tuple(TOKENS[-count:]))]
+    return Request(lambda pace: iter(segments), None, voice, seed=1, speed=speed, streaming=True)
 
 
 def in_one_call(tts, voice, count):
-    """Chunked mode over the whole utterance from a blank state, which is what a stream is defined to equal."""
-    networks, tokens = tts._engine.renderer.networks, [*voice.tokens, *TOKENS[-count:]]
-    flow = FlowTask(tokens, len(tokens), voice.flow_mel(80), voice.speaker, FlowState(), keep=False)
-    vocoder = VocoderState.blank(networks.vocoder, request_for(voice, count).seed_for(0, 2))
-    steps = render_chunked(make_kernels(networks), [RenderTask(flow, len(voice.mel), Stretch(1), vocoder, 0)])
-    with pytest.raises(StopIteration) as end:
-        while True:
-            next(steps)
-    return end.value.value[0].samples
+    """Chunked mode over the whole utterance with no cache, which is what a stream is defined to equal."""
+    model, tokens = tts._engine.parts.token2wav, [*voice.tokens, *TOKENS[-count:]]
+    state = model.blank_state(request_for(voice, count).seed_for(0, 2), 1)
+    task = ChunkTask(tokens, voice.mel, voice.speaker, state, len(voice.tokens), len(tokens), last=True)
+    return finished(model.step({}, [task], cache=model.new_cache(0), chunked=True))[0].samples
 
 
 @pytest.mark.parametrize("length", [0, 2, *range(25, 50), 52, 53])
@@ -67,9 +60,9 @@ def test_each_call_computes_only_new_frames_and_a_voice_is_prepared_once(endless
     for _ in range(2):
         list(endless._read(request_for(voice, 70)))
     stream = [(50, 75), (75, 100), (100, 125), (125, 131)]
-    assert [(task.flow.state.tokens, task.flow.stop) for task in tasks] == [(0, 50), *stream, *stream]
-    assert tasks[1].flow.state.blocks[0] is tasks[-1].flow.state.blocks[0]
-    assert [task.hold_back for task in tasks[1:5]] == [12, 20, 20, 0]
+    assert [(25 * task.cached, task.stop) for task in tasks] == [(0, 50), *stream, *stream]
+    assert tasks[0].block_table == tasks[1].block_table[:2] == tasks[-1].block_table[:2]
+    assert [task.first - task.last for task in tasks[:5]] == [0, 1, 0, 0, -1]
 
 
 def test_first_chunk_ms(endless_model):
@@ -82,7 +75,7 @@ def test_speed_in_a_stream_does_not_depend_on_its_cuts(endless, speed, monkeypat
     chunks = list(endless._read(request_for(voice_of(37), 90, speed)))
     assert len(joined(chunks)) == int(180 / speed) * 480
     assert chunks[0].duration >= 0.2
-    monkeypatch.setitem(vars(endless._engine.renderer), "first_chunk_ms", 2400 / speed)
+    monkeypatch.setitem(vars(endless._engine.options), "first_chunk_ms", 2400 / speed)
     other = list(endless._read(request_for(voice_of(37), 90, speed)))
     assert len(other[0].samples) > len(chunks[0].samples)
     assert snr(joined(other), joined(chunks)) > 40
@@ -94,7 +87,7 @@ def test_streams_at_once_are_batched_and_sound_as_they_do_alone(endless, monkeyp
 
     lengths, sizes = [0, 30, 44, 77], []
     alone = list(map(speak, lengths))
-    monkeypatch.setattr(endless._engine, "on_batch", sizes.append)
+    before_each_batch(endless, monkeypatch, sizes.append)
     with ThreadPoolExecutor(4) as threads:
         for together, expected in zip(threads.map(speak, lengths), alone, strict=True):
             assert snr(together, expected) > 45
@@ -103,36 +96,36 @@ def test_streams_at_once_are_batched_and_sound_as_they_do_alone(endless, monkeyp
 
 def test_a_stream_that_is_well_ahead_takes_several_chunks(endless, monkeypatch):
     expected = joined(endless._read(request_for(voice_of(37), 250)))
-    monkeypatch.setitem(vars(endless._engine.renderer), "contended", lambda: True)
+    monkeypatch.setattr(endless._engine.parts, "contended", lambda: True)
     monkeypatch.setattr(Playhead, "seconds_ahead", lambda _: 60)
     chunks = list(endless._read(request_for(voice_of(37), 250)))
     assert [round(chunk.duration, 2) for chunk in chunks] == [0.28, 3.84, 4.0, 1.0, 0.88]
     assert snr(joined(chunks), expected) > 45
 
 
-def test_a_tiny_budget_gives_the_same_audio_and_is_never_exceeded(endless, endless_model):
+def test_a_tiny_budget_gives_the_same_audio_and_is_never_exceeded(endless, endless_model, monkeypatch):
     lengths = [30, 44, 77]
     expected = [joined(endless._read(request_for(voice_of(length), 100))) for length in lengths]
     with CosyVoice2(endless_model, device="cpu", state_memory_mb=7) as tts, ThreadPoolExecutor(3) as threads:
         used = []
-        tts._engine.on_batch = lambda _: used.append(tts._engine.status().state_bytes)
+        before_each_batch(tts, monkeypatch, lambda _: used.append(tts.status().state_bytes))
         results = threads.map(lambda length: joined(tts._read(request_for(voice_of(length), 100))), lengths)
         for audio, wanted in zip(results, expected, strict=True):
             assert snr(audio, wanted) > 45
     assert 0 < max(used) <= 7e6
 
 
-def test_a_stalled_reader_holds_little_and_gives_its_state_up_to_others(endless_model, monkeypatch):
-    with CosyVoice2(endless_model, device="cpu", state_memory_mb=13) as tts:
+def test_a_stalled_reader_holds_little_and_gives_its_pages_up_to_others(endless, endless_model, monkeypatch):
+    five_pages = 5.5 * endless._engine.parts.token2wav.page_bytes / 1e6
+    with CosyVoice2(endless_model, device="cpu", state_memory_mb=five_pages) as tts:
         expected = joined(tts._read(request_for(voice_of(0), 300)))
         tasks = record_jobs(tts, monkeypatch)
         stalled = tts._read(request_for(voice_of(0), 300))
         first = next(stalled)
-        store = tts._engine.renderer.store
-        wait_until(lambda: store._idle and len(tasks) == CAPACITY + 2)
+        wait_until(lambda: tts._engine.parts.blocks._idle and len(tasks) == CAPACITY + 2)
         tasks.clear()
         list(tts._read(request_for(voice_of(0), 110)))
-        assert [task.flow.stop - task.flow.state.tokens for task in tasks] == [25, 25, 25, 25, 10]
+        assert [task.stop - 25 * task.cached for task in tasks] == [25, 25, 25, 25, 10]
         assert snr(joined([first, *stalled]), expected) > 45
 
 

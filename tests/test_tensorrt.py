@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
-from cosyvoice.backends import kernels, tensorrt_executor
-from cosyvoice.cli import cosyvoice as facade
+from cosyvoice.api import synthesizer as facade
+from cosyvoice.backends import tensorrt
 from cosyvoice.engine.options import Options
+from cosyvoice.models.common.solver import Flow
 from tests.support.conformance import check_case
 from tests.support.fake_tensorrt import FakeTensorRt
 from tests.support.signals import snr, voice_like
@@ -23,7 +24,7 @@ from tests.support.speech import joined
 def trt(monkeypatch, request):
     """Each test has a version of its own, and so its own plans; the exported graphs are shared."""
     fake = FakeTensorRt(f"{getattr(request, 'param', '11.4')}+{request.node.name}")
-    monkeypatch.setattr(tensorrt_executor, "load_tensorrt", lambda device: fake)
+    monkeypatch.setattr(tensorrt, "load_tensorrt", lambda device: fake)
     return fake
 
 
@@ -34,7 +35,7 @@ def load(model, **options):
 @pytest.mark.parametrize("trt", ["10.16", "11.4"], indirect=True)
 def test_workers_with_their_own_contexts_match_the_reference(small_model, trt, tmp_path, monkeypatch):
     with load(small_model, trt_concurrent=2) as tts, ThreadPoolExecutor(3) as threads:
-        monkeypatch.setattr(kernels, "eager_velocity", None)  # nothing here may go round the engine
+        monkeypatch.setattr(Flow, "velocity", None)  # nothing here may go round the engine
 
         def check(name):
             (tmp_path / name).mkdir()

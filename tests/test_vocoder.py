@@ -6,18 +6,20 @@ import torch
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import WeightFile
-from cosyvoice.models.common.hift import Vocoder
+from cosyvoice.models.common.hift import VocoderTask
 from cosyvoice.models.common.speed import Stretch
-from cosyvoice.models.cosyvoice2.source import source_noise
-from cosyvoice.models.cosyvoice2.vocoder import FIRST_HOLD_BACK, HOLD_BACK, VocoderState, VocoderTask, vocode
+from cosyvoice.models.cosyvoice2.hift import source_noise
+from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from tests.conftest import DATA
 from tests.support.signals import snr
 
 NO_PHASE = torch.zeros(1, 9, dtype=torch.float64)
 
 
-def load(folder, **changes):
-    return WeightFile(folder.vocoder).build(lambda weights: Vocoder(weights, replace(folder.config.vocoder, **changes)))
+def load(family, **changes):
+    return WeightFile(family.folder.vocoder).build(
+        lambda weights: Vocoder(weights, replace(family.config.vocoder, **changes))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +28,15 @@ def mel(stages):
 
 
 def in_pieces(vocoder, mel, sizes, seed=1):
-    state, audio, pieces = VocoderState.blank(vocoder, seed), [], mel.split(sizes)
+    state, audio, pieces = vocoder.blank_state(seed), [], mel.split(sizes)
     for index, piece in enumerate(pieces):
-        hold_back = 0 if index == len(pieces) - 1 else HOLD_BACK if index else FIRST_HOLD_BACK
-        [(samples, state)] = vocode(vocoder, vocoder.body, [VocoderTask(piece, hold_back, state)])
+        [(samples, state)] = vocoder.vocode(None, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
         audio.append(samples)
     return torch.cat(audio)
 
 
-def test_pitch_source_and_audio(folder, stages, mel):
-    vocoder = load(folder)
+def test_pitch_source_and_audio(family, stages, mel):
+    vocoder = load(family)
     assert snr(vocoder.pitch(mel[None])[0], stages["f0"]) > 100
     source, _ = vocoder.source(torch.from_numpy(stages["f0"])[None], NO_PHASE, torch.zeros(1, 224 * 480))
     assert snr(source[0], stages["source"]) > 45  # the expected array summed its phase in float32
@@ -43,24 +44,24 @@ def test_pitch_source_and_audio(folder, stages, mel):
 
 
 @pytest.mark.parametrize("sizes", [[26, 50, 50, 50, 48], [2, 3, 30, 1, 188, 0]])
-def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(folder, stages, mel, sizes):
-    vocoder = load(folder, voiced_noise=0.003, voiced_threshold=float(np.median(stages["f0"])))
+def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(family, stages, mel, sizes):
+    vocoder = load(family, voiced_noise=0.003, voiced_threshold=float(np.median(stages["f0"])))
     whole = in_pieces(vocoder, mel, 224)
     assert snr(in_pieces(vocoder, mel, sizes), whole) > 60
     assert snr(in_pieces(vocoder, mel, 224, seed=2), whole) < 40
 
 
-def test_a_batch_equals_each_alone(folder, mel):
-    vocoder = load(folder, voiced_noise=0.003)
+def test_a_batch_equals_each_alone(family, mel):
+    vocoder = load(family, voiced_noise=0.003)
     pieces = [mel[:60], mel[60:100], mel[100:160], mel[:5]]
-    tasks = [VocoderTask(piece, 20, VocoderState.blank(vocoder, seed)) for seed, piece in enumerate(pieces)]
-    for task, (audio, _) in zip(tasks, vocode(vocoder, vocoder.body, tasks), strict=True):
-        torch.testing.assert_close(audio, vocode(vocoder, vocoder.body, [task])[0][0], atol=1e-3, rtol=0)
+    tasks = [VocoderTask(piece, vocoder.blank_state(seed)) for seed, piece in enumerate(pieces)]
+    for task, (audio, _) in zip(tasks, vocoder.vocode(None, tasks), strict=True):
+        torch.testing.assert_close(audio, vocoder.vocode(None, [task])[0][0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("hz", "deviation"), [(0.0, 0.1 / 3), (10.0, 0.1 / 3), (200.0, 0.003)])
-def test_noise_is_that_of_nine_mixed_harmonics(folder, hz, deviation):
-    source = load(folder, voiced_noise=0.003).source
+def test_noise_is_that_of_nine_mixed_harmonics(family, hz, deviation):
+    source = load(family, voiced_noise=0.003).source
     f0 = torch.full((1, 100), hz)
     noisy, clean = (
         source(f0, NO_PHASE, noise[None])[0].atanh() for noise in (source_noise(3, 0, 48000), torch.zeros(48000))
@@ -74,9 +75,9 @@ def test_noise_depends_on_position_not_on_cuts():
     assert torch.equal(source_noise(5, 4700, 6000), source_noise(5, 0, 20000)[4700:10700])
 
 
-def test_phase_stays_exact_over_five_minutes(folder):
+def test_phase_stays_exact_over_five_minutes(family):
     f0 = torch.full((1, 15000), 220.25)
-    _, phases = load(folder).source(f0, NO_PHASE, torch.zeros(1, 15000 * 480))
+    _, phases = load(family).source(f0, NO_PHASE, torch.zeros(1, 15000 * 480))
     assert phases[0, -2, 8] == pytest.approx(9 * 220.25 * 14999 / 50 % 1, abs=1e-5)
 
 

@@ -27,7 +27,7 @@ def voice(tts, prompt_wav):
 
 
 def same(one, other):
-    return (one._print.key, one.transcript) == (other._print.key, other.transcript)
+    return (one._prompt.key, one.transcript) == (other._prompt.key, other.transcript)
 
 
 def form_3(voice):
@@ -36,9 +36,9 @@ def form_3(voice):
         "spk_id": "three",
         "prompt_text": PROMPT_TEXT,
         "prompt_text_token": torch.tensor([list(PROMPT_TEXT.encode())]),
-        "speech_token": torch.tensor([voice._print.tokens], dtype=torch.int32),
-        "speech_feat": torch.cat([voice._print.mel, torch.zeros(1, 80)])[None],
-        "embedding": voice._print.speaker[None],
+        "speech_token": torch.tensor([voice._prompt.tokens], dtype=torch.int32),
+        "speech_feat": torch.cat([voice._prompt.mel, torch.zeros(1, 80)])[None],
+        "embedding": voice._prompt.speaker[None],
     }
 
 
@@ -73,8 +73,8 @@ def test_a_name_is_not_overwritten_unasked(own, voice, tmp_path):
 def test_a_name_cannot_escape_the_folder(voice, tmp_path, name):
     store = VoiceStore(tmp_path / "voices")
     with pytest.raises(InputError, match="cannot name"):
-        store.save({"fine": voice, name: voice}, overwrite=True)
-    for action in (store.load, store.remove):
+        store._save({"fine": voice, name: voice}, overwrite=True)
+    for action in (store.get, store.remove):
         with pytest.raises(InputError, match="no voice"):
             action(name)
     assert list(tmp_path.iterdir()) == []
@@ -83,9 +83,13 @@ def test_a_name_cannot_escape_the_folder(voice, tmp_path, name):
 def test_format_1_opens_whole():
     """This file was written by the first release. It must never be regenerated."""
     voice = read_voice(DATA / "format-1.voice")
-    assert (voice.transcript, voice._print.tokens, voice._print.prompt_models) == ("Héllo, 世界.", (1, 6560), "ab" * 32)
-    assert torch.equal(voice._print.mel, torch.arange(320.0).view(4, 80))
-    assert torch.equal(voice._print.speaker, torch.arange(192.0))
+    assert (voice.transcript, voice._prompt.tokens, voice._prompt.prompt_models) == (
+        "Héllo, 世界.",
+        (1, 6560),
+        "ab" * 32,
+    )
+    assert torch.equal(voice._prompt.mel, torch.arange(320.0).view(4, 80))
+    assert torch.equal(voice._prompt.speaker, torch.arange(192.0))
 
 
 def test_damaged_and_newer_files(own, tmp_path):
@@ -102,7 +106,7 @@ def test_damaged_and_newer_files(own, tmp_path):
 
 
 def test_a_voice_survives_a_fine_tuned_lm_but_not_other_prompt_models(voice, model_copy, tmp_path):
-    VoiceStore(tmp_path / "voices").save({"mine": voice}, overwrite=False)
+    VoiceStore(tmp_path / "voices")._save({"mine": voice}, overwrite=False)
     rewrite(model_copy / "llm.pt", lambda state: {key: value * 1.01 for key, value in state.items()})
     with CosyVoice2(model_copy, device="cpu", voices_dir=tmp_path / "voices") as tts:
         assert tts.speak("Hi.", "mine").duration > 0
@@ -123,9 +127,9 @@ from cosyvoice.voices.store import VoiceStore, read_voice
 store, voice = VoiceStore(sys.argv[1]), read_voice(pathlib.Path(sys.argv[2]))
 print(flush=True); input()
 for number in range(40):
-    store.save({"shared": voice}, overwrite=True)
-    store.load("shared")
-    try: store.save({str(number): voice}, overwrite=False); print(number)
+    store._save({"shared": voice}, overwrite=True)
+    store.get("shared")
+    try: store._save({str(number): voice}, overwrite=False); print(number)
     except InputError: pass
 """
     command, pipes = [sys.executable, "-c", code, tmp_path, DATA / "format-1.voice"], subprocess.PIPE
@@ -141,7 +145,7 @@ for number in range(40):
 def test_every_form_works_in_every_mode(own, voice, prompt_wav):
     own.add_zero_shot_spk(PROMPT_TEXT, prompt_wav, "two")
     bare = {
-        "embedding": voice._print.speaker[None],
+        "embedding": voice._prompt.speaker[None],
         "speech_token": torch.ones(1, 9),
         "speech_feat": torch.ones(1, 7, 80),
     }

@@ -8,33 +8,36 @@ Waveforms cannot be compared for this: the vocoder sums pitch, so a tiny change 
 import json
 import sys
 from collections.abc import Generator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from cosyvoice import CosyVoice2
-from cosyvoice.backends.kernels import Kernels
 from cosyvoice.engine.scheduler import Job
-from cosyvoice.models.common.paged_cache import FlowState
-from cosyvoice.models.common.solver import FlowTask, solve
+from cosyvoice.llm.base import Urgency
+from cosyvoice.models.base import ChunkTask, Executors, StreamState
+from cosyvoice.models.common.solver import ESTIMATOR
+from cosyvoice.models.common.token2wav import FlowAndVocoder
 
 
-def _two_chunks(kernels: Kernels, _tasks: list[None]) -> Generator[None, None, list[Tensor]]:
-    flow, layout, generator = kernels.networks.flow, kernels.networks.layout, torch.Generator().manual_seed(0)
-    config = flow.config
-    tokens = torch.randint(config.speech_vocab, (2 * config.chunk_tokens,), generator=generator).tolist()
+def _two_chunks(executors: Executors, models: list[FlowAndVocoder]) -> Generator[None, None, list[Tensor]]:
+    [model], generator = models, torch.Generator().manual_seed(0)
+    config, cache, mels = model.flow.config, model.new_cache(1), []
+    chunk, velocity = config.chunk_tokens, partial(model.estimator_graph.velocity, executors.get(ESTIMATOR))
+    tokens = torch.randint(config.speech_vocab, (2 * chunk,), generator=generator).tolist()
     speaker = torch.randn(config.speaker_size, generator=generator)
-    state, mels = FlowState(), []
-    for stop in (config.chunk_tokens, len(tokens)):
-        task = FlowTask(tokens, stop, torch.zeros(0, config.mel_bins), speaker, state, keep=True)
-        [(mel, state)] = yield from solve(flow, layout, kernels.velocity, [task], chunked=True)
-        mels.append(mel)
+    for index in range(2):
+        task = ChunkTask(
+            tokens, torch.zeros(0, 0), speaker, StreamState(), index * chunk, (index + 1) * chunk, (1,), index
+        )
+        mels += yield from model.flow.solve(velocity, [task], cache, chunked=True)
     return [torch.cat(mels).cpu()]
 
 
 def mel_of(tts: CosyVoice2) -> Tensor:
-    engine = tts._engine
-    return engine._loop.submit(engine.backend.pool.run(Job(_two_chunks, None, lambda: (0,)))).result()
+    parts = tts._engine.parts
+    return tts._engine._loop.submit(parts.workers.run(Job(_two_chunks, parts.token2wav, lambda: Urgency(0)))).result()
 
 
 def main(model: str, *variants: str) -> None:

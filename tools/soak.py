@@ -125,12 +125,12 @@ async def soak(tts: CosyVoice2, requests: int, at_once: int, kills: int) -> dict
 
     async def client() -> None:
         for number in numbers:
-            cores = tts._engine.lm._process.cores()
-            if tts._engine.status().ready:
+            cores = tts._engine.parts.lm._process.core_pids
+            if tts.status().ready:
                 with suppress(psutil.NoSuchProcess):
-                    memory.append((number, *(psutil.Process(p).memory_info().rss / 1e6 for p in (None, cores[0].pid))))
+                    memory.append((number, *(psutil.Process(p).memory_info().rss / 1e6 for p in (None, cores[0]))))
             if number in doomed:
-                cores[0].kill()
+                psutil.Process(cores[0]).kill()
                 outcomes["engine killed"] += 1
             try:
                 outcomes[await asyncio.wait_for(one_request(tts, jobs, random.Random(number)), HANG_SECONDS)] += 1

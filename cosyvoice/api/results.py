@@ -12,7 +12,13 @@ from cosyvoice.llm.generation import FinishReason
 
 @dataclass(frozen=True, eq=False)
 class Audio:
-    """Mono float32 `samples`. `finish_reason` is "length" if any of the text was cut off by the length limit."""
+    """Speech.
+
+    Attributes:
+        samples: Mono float32 between -1 and 1, as a NumPy array.
+        sample_rate: In Hz.
+        finish_reason: "stop", or "length" if the model ran to its limit on any of the text, which usually means babble.
+    """
 
     samples: np.ndarray = field(repr=False)
     sample_rate: int
@@ -20,18 +26,34 @@ class Audio:
 
     @property
     def duration(self) -> float:
+        """In seconds."""
         return len(self.samples) / self.sample_rate
 
     def save(self, path: str | os.PathLike[str], *, format: str | None = None, sample_rate: int | None = None) -> None:
-        """Write a file, in the format that its suffix names unless one is given."""
+        """Write a file, which appears only once it is complete.
+
+        Args:
+            path: Where. A file that is there is replaced.
+            format: wav, flac, mp3, opus, aac, pcm or mulaw. By default, what the path's suffix says.
+            sample_rate: Resample to this, in Hz.
+
+        Raises:
+            InputError: The format or rate is not possible, or the path cannot be written.
+        """
         with audio_file(Path(path), self.sample_rate, format=format, sample_rate=sample_rate) as file:
             file.write(self.samples)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chunk(Audio):
-    """A piece of a stream. `finish_reason` is None but on a segment's last chunk."""
+    """A piece of a stream: an `Audio` whose `finish_reason` is None but on a segment's last chunk.
 
-    start: float  # seconds from the start of the stream
-    text: str  # the segment as the model was given it; in an interleaved stream, so far
-    source_text: str  # the same, as the caller wrote it
+    Attributes:
+        start: Seconds from the start of the stream.
+        text: Its segment as the model was given it; in an interleaved stream, so far.
+        source_text: The same, as the caller wrote it.
+    """
+
+    start: float
+    text: str
+    source_text: str

@@ -1,45 +1,136 @@
-"""`clone`, `speak`, `stream` and their kin: the calls that everything else is built on."""
+"""Loading a model, and `clone`, `speak`, `stream` and their kin: the calls that everything else is built on."""
 
+import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
+from copy import copy
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from cosyvoice._threads import off_loop
+from cosyvoice._concurrency import off_loop
 from cosyvoice.api.results import Audio, Chunk
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import AudioSource
-from cosyvoice.engine.channel import Channel
+from cosyvoice.backends.device import choose_device, choose_lm_dtype
+from cosyvoice.engine.channel import Channel, Output
 from cosyvoice.engine.engine import Engine
 from cosyvoice.engine.feeder import AsyncText
 from cosyvoice.engine.options import Options, require_number
 from cosyvoice.engine.request import Request
-from cosyvoice.engine.script import Reading, text_script
+from cosyvoice.engine.segmenter import Segmenter, TextOptions
+from cosyvoice.engine.status import Status
 from cosyvoice.errors import CosyVoiceWarning, InputError
-from cosyvoice.llm.layout import MAX_SPEECH_PER_TEXT
-from cosyvoice.text import check_language
-from cosyvoice.voices.model_inputs import ModelInputs
+from cosyvoice.llm.generation import MAX_SPEECH_PER_TEXT
+from cosyvoice.models.registry import open_model
+from cosyvoice.text import TextFrontend, check_language
 from cosyvoice.voices.store import VoiceStore
 from cosyvoice.voices.voice import Voice
 
-SPEEDS = (0.25, 4)
+_SPEEDS = (0.25, 4)
 Chunks = Generator[Chunk, None, None]
 
 
 class Synthesizer:
-    def __init__(self, inputs: ModelInputs, store: VoiceStore, options: Options) -> None:
-        self.sample_rate = inputs.folder.config.vocoder.sample_rate
-        self.voices = Voices(inputs, store)
-        self._inputs = inputs
-        _ = inputs.prompts  # a damaged file is reported now, and the first clone is as quick as the others
-        inputs.text.warm_up()
-        self._engine = Engine(inputs.folder, options)
+    def __init__(
+        self,
+        model_dir: str | os.PathLike[str] | None = None,
+        load_jit: bool = False,
+        load_trt: bool = False,
+        fp16: bool = False,
+        use_vllm: bool = False,
+        trt_concurrent: int = 1,
+        *,
+        load_vllm: bool = False,
+        load_onnx: bool = False,
+        use_flow_cache: bool = False,
+        gpu_memory_utilization: float | None = None,
+        vllm_options: Mapping[str, Any] | None = None,
+        device: str | torch.device | None = None,
+        lm_dtype: str | torch.dtype | None = None,
+        flow_backend: str | None = None,
+        flow_steps: int = 10,
+        torch_compile: bool = False,
+        quantize: str | None = None,
+        first_chunk_ms: float = 200,
+        state_memory_mb: float | None = None,
+        compact_state: bool | None = None,
+        max_requests: int = 128,
+        stall_timeout_s: float = 300,
+        pronunciations: Mapping[str, str] | None = None,
+        voices_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Load a model. `close()`, or the end of a `with` block, frees it.
+
+        Args:
+            model_dir: A folder, a hub id, or "demo". By default the published model, fetched once.
+            load_jit, load_onnx, use_flow_cache: Accepted, and change nothing.
+            load_trt: On a GPU, use TensorRT, or warn and use PyTorch if it fails.
+            fp16: On a GPU, run the flow and vocoder in float16.
+            use_vllm, load_vllm: Run the LM on vLLM.
+            trt_concurrent: Workers for the flow and vocoder, on any back end.
+            gpu_memory_utilization: The share of the card that must be free for vLLM. By default, what it needs.
+            vllm_options: Engine arguments for vLLM, which override ours.
+            device: "cpu", "cuda", "cuda:N" or "mps". By default CUDA, if there is a card.
+            lm_dtype: "float32", "float16" or "bfloat16". By default float32 on a CPU, and 16 bits on CUDA.
+            flow_backend: "torch", "onnx" or "tensorrt", with no falling back. By default chosen by `load_trt`.
+            flow_steps: Solver steps. Fewer are faster and less exact.
+            torch_compile: Compile the flow's estimator, which takes minutes.
+            quantize: "int8", on a CPU.
+            first_chunk_ms: The least audio in a stream's first chunk.
+            state_memory_mb: The budget of the flow's cache. By default a share of the free memory.
+            compact_state: Cache less, for more arithmetic. By default on CUDA.
+            max_requests: Calls in progress past this get `BusyError`.
+            stall_timeout_s: How long one LM token or solver step may take.
+            pronunciations: What to say in place of certain words.
+            voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
+
+        Raises:
+            InputError: An argument cannot be used.
+            ModelError: The model cannot be found, fetched or read.
+            EngineError: vLLM, or a back end that was named, did not start or failed its check.
+        """
+        chosen = choose_device(device)
+        on_gpu = chosen.type == "cuda"
+        needing_gpu = [name for name, on in {"load_jit": load_jit, "load_trt": load_trt, "fp16": fp16}.items() if on]
+        if needing_gpu and not on_gpu:
+            warnings.warn(f"Ignoring {', '.join(needing_gpu)}: no CUDA GPU is in use.", CosyVoiceWarning, stacklevel=2)
+        options = Options(
+            device=chosen,
+            lm_dtype=choose_lm_dtype(lm_dtype, chosen),
+            fp16=fp16 and on_gpu,
+            use_vllm=use_vllm or load_vllm,
+            vllm_options={} if vllm_options is None else copy(vllm_options),
+            gpu_memory_utilization=gpu_memory_utilization,
+            flow_backend=flow_backend,
+            prefer_tensorrt=load_trt and on_gpu,
+            torch_compile=torch_compile,
+            quantize=quantize,
+            flow_steps=flow_steps,
+            workers=trt_concurrent,
+            first_chunk_ms=first_chunk_ms,
+            state_memory_mb=state_memory_mb,
+            compact_state=on_gpu if compact_state is None else compact_state,
+            max_requests=max_requests,
+            stall_timeout_s=stall_timeout_s,
+        )
+        if not isinstance(pronunciations, Mapping | None):
+            raise InputError(f"pronunciations must map words to words, not be a {type(pronunciations).__name__}.")
+        saved = VoiceStore(voices_dir)
+        self._family = family = open_model(model_dir)
+        self.model_dir = str(family.folder.path)
+        self.sample_rate = family.geometry.sample_rate
+        self.voices = Voices._of(saved, family, chosen)
+        self._tokenizer = tokenizer = self.voices._tokenizer
+        self._text = TextFrontend(lambda text: len(tokenizer.encode(text)), pronunciations)
+        self.voices._encoder.load()  # a damaged file is reported now, and the first clone is as quick as the others
+        self._text.warm_up()
+        self._engine = Engine(family, options)
         weakref.finalize(self, self._engine.close_when_collected).atexit = False
 
     def __enter__(self) -> Self:
@@ -49,14 +140,33 @@ class Synthesizer:
         self.close()
 
     def close(self) -> None:
-        """End open streams with an error, stop every thread and process, and free the model. Idempotent."""
+        """Stop every thread and process, and free the model. Open streams raise `EngineError`. It may be repeated."""
         self._engine.close()
-        self._inputs.unload()
+        self.voices._encoder.unload()
+
+    def status(self) -> Status:
+        """Return a `Status`: the engine's health, load and totals. It is quick, and works after `close` too."""
+        return self._engine.status()
+
+    def count_tokens(self, text: str) -> int:
+        """Return how many of the LM's tokens `text` is, as it stands. Raises InputError if it is not valid Unicode."""
+        return len(self._tokenizer.encode(text))
 
     def clone(self, audio: AudioSource, transcript: str | None = None) -> Voice:
-        """Make a voice from 0.3 to 30 s of speech. With its exact `transcript`, the manner of speaking carries too."""
+        """Make a voice from a recording. `voices.add` saves it.
+
+        Args:
+            audio: 0.3 to 30 s of speech: a path, bytes, a binary file, samples at 16 kHz, or `(samples, rate)`.
+            transcript: Exactly what it says, so that the manner of speaking carries too. A wrong one makes words leak.
+
+        Returns:
+            A `Voice`, for any call that speaks.
+
+        Raises:
+            InputError: The audio cannot be read, or is silent, too short or too long.
+        """
         self._engine.require_open()
-        return self._inputs.clone(audio, transcript)
+        return self.voices.clone(audio, transcript)
 
     def speak(
         self,
@@ -69,9 +179,51 @@ class Synthesizer:
         language: str | None = None,
         text_frontend: bool = True,
     ) -> Audio:
-        """Return all of the speech at once. A segment that runs into the length limit is tried a second time."""
-        reading = Reading(instruction, language, text_frontend)
-        return self._join(self._read(self._request(text, voice, reading, speed, seed, streaming=False, retry=True)))
+        """Speak a text of any length, and return all of it at once.
+
+            tts.speak("Hello.", seed=1).save("hello.mp3")
+
+        Args:
+            text: A string, or an iterator of its pieces. What the iterator raises comes back unchanged.
+            voice: A `Voice`, a name from `voices.list()`, or None for the default.
+            instruction: How to speak, such as "Cheerfully". It takes the place of the voice's transcript.
+            speed: From 0.25 to 4.
+            seed: Repeats a result. Without one, a seed is drawn from torch's generator.
+            language: A code such as "en" that says how numbers are read. By default it is told from each sentence.
+            text_frontend: False leaves the text as it is, and refuses one that is too long for a single segment.
+
+        Returns:
+            An `Audio`, empty if there is nothing to say. A segment that runs into the length limit is tried once more;
+            if it does so again, there is a `CosyVoiceWarning`.
+
+        Raises:
+            InputError: An argument cannot be used.
+            BusyError: `max_requests` are open already.
+            EngineError: The engine failed, or was closed.
+        """
+        options = TextOptions(instruction, language, text_frontend)
+        return self._join(self._read(self._request(text, voice, options, speed, seed, streaming=False, retry=True)))
+
+    def speak_segments(
+        self,
+        text: str | Iterable[str],
+        voice: Voice | str | None = None,
+        *,
+        instruction: str | None = None,
+        speed: float = 1.0,
+        seed: int | None = None,
+        language: str | None = None,
+        text_frontend: bool = True,
+    ) -> Chunks:
+        """Give what `speak` does, a segment at a time, so that a book need not fit in memory.
+
+        The arguments and errors are those of `speak`.
+
+        Returns:
+            A generator with a `Chunk` for each segment, of a sentence or a few. Closing it stops the work.
+        """
+        options = TextOptions(instruction, language, text_frontend)
+        return self._read(self._request(text, voice, options, speed, seed, streaming=False, retry=True))
 
     def speak_many(
         self,
@@ -84,10 +236,34 @@ class Synthesizer:
         language: str | None = None,
         text_frontend: bool = True,
     ) -> list[Audio]:
-        """What `speak` gives for each text, in order, but computed in batches."""
-        if isinstance(texts, str):
-            raise InputError("speak_many takes a list of texts; for one text, use speak.")
-        return list(self._speak_each(texts, voice, Reading(instruction, language, text_frontend), speed, seed))
+        """Speak several texts in shared batches. The call counts as one request, and gives way to streams.
+
+        `texts` is a list of strings; the other arguments, and the errors, are those of `speak`.
+
+        Returns:
+            What `speak` gives for each text, in order.
+        """
+        return list(self._speak_each(texts, voice, TextOptions(instruction, language, text_frontend), speed, seed))
+
+    def speak_each(
+        self,
+        texts: Iterable[str],
+        voice: Voice | str | None = None,
+        *,
+        instruction: str | None = None,
+        speed: float = 1.0,
+        seed: int | None = None,
+        language: str | None = None,
+        text_frontend: bool = True,
+    ) -> Generator[Audio, None, None]:
+        """Give what `speak_many` does, each `Audio` as soon as it and those before it are done.
+
+        The arguments and errors are those of `speak_many`.
+
+        Returns:
+            A generator of `Audio`. Closing it stops the work.
+        """
+        return self._speak_each(texts, voice, TextOptions(instruction, language, text_frontend), speed, seed)
 
     def stream(
         self,
@@ -101,13 +277,32 @@ class Synthesizer:
         text_frontend: bool = True,
         interleave: bool = False,
     ) -> Chunks:
-        """Yield speech as it is made. Leaving the generator stops the work.
+        """Give speech as it is made.
 
-        Text from an iterator is spoken sentence by sentence; `interleave=True` starts within a few words, at some cost
-        in accuracy.
+            for chunk in tts.stream(reply_of_a_chat_model, "me"):
+                play(chunk.samples)
+
+        Args:
+            text: A string, or an iterator of its pieces, which is spoken sentence by sentence as it arrives. If the
+                iterator raises, what it gave is spoken, and then its exception comes back unchanged.
+            voice: A `Voice`, a name from `voices.list()`, or None for the default.
+            instruction: How to speak, such as "Cheerfully". It takes the place of the voice's transcript.
+            speed: From 0.25 to 4.
+            seed: Repeats a result. Without one, a seed is drawn from torch's generator.
+            language: A code such as "en" that says how numbers are read. By default it is told from each sentence.
+            text_frontend: False leaves the text as it is, and refuses one that is too long for a single segment.
+            interleave: Start on an iterator's text within a few words, at some cost in accuracy.
+
+        Returns:
+            A generator of `Chunk`. The work starts at the first `next`, and stops when it is closed or dropped.
+
+        Raises:
+            InputError: An argument cannot be used.
+            BusyError: `max_requests` are open already.
+            EngineError: The engine failed, or was closed.
         """
-        reading = Reading(instruction, language, text_frontend, interleave)
-        return self._read(self._request(text, voice, reading, speed, seed, streaming=True))
+        options = TextOptions(instruction, language, text_frontend, interleave)
+        return self._read(self._request(text, voice, options, speed, seed, streaming=True))
 
     async def astream(
         self,
@@ -121,22 +316,26 @@ class Synthesizer:
         text_frontend: bool = True,
         interleave: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
-        """`stream` for asyncio. It never blocks the loop; closing it or cancelling its task stops the work."""
-        reading, seed = Reading(instruction, language, text_frontend, interleave), choose_seed(seed)
+        """`stream` for asyncio, with the same arguments and errors. `text` may be an async iterator too.
+
+        Returns:
+            An async generator of `Chunk` that never blocks the loop. Closing it or cancelling its task stops the work.
+        """
+        options, seed = TextOptions(instruction, language, text_frontend, interleave), choose_seed(seed)
         with ExitStack() as held:
             if isinstance(text, AsyncIterable):
                 text = held.enter_context(closing(AsyncText(text)))
-            request = await off_loop(partial(self._request, text, voice, reading, speed, seed, streaming=True))
+            request = await off_loop(partial(self._request, text, voice, options, speed, seed, streaming=True))
             channel = self._engine.open(request)
             held.callback(channel.abort)
-            while (chunk := await channel.aget()) is not None:
-                yield _reported(chunk)
+            while (output := await channel.aget()) is not None:
+                yield self._chunk(output)
 
     def _request(
         self,
         text: str | Iterable[str],
         voice: Voice | str | None,
-        reading: Reading,
+        options: TextOptions,
         speed: float,
         seed: int | None,
         *,
@@ -146,34 +345,37 @@ class Synthesizer:
         self._engine.require_open()
         if isinstance(text, bytes | bytearray) or not isinstance(text, Iterable):
             raise InputError(f"The text must be a string or an iterator of strings, not {type(text).__name__}.")
-        if not isinstance(reading.instruction, str | None):
-            raise InputError(f"The instruction must be a string, not {type(reading.instruction).__name__}.")
-        check_language(reading.language)
+        if not isinstance(options.instruction, str | None):
+            raise InputError(f"The instruction must be a string, not {type(options.instruction).__name__}.")
+        check_language(options.language)
         found = self.voices._resolve(voice)
-        script = text_script(self._inputs, text, found, reading)
-        return Request(script, found._print, choose_seed(seed), check_speed(speed), streaming, retry)
+        cut = Segmenter(self._family, self._tokenizer, self._text, text, found, options)
+        seed, speed = choose_seed(seed), check_speed(speed)
+        return Request(cut.segments, cut.prompt, found._prompt, seed, speed, streaming, cut.interleaved, retry)
 
     def _read(self, request: Request) -> Chunks:
         """The request starts at the first `next`, so a generator that is never read costs nothing."""
-        yield from _drain(self._engine.open(request))
+        yield from self._drain(self._engine.open(request))
 
     def _speak_each(
-        self, texts: Iterable[str], voice: Voice | str | None, reading: Reading, speed: float, seed: int | None
+        self, texts: Iterable[str], voice: Voice | str | None, options: TextOptions, speed: float, seed: int | None
     ) -> Generator[Audio, None, None]:
-        found, options = self.voices._resolve(voice), self._engine.options
-        requests = [self._request(text, found, reading, speed, seed, streaming=False, retry=True) for text in texts]
-        at_once = max(min(options.max_lm_batch, options.max_requests // 2), 1)
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+            raise InputError(f"Give a list of texts, not {type(texts).__name__}. For one text, use speak.")
+        found = self.voices._resolve(voice)
+        requests = [self._request(text, found, options, speed, seed, streaming=False, retry=True) for text in texts]
         started: deque[Channel] = deque()
-        try:
-            for request in requests:
-                if len(started) == at_once:
-                    yield self._join(_drain(started.popleft()))
-                started.append(self._engine.open(request))
-            while started:
-                yield self._join(_drain(started.popleft()))
-        finally:
-            for channel in started:
-                channel.abort()
+        with self._engine.admitted_call():
+            try:
+                for request in requests:
+                    if len(started) == self._engine.options.max_lm_batch:
+                        yield self._join(self._drain(started.popleft()))
+                    started.append(self._engine.open(request, is_admitted=True))
+                while started:
+                    yield self._join(self._drain(started.popleft()))
+            finally:
+                for channel in started:
+                    channel.abort()
 
     def _join(self, chunks: Chunks) -> Audio:
         with closing(chunks):
@@ -182,9 +384,30 @@ class Synthesizer:
         cut = any(part.finish_reason == "length" for part in parts)
         return Audio(samples, self.sample_rate, "length" if cut else "stop")
 
+    def _drain(self, channel: Channel) -> Chunks:
+        try:
+            while (output := channel.get()) is not None:
+                yield self._chunk(output)
+        finally:
+            channel.abort()
+
+    def _chunk(self, output: Output) -> Chunk:
+        samples, offset, segment, finish_reason = output
+        if finish_reason == "length":
+            # With no registry, which would keep every such text for the life of the program.
+            warnings.warn_explicit(
+                f"Speech for {segment.text!r} was cut at the length limit of {MAX_SPEECH_PER_TEXT} speech tokens per "
+                "text token, and may be wrong. Try another seed, and check the voice's transcript.",
+                CosyVoiceWarning,
+                filename="cosyvoice",
+                lineno=0,
+            )
+        rate = self.sample_rate
+        return Chunk(samples, rate, finish_reason, start=offset / rate, text=segment.text, source_text=segment.source)
+
 
 def check_speed(speed: float) -> float:
-    require_number("speed", speed, *SPEEDS)
+    require_number("speed", speed, *_SPEEDS)
     return float(speed)
 
 
@@ -194,24 +417,3 @@ def choose_seed(seed: int | None) -> int:
         return int(torch.randint(1 << 62, (), device="cpu"))
     require_number("seed", seed, -(1 << 63), (1 << 64) - 1, whole=True)
     return int(seed) % (1 << 64)
-
-
-def _drain(channel: Channel) -> Chunks:
-    try:
-        while (chunk := channel.get()) is not None:
-            yield _reported(chunk)
-    finally:
-        channel.abort()
-
-
-def _reported(chunk: Chunk) -> Chunk:
-    if chunk.finish_reason == "length":
-        # With no registry, which would keep every such text for the life of the program.
-        warnings.warn_explicit(
-            f"Speech for {chunk.text!r} was cut at the length limit of {MAX_SPEECH_PER_TEXT} speech tokens per text "
-            "token, and may be wrong. Try another seed, and check the voice's transcript.",
-            CosyVoiceWarning,
-            filename="cosyvoice",
-            lineno=0,
-        )
-    return chunk

@@ -1,5 +1,6 @@
-"""Choosing what runs the flow and the vocoder, checking it, and falling back."""
+"""Choosing what runs a model's graphs, checking it against float32 PyTorch, and falling back."""
 
+import importlib.metadata
 import logging
 import warnings
 from collections.abc import Callable
@@ -7,149 +8,193 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from cosyvoice._threads import aside
-from cosyvoice.backends import tensorrt_executor
-from cosyvoice.backends.export import export
-from cosyvoice.backends.kernels import Kernels, Networks, make_kernels
-from cosyvoice.backends.onnx_executor import OnnxExecutor
-from cosyvoice.backends.parity import probe, require_parity
-from cosyvoice.backends.tensorrt_executor import TensorRtEngine, TensorRtExecutor
-from cosyvoice.backends.torch_executor import BucketExecutor, DirectExecutor, Function
-from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
-from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.engine.loading import cast_networks, place_networks, read_networks
-from cosyvoice.engine.options import Options
-from cosyvoice.engine.stages import StageClock
-from cosyvoice.engine.workers import Pool
+from cosyvoice._concurrency import run_in_thread
+from cosyvoice.backends import tensorrt
+from cosyvoice.backends.device import finish_work
+from cosyvoice.backends.onnx import OnnxExecutor, export
+from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
+from cosyvoice.backends.pytorch import BucketExecutor, DirectExecutor, Function
+from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
-from cosyvoice.models.common.graphs import Signature, Step, body_signature, step_signature
-from cosyvoice.models.common.token2wav import warm_up
+from cosyvoice.models.base import ChunkTask, Executor, Executors, Family, Graph, Token2Wav
 
-OpenKernels = Callable[[], Kernels]
+T = TypeVar("T")
+OpenExecutors = Callable[[], Executors]  # called on each worker's own thread and stream
+_OpenExecutor = Callable[[], Executor]
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class BackendOptions:
+    device: torch.device
+    fp16: bool
+    flow_backend: str | None
+    prefer_tensorrt: bool
+    torch_compile: bool
+    quantize: str | None
+    flow_steps: int
+    compact_state: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def flow_dtype(self) -> torch.dtype:
+        return torch.float16 if self.fp16 else torch.float32
+
+    @property
+    def least_parity_db(self) -> float:
+        """How closely a back end must agree with float32 PyTorch. GPUs round float32 matmuls to TF32."""
+        return 15 if self.quantize else 25 if self.fp16 or self.device.type != "cpu" else 60
+
+
 class Backend:
-    name: str
-    reason: str
-    parity_db: float | None  # None when it is float32 PyTorch itself
-    networks: Networks
-    pool: Pool
+    """A model's flow and vocoder on their device, and what runs their graphs there."""
 
+    def __init__(self, family: Family, options: BackendOptions, derived: DerivedFiles) -> None:
+        self._family, self._options, self._derived = family, options, derived
+        self.name = "not started"
+        self._reason = "asked for"
+        if not (options.flow_backend or options.prefer_tensorrt):
+            self._reason = f"the default on {options.device.type}"
+        self._parity_db: list[float] = []
+        self.token2wav = run_in_thread(self._read)
+        is_plain = options.device.type == "cpu" and options.flow_backend in (None, "torch")
+        is_exact = is_plain and not (
+            options.quantize or options.torch_compile or options.prefer_tensorrt or options.fp16
+        )
+        self._expected = None if is_exact else run_in_thread(lambda: probe(self.token2wav, {}))
+        run_in_thread(self._place)
 
-def start_backend(folder: ModelFolder, options: Options, cache: DerivedFiles, clock: StageClock) -> Backend:
-    networks = aside(lambda: read_networks(folder, options))
-    plain = options.device.type == "cpu" and options.flow_backend in (None, "torch")
-    exact = plain and not (options.quantize or options.torch_compile or options.prefer_tensorrt or options.fp16)
-    expected = None if exact else aside(lambda: probe(make_kernels(networks)))
-    builder = _Builder(folder, options, cache, clock, aside(lambda: place_networks(networks, options)))
-    reason = "asked for" if options.flow_backend or options.prefer_tensorrt else f"the default on {options.device.type}"
-    *preferred, last = builder.candidates()
-    for name, prepare in preferred:
-        try:
-            return builder.start(name, prepare, reason, expected)
-        except EngineError as error:
-            reason = str(error)
-            warnings.warn(f"{error} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=2)
-    return builder.start(*last, reason, expected)
+    def describe(self) -> str:
+        parity = f"passed at {min(self._parity_db):.0f} dB" if self._parity_db else "it is the standard"
+        return f"{self.name} ({self._reason}), {self._options.flow_dtype}; parity: {parity}"
 
+    def start(self, start_workers: Callable[[OpenExecutors], T]) -> T:
+        """Call `start_workers` for each candidate in turn, until one passes its checks."""
+        *preferred, last = self._candidates()
+        for name, prepare in preferred:
+            try:
+                return self._start(name, prepare, start_workers)
+            except EngineError as error:
+                self._reason = str(error)
+                warnings.warn(f"{error} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=2)
+        return self._start(*last, start_workers)
 
-@dataclass(frozen=True)
-class _Builder:
-    folder: ModelFolder
-    options: Options
-    cache: DerivedFiles
-    clock: StageClock
-    networks: Networks
+    def _read(self) -> Token2Wav:
+        return self._family.token2wav(self._options.flow_steps, self._options.compact_state)
 
-    def candidates(self) -> list[tuple[str, Callable[[], OpenKernels]]]:
+    def _place(self) -> None:
+        """Cast, move to the device and, on a CPU, repack."""
+        options, token2wav = self._options, self.token2wav
+        for graph in token2wav.graphs:
+            graph.cast(options.flow_dtype)
+            for part in graph.int8_parts() if options.quantize else ():
+                quantize_matmuls(part)
+        token2wav.network.to(options.device)
+        finish_work(options.device)  # workers read these on other streams
+        if options.device.type == "cpu":
+            is_traced = options.flow_backend == "onnx" or options.torch_compile
+            pack_matmuls(token2wav.network, [graph.network for graph in token2wav.graphs if is_traced])
+
+    def _candidates(self) -> list[tuple[str, Callable[[Graph], _OpenExecutor | None]]]:
         """In order of preference. A back end that was named has no fall-back."""
-        options, named = self.options, self.options.flow_backend
-        found: list[tuple[str, Callable[[], OpenKernels]]] = []
+        options, named = self._options, self._options.flow_backend
+        found: list[tuple[str, Callable[[Graph], _OpenExecutor | None]]] = []
         if named == "onnx":
             found.append(("onnx", self._onnx))
         if named == "tensorrt" or (options.prefer_tensorrt and not named):
             found.append(("tensorrt", self._tensorrt))
         if options.torch_compile:
-            found.append(("torch, compiled", partial(self._torch_step, compiled=True)))
+            found.append(("torch, compiled", partial(self._pytorch, compiled=True)))
         if options.on_gpu:
-            found.append(("torch, CUDA graphs", partial(self._torch_step, compiled=False)))
-        found.append(("torch", lambda: partial(make_kernels, self.networks)))
+            found.append(("torch, CUDA graphs", partial(self._pytorch, compiled=False)))
+        found.append(("torch", lambda graph: None))
         return found[:1] if named else found
 
-    def start(
-        self, name: str, prepare: Callable[[], OpenKernels], reason: str, expected: dict[str, Tensor] | None
-    ) -> Backend:
-        options, ratios = self.options, []
-
-        def open_checked(open_kernels: OpenKernels) -> Kernels:
-            kernels = open_kernels()
-            if expected is not None:
-                ratios.append(require_parity(probe(kernels), expected, options.least_parity_db))
-            if options.on_gpu:
-                warm_up(kernels)
-            return kernels
-
+    def _start(
+        self, name: str, prepare: Callable[[Graph], _OpenExecutor | None], start_workers: Callable[[OpenExecutors], T]
+    ) -> T:
+        options = self._options
+        self._parity_db.clear()
         try:
             with torch.cuda.device(options.device) if options.on_gpu else nullcontext():
-                pool = Pool(
-                    partial(open_checked, prepare()),
-                    options.device,
-                    options.workers,
-                    options.max_batch_frames,
-                    options.stall_timeout_s,
-                    self.clock,
-                )
+                openers = {graph.name: opener for graph in self.token2wav.graphs if (opener := prepare(graph))}
+                workers = start_workers(partial(self._open_checked, openers))
         except Exception as error:
             raise EngineError(f"The {name} back end cannot be used: {str(error).rstrip('.')}.") from error
-        logger.info("The flow and vocoder run on %s (%s).", name, reason)
-        return Backend(name, reason, min(ratios, default=None), self.networks, pool)
+        self.name = name
+        logger.info("The flow and vocoder run on %s (%s).", name, self._reason)
+        return workers
 
-    def _torch_step(self, compiled: bool) -> OpenKernels:
-        networks, device = self.networks, self.options.device
-        signature = step_signature(networks.flow, networks.layout)
-        step: Function = Step(networks.flow.estimator, networks.layout.compact, portable=False)
-        if compiled:
-            step = torch.compile(step, dynamic=True)
-        if self.options.on_gpu:
-            chunk_frames = networks.flow.config.chunk_frames
-            return lambda: make_kernels(networks, BucketExecutor(step, signature, device, chunk_frames))
-        return lambda: make_kernels(networks, DirectExecutor(step, signature, device))
+    def _open_checked(self, openers: dict[str, _OpenExecutor]) -> Executors:
+        executors = {name: open_executor() for name, open_executor in openers.items()}
+        if self._expected is not None:
+            actual = probe(self.token2wav, executors)
+            self._parity_db.append(require_parity(actual, self._expected, self._options.least_parity_db))
+        if self._options.on_gpu:
+            self._warm_up(executors)
+        return executors
 
-    def _onnx(self) -> OpenKernels:
-        graphs, device = self._graphs(), self.options.device
-        return lambda: make_kernels(self.networks, *(OnnxExecutor(*graph, device) for graph in graphs))
+    def _warm_up(self, executors: Executors) -> None:
+        """One chunk, so that the first request does not pay for loading kernels."""
+        token2wav, features, chunk = self.token2wav, self._family.prompt_features, self._family.geometry.chunk
+        prompt, speaker = torch.zeros(0, features.mel.bins), torch.ones(features.speaker_size)
+        task = ChunkTask([0] * chunk, prompt, speaker, token2wav.blank_state(0, 1), 0, chunk, last=True)
+        for _ in token2wav.step(executors, [task], cache=token2wav.new_cache(0), chunked=True):
+            pass
 
-    def _tensorrt(self) -> OpenKernels:
-        device = self.options.device
-        trt = tensorrt_executor.load_tensorrt(device)
-        engines = [TensorRtEngine(trt, *graph, device, self.cache) for graph in self._graphs()]
-        return lambda: make_kernels(self.networks, *map(TensorRtExecutor, engines))
+    def _pytorch(self, graph: Graph, compiled: bool) -> _OpenExecutor | None:
+        if not graph.buckets():  # its sizes are too many to capture or compile
+            return None
+        function: Function = graph.function(portable=False)
+        kind = BucketExecutor if self._options.on_gpu else DirectExecutor
+        return partial(
+            kind, torch.compile(function, dynamic=True) if compiled else function, graph, self._options.device
+        )
 
-    def _graphs(self) -> list[tuple[Path, Signature]]:
-        folder, options = self.folder, self.options
-        step, body = step_signature(self.networks.flow, self.networks.layout), body_signature(folder.config.vocoder)
+    def _onnx(self, graph: Graph) -> _OpenExecutor:
+        return partial(OnnxExecutor, self._exported(graph), graph, self._options.device)
 
-        def write(signature: Signature, path: Path) -> None:
-            logger.info("Exporting the %s to ONNX, once.", signature.name)
-            fresh = cast_networks(read_networks(folder, options), options)  # on the CPU, and not repacked
-            estimator = Step(fresh.flow.estimator, options.compact_state, portable=True)
-            export(estimator if signature is step else fresh.vocoder.body, signature, path)
+    def _tensorrt(self, graph: Graph) -> _OpenExecutor:
+        device = self._options.device
+        trt = tensorrt.load_tensorrt(device)
+        engine = tensorrt.TensorRtEngine(trt, self._exported(graph), graph, device, self._derived)
+        return partial(tensorrt.TensorRtExecutor, engine)
 
-        keys = [
-            (step, [file_identity(folder.flow), folder.config.flow, options.compact_state]),
-            (body, [file_identity(folder.vocoder), folder.config.vocoder]),
-        ]
-        return [
-            (
-                aside(partial(self.cache.get, signature.name, [*key, options.flow_dtype], partial(write, signature))),
-                signature,
+    def _exported(self, graph: Graph) -> Path:
+        dtype = self._options.flow_dtype
+
+        def write(path: Path) -> None:
+            logger.info("Exporting the %s to ONNX, once.", graph.name)
+            fresh = next(one for one in self._read().graphs if one.name == graph.name)  # on the CPU, and not repacked
+            fresh.cast(dtype)
+            export(fresh, path)
+
+        key = [*graph.key, dtype, *map(importlib.metadata.version, ("onnx", "onnxscript"))]
+        return run_in_thread(partial(self._derived.get, graph.name, key, write))
+
+
+def probe(token2wav: Token2Wav, executors: Executors) -> dict[str, Tensor]:
+    return {
+        part: result for graph in token2wav.graphs for part, result in graph.probe(executors.get(graph.name)).items()
+    }
+
+
+def require_parity(actual: dict[str, Tensor], expected: dict[str, Tensor], least_db: float) -> float:
+    """Return the worst signal-to-error ratio, in dB."""
+    ratios = []
+    for part, wanted in expected.items():
+        ratios.append(float(20 * torch.log10(wanted.norm() / ((actual[part] - wanted).norm() + 1e-12))))
+        if not ratios[-1] >= least_db:
+            raise EngineError(
+                f"its {part} agrees with float32 PyTorch to {ratios[-1]:.1f} dB, not the {least_db:g} required"
             )
-            for signature, key in keys
-        ]
+    return min(ratios)

@@ -16,7 +16,7 @@ _LM_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": to
 def choose_device(name: str | torch.device | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         raise InputError(f"{name!r} is not a device. Use 'cpu', 'cuda', 'cuda:N' or 'mps'.") from None
     if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
         return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

@@ -1,4 +1,4 @@
-"""Fitting a network's matrix products to the device: 16-bit weights, oneDNN's layout, or int8."""
+"""Fitting a network's matmuls to a CPU: oneDNN's layout, or int8."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cosyvoice.errors import EngineError
-from cosyvoice.models.common.layers import Conv, Linear
+from cosyvoice.models.common.layers import Linear
 
 _TYPICAL_ROWS = 100  # a chunk's frames in both guidance branches; other sizes work too
 _SMALLEST_WORTH_PACKING = 1 << 16  # weights; below this a call to oneDNN costs more than it saves
@@ -16,39 +16,33 @@ _SMALLEST_WORTH_PACKING = 1 << 16  # weights; below this a call to oneDNN costs 
 logger = logging.getLogger(__name__)
 
 
-def cast_products(network: nn.Module, dtype: torch.dtype) -> None:
-    for module in network.modules():
-        if isinstance(module, Linear | Conv):
-            module.to(dtype)
-
-
-def pack_products(network: nn.Module, spare: Collection[str] = ()) -> None:
-    """Hand float32 products to oneDNN. PyTorch's default, MKL, takes twice as long on AMD processors."""
+def pack_matmuls(network: nn.Module, skipped: Collection[nn.Module] = ()) -> None:
+    """Hand float32 matmuls to oneDNN. PyTorch's default, MKL, takes twice as long on AMD processors."""
     if torch.backends.cpu.get_cpu_capability().startswith("AVX") and _works(_PackedLinear, 1e-4):
-        _replace_products(network, _PackedLinear, spare, _SMALLEST_WORTH_PACKING)
-        _release_mapping(network)
+        untouched = {module for part in skipped for module in part.modules()}
+        modules = [module for module in network.modules() if module not in untouched and not isinstance(module, Linear)]
+        _replace_matmuls(modules, _PackedLinear, _SMALLEST_WORTH_PACKING)
+        # Copy what still points into the checkpoint: one tensor keeps every page that was read from it resident.
+        for module in set(network.modules()) - untouched:
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.clone())
 
 
-def _release_mapping(network: nn.Module) -> None:
-    """Copy what still points into the checkpoint: one tensor keeps every page that was read from it resident."""
-    for module in network.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.clone())
-
-
-def quantize_products(network: nn.Module, spare: Collection[str] = ()) -> None:
+def quantize_matmuls(network: nn.Module) -> None:
     if not _works(_Int8Linear, 0.05):
         raise EngineError(f"quantize='int8' needs oneDNN's int8 kernels, which torch {torch.__version__} lacks here.")
-    _replace_products(network, _Int8Linear, spare, 0)
+    _replace_matmuls([module for module in network.modules() if not isinstance(module, Linear)], _Int8Linear, 0)
 
 
-def _replace_products(
-    network: nn.Module, kind: Callable[[Linear], nn.Module], spare: Collection[str], smallest: int
-) -> None:
-    for parent in [module for module in network.modules() if not isinstance(module, Linear)]:
+def _replace_matmuls(parents: list[nn.Module], kind: Callable[[Linear], nn.Module], smallest: int) -> None:
+    for parent in parents:
         for name in [name for name, child in parent.named_children() if isinstance(child, Linear)]:
             linear = getattr(parent, name)
-            if name not in spare and linear.weight.dtype == torch.float32 and linear.weight.numel() >= smallest:
+            if (
+                not linear.is_read_directly
+                and linear.weight.dtype == torch.float32
+                and linear.weight.numel() >= smallest
+            ):
                 setattr(parent, name, kind(linear))
 
 

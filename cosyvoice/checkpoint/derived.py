@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -33,6 +32,11 @@ def file_digest(*paths: Path) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
+# All of the package, so that no move or new module escapes it; and now, since an upgrade may replace the files of a
+# program that is running.
+_SOURCE_DIGEST = file_digest(*sorted(Path(__file__).parents[1].rglob("*.py")))
+
+
 class DerivedFiles:
     def __init__(self, folder: Path | None = None, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self._wanted = folder or Path(os.environ.get("COSYVOICE_CACHE") or platformdirs.user_cache_dir("cosyvoice"))
@@ -41,7 +45,7 @@ class DerivedFiles:
 
     def get(self, kind: str, key: Sequence[object], make: Callable[[Path], None]) -> Path:
         """The file for `key`. If it is missing, `make` writes it, while other processes that want it wait."""
-        digest = hashlib.sha256(repr([*key, torch.__version__, _source_digest()]).encode()).hexdigest()
+        digest = hashlib.sha256(repr([*key, torch.__version__, _SOURCE_DIGEST]).encode()).hexdigest()
         path = self._folder() / f"{kind}-{digest[:24]}.derived"
         with FileLock(path.with_suffix(".lock")):
             if path.exists():
@@ -74,10 +78,3 @@ class DerivedFiles:
                 with suppress(Timeout, OSError), FileLock(path.with_suffix(".lock"), timeout=0):
                     path.unlink()
                     path.with_suffix(".lock").unlink()
-
-
-@cache
-def _source_digest() -> str:
-    """Stands for this library's version, and follows edits to a checkout too."""
-    package = Path(__file__).parent.parent
-    return file_digest(*sorted(package.rglob("*.py")))

@@ -1,52 +1,74 @@
 """A model folder: which files it must hold, and what they say. Nothing is ever written to it."""
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.errors import ModelError
-from cosyvoice.models.cosyvoice2.config import read_config, require_cosyvoice2
 
+Hub = Literal["huggingface", "modelscope"]
+
+BACKBONE_FILES = tuple(
+    f"CosyVoice-BlankEN/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json", "config.json")
+)
+VOICES_FILE = "spk2info.pt"  # optional
+MODELS_FOLDER = Path("pretrained_models")
 _LFS_POINTER = b"version https://git-lfs"
-_YAML_NAMES = ["cosyvoice2.yaml", "cosyvoice.yaml", "cosyvoice3.yaml"]
-_BACKBONE = "CosyVoice-BlankEN"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A model family's files and where they are published: the one list for a folder and for a hub."""
+
+    name: str
+    yamls: tuple[str, ...]  # the first that exists is read
+    speech_tokenizer: str
+    hub_ids: Mapping[Hub, str]
+    default_folder: Path
+    lm: str = "llm.pt"
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return self.lm, "flow.pt", "hift.pt", self.speech_tokenizer, "campplus.onnx"
 
 
 class ModelFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        yaml_name = next((name for name in _YAML_NAMES if (path / name).exists()), _YAML_NAMES[0])
-        root = Section.from_yaml(self._file(yaml_name))
-        require_cosyvoice2(root)
-        self.lm = self._file("llm.pt")
-        self.flow = self._file("flow.pt")
-        self.vocoder = self._file("hift.pt")
-        self.speech_tokenizer = self._file("speech_tokenizer_v2.onnx")
-        self.speaker_encoder = self._file("campplus.onnx")
-        self.vocabulary = self._file(f"{_BACKBONE}/vocab.json")
-        self.merges = self._file(f"{_BACKBONE}/merges.txt", may_be_empty=True)
-        self.tokenizer_config = self._file(f"{_BACKBONE}/tokenizer_config.json")
-        self.speakers = self.path / "spk2info.pt"  # optional
-        backbone = self._file(f"{_BACKBONE}/config.json")
-        self.config = read_config(root, Section(backbone, read_json(backbone)))
+    def __init__(self, path: Path, manifest: Manifest, yaml: Section) -> None:
+        self.path, self.manifest, self.yaml = path.absolute(), manifest, yaml
+        self.lm, self.flow, self.vocoder, self.speech_tokenizer, self.speaker_encoder = (
+            _checked(self.path / name) for name in manifest.weights
+        )
+        self.vocabulary, self.merges, self.tokenizer_config, backbone = (
+            _checked(self.path / name) for name in BACKBONE_FILES
+        )
+        self.backbone = Section(backbone, read_json(backbone))
+        self.speakers = self.path / VOICES_FILE
 
-    def _file(self, name: str, *, may_be_empty: bool = False) -> Path:
-        path = self.path / name
-        try:
-            with path.open("rb") as file:
-                head = file.read(len(_LFS_POINTER))
-        except FileNotFoundError:
-            raise ModelError(f"{path} is missing. Fetch the model with `cosyvoice download`.") from None
-        except OSError as error:
-            raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
-        if head == _LFS_POINTER:
-            raise ModelError(
-                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there, or `cosyvoice download`."
-            )
-        if not head and not may_be_empty:
-            raise ModelError(f"{path} is empty. Delete it and run `cosyvoice download`.")
-        return path
+
+def read_yaml(folder: Path, names: Sequence[str]) -> Section:
+    """The first of `names` that the folder holds."""
+    name = next((name for name in names if (folder / name).exists()), names[0])
+    return Section.from_yaml(_checked(folder.absolute() / name))
+
+
+def _checked(path: Path) -> Path:
+    try:
+        with path.open("rb") as file:
+            head = file.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing. Fetch the model with `cosyvoice download`.") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
+    if head == _LFS_POINTER:
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there, or `cosyvoice download`."
+        )
+    if not head and path.name != "merges.txt":  # a tokenizer of single bytes has no merges
+        raise ModelError(f"{path} is empty. Delete it and run `cosyvoice download`.")
+    return path
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,93 +4,91 @@ import hashlib
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from cosyvoice._environment import environment_defaults
 from cosyvoice._files import atomic_path, keeping_replaced
+from cosyvoice.checkpoint.folder import BACKBONE_FILES, VOICES_FILE, Hub, Manifest
 from cosyvoice.errors import ModelError
 
 if TYPE_CHECKING:
     from huggingface_hub.hf_api import RepoSibling
 
-Hub = Literal["huggingface", "modelscope"]
-
-PUBLISHED_MODEL = "FunAudioLLM/CosyVoice2-0.5B"
-DEFAULT_FOLDER = Path("pretrained_models/CosyVoice2-0.5B")
-
-_PUBLISHED_IDS: dict[Hub, str] = {"huggingface": PUBLISHED_MODEL, "modelscope": "iic/CosyVoice2-0.5B"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _LOCAL_FOLDER_NAMES = {"pretrained_models", "models", "model", "checkpoints", "weights"}
 
-_YAMLS = ("cosyvoice2.yaml", "cosyvoice.yaml")
-_BACKBONE = tuple(
-    f"CosyVoice-BlankEN/{name}" for name in ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json")
-)
-_WEIGHTS = ("llm.pt", "flow.pt", "hift.pt", "speech_tokenizer_v2.onnx", "campplus.onnx")
-_VOICES = "spk2info.pt"
+Manifests = Sequence[Manifest]  # of the families that may be met; the first is the default
 
 
-def locate(model: str | os.PathLike[str] | None) -> Path:
+def locate(manifests: Manifests, model: str | os.PathLike[str] | None) -> Path:
     """The folder for a path, a hub id, or None (the published model). The network is used only for what is absent."""
+    default = manifests[0]
     if model is None:
-        if DEFAULT_FOLDER.is_dir():
-            return DEFAULT_FOLDER
-        model = PUBLISHED_MODEL
+        if default.default_folder.is_dir():
+            return default.default_folder
+        model = default.hub_ids["huggingface"]
     path = Path(os.path.expanduser(model))
     if os.fspath(model) and os.path.isdir(path):
         return path
     if os.path.isfile(path):
-        raise ModelError(f"{path} is a file. Give the model's folder, which holds {_YAMLS[0]}.")
-    if not isinstance(model, str) or not _means_hub_id(model):
+        raise ModelError(f"{path} is a file. Give the model's folder, which holds {default.yamls[0]}.")
+    if not isinstance(model, str) or not (_published_ids(manifests, model) or _means_hub_id(model)):
         raise ModelError(
             f"There is no model folder at {os.fspath(model)!r}. "
-            f"Check the path, or run `cosyvoice download` to fetch the published model into {DEFAULT_FOLDER}."
+            f"Check the path, or run `cosyvoice download` to fetch the published model into {default.default_folder}."
         )
-    return _cached(model) or download(model)
+    return _cached(manifests, model) or download(manifests, model)
 
 
-def download(model_id: str = PUBLISHED_MODEL, folder: Path | None = None, hub: Hub | None = None) -> Path:
+def download(manifests: Manifests, model_id: str, folder: Path | None = None, hub: Hub | None = None) -> Path:
     """Fetch a model into `folder`, or into the hub's cache, and return where it is.
 
     Files that match the hub's are kept and partial ones resumed. Saved voices are left alone. Any other file in
     `folder` that differs, which may be a fine-tuned one, is replaced but kept under another name.
     """
     if not _HUB_ID.fullmatch(model_id):
-        raise ModelError(f"{model_id!r} is not a hub id. Give one of the form {PUBLISHED_MODEL}.")
-    hub = hub or _default_hub(model_id)
+        raise ModelError(f"{model_id!r} is not a hub id. Give one of the form {manifests[0].hub_ids['huggingface']}.")
+    published = _published_ids(manifests, model_id)
+    hub = hub or _default_hub(model_id, bool(published))
     if hub not in _CLIENTS:
         raise ModelError(f"Unknown hub {hub!r}. Choose {' or '.join(_CLIENTS)}.")
     if hub == "modelscope" and not _has_modelscope():
         raise ModelError("Downloading from ModelScope needs its client: pip install 'modelscope>=1.40'")
-    client, model_id = _CLIENTS[hub], _id_on(hub, model_id)
+    client, model_id = _CLIENTS[hub], published.get(hub, model_id)
     folder = None if folder is None else Path(folder).expanduser()
     try:
         existing = folder or client.cached(model_id)
-        small = [*_YAMLS, *_BACKBONE, *([] if existing and (existing / _VOICES).exists() else [_VOICES])]
+        small = [*(name for one in manifests for name in one.yamls), *BACKBONE_FILES]
+        small += [] if existing and (existing / VOICES_FILE).exists() else [VOICES_FILE]
+        names = {*small, *(name for one in manifests for name in one.weights)}
         # Small files go first: they show a wrong model cheaply, and then the weights' presence means completeness.
-        with keeping_replaced([folder / name for name in (*small, *_WEIGHTS)] if folder else []):
+        with keeping_replaced([folder / name for name in names] if folder else []):
             path = client.fetch(model_id, small, folder)
-            if not (missing := _missing(path, _BACKBONE)):
-                path = client.fetch(model_id, [*small, *_WEIGHTS], folder)
-                missing = _missing(path, _WEIGHTS)
+            manifest = _manifest_of(manifests, path)
+            if not (missing := _missing(path, manifest, BACKBONE_FILES)):
+                path = client.fetch(model_id, [*small, *manifest.weights], folder)
+                missing = _missing(path, manifest, manifest.weights)
     except Exception as error:  # the clients' errors, and their HTTP libraries', share no other base
         raise _failure(error, model_id, client.name) from error
     if missing:
         raise ModelError(
-            f"{model_id} on {client.name} lacks {', '.join(missing)}, so it is not a complete CosyVoice2 model. "
-            f"Use {_PUBLISHED_IDS[hub]} or a fine-tuned copy of it."
+            f"{model_id} on {client.name} lacks {', '.join(missing)}, so it is not a complete {manifest.name} model. "
+            f"Use {manifest.hub_ids[hub]} or a fine-tuned copy of it."
         )
     return path
 
 
+def _published_ids(manifests: Manifests, model_id: str) -> Mapping[Hub, str]:
+    """Empty for any other model, since only the published ones are known to be the same on both hubs."""
+    return next((one.hub_ids for one in manifests if model_id in one.hub_ids.values()), {})
+
+
 def _means_hub_id(text: str) -> bool:
-    if text in _PUBLISHED_IDS.values():
-        return True
     owner = text.partition("/")[0]
     return bool(_HUB_ID.fullmatch(text)) and owner not in _LOCAL_FOLDER_NAMES and not os.path.isdir(owner)
 
@@ -99,28 +97,29 @@ def _has_modelscope() -> bool:
     return importlib.util.find_spec("modelscope") is not None
 
 
-def _default_hub(model_id: str) -> Hub:
-    if model_id in _PUBLISHED_IDS.values() and not _has_modelscope():
+def _default_hub(model_id: str, is_published: bool) -> Hub:
+    if is_published and not _has_modelscope():
         return "huggingface"
     return "modelscope" if model_id.startswith("iic/") else "huggingface"
 
 
-def _id_on(hub: Hub, model_id: str) -> str:
-    return _PUBLISHED_IDS[hub] if model_id in _PUBLISHED_IDS.values() else model_id
-
-
-def _cached(model_id: str) -> Path | None:
-    # Only the published model is known to be the same on both hubs.
-    for hub in _CLIENTS if model_id in _PUBLISHED_IDS.values() else [_default_hub(model_id)]:
-        path = _CLIENTS[hub].cached(_id_on(hub, model_id))
-        if path and not _missing(path, _BACKBONE + _WEIGHTS):
-            return path
+def _cached(manifests: Manifests, model_id: str) -> Path | None:
+    ids = _published_ids(manifests, model_id) or {_default_hub(model_id, is_published=False): model_id}
+    for hub, own_id in ids.items():
+        if path := _CLIENTS[hub].cached(own_id):
+            manifest = _manifest_of(manifests, path)
+            if not _missing(path, manifest, BACKBONE_FILES + manifest.weights):
+                return path
     return None
 
 
-def _missing(folder: Path, names: Sequence[str]) -> list[str]:
+def _manifest_of(manifests: Manifests, folder: Path) -> Manifest:
+    return next((one for one in manifests if not _missing(folder, one, ())), manifests[0])
+
+
+def _missing(folder: Path, manifest: Manifest, names: Sequence[str]) -> list[str]:
     missing = [name for name in names if not (folder / name).is_file()]
-    return missing if any((folder / name).is_file() for name in _YAMLS) else [_YAMLS[0], *missing]
+    return missing if any((folder / name).is_file() for name in manifest.yamls) else [manifest.yamls[0], *missing]
 
 
 def _failure(error: Exception, model_id: str, hub_name: str) -> ModelError:
@@ -146,7 +145,7 @@ class _HuggingFace:
     def cached(self, model_id: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        found = try_to_load_from_cache(model_id, _BACKBONE[0])
+        found = try_to_load_from_cache(model_id, BACKBONE_FILES[0])
         return Path(found).parents[1] if isinstance(found, str) else None
 
     def fetch(self, model_id: str, names: Sequence[str], folder: Path | None) -> Path:

@@ -87,7 +87,7 @@ class WeightFile:
 
     def _mismatch(self, problem: str) -> ModelError:
         return ModelError(
-            f"{self._path} {problem}. Use weights and configuration from the same CosyVoice2 model, "
+            f"{self._path} {problem}. Use weights and configuration from the same model, "
             "or restore them with `cosyvoice download`."
         )
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model
+from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model, speech_keywords
 from cosyvoice.cli.say import read_text_file
 
 
@@ -22,16 +22,13 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from cosyvoice.audio.encode import media_type
-    from cosyvoice.engine.script import Reading
 
     lines = {number: line for number, line in enumerate(read_text_file(args.file).splitlines(), 1) if line.strip()}
     format = args.format or "wav"
     media_type(format)  # refuses an unknown one
     args.output.mkdir(parents=True, exist_ok=True)
     with load_model(args) as tts:
-        reading = Reading(args.instruction, args.language, args.text_frontend)
-        with closing(
-            tts._speak_each(lines.values(), chosen_voice(tts, args), reading, args.speed, args.seed)
-        ) as spoken:
+        spoken = tts.speak_each(lines.values(), chosen_voice(tts, args), **speech_keywords(args))
+        with closing(spoken):
             for number, audio in zip(tqdm(lines, unit=" lines"), spoken, strict=True):
                 audio.save(args.output / f"{number:05}.{format}", sample_rate=args.sample_rate)

@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosyvoice._threads import aside
+from cosyvoice._concurrency import run_in_thread
 from cosyvoice.cli.model_options import add_model_options, chosen_voice, load_model
 from cosyvoice.cli.say import read_text_file
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:
-    from cosyvoice.listener.speaking import Recital
+    from cosyvoice.cli.recital import Recital
 
 
 def add_parser(commands: Any) -> None:
@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from cosyvoice.audio.decode import read_audio
-    from cosyvoice.listener.scoring import report, score
+    from cosyvoice.cli.recital import report
+    from cosyvoice.listener.scoring import score
     from cosyvoice.listener.whisper import Listener
 
     sentences, recital = _sentences(args), None
@@ -47,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
         clips = [(clip.samples, clip.rate) for clip in recordings]
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
-    # Loaded aside, or this thread's OpenMP team would slow the synthesis that is being timed.
-    listener = aside(lambda: Listener(args.whisper, args.language or (None if args.file else "en")))
+    # On another thread, or this one's OpenMP team would slow the synthesis that is being timed.
+    listener = run_in_thread(lambda: Listener(args.whisper, args.language or (None if args.file else "en")))
     if not args.recordings:
         recital = _recite(args, sentences)
         clips = [(take.audio.samples, take.audio.sample_rate) for take in recital.takes]
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _sentences(args: argparse.Namespace) -> list[str]:
     from cosyvoice.listener.normalise import comparable_words
-    from cosyvoice.listener.sentences import bundled_sentences, split_sentences
+    from cosyvoice.listener.scoring import bundled_sentences, split_sentences
 
     sentences = (split_sentences(read_text_file(args.file)) if args.file else bundled_sentences())[: args.limit]
     if not any(map(comparable_words, sentences)):
@@ -68,7 +69,7 @@ def _sentences(args: argparse.Namespace) -> list[str]:
 
 
 def _recite(args: argparse.Namespace, sentences: list[str]) -> "Recital":
-    from cosyvoice.listener.speaking import recite
+    from cosyvoice.cli.recital import recite
 
     with load_model(args) as tts:
         voice = chosen_voice(tts, args)

@@ -49,6 +49,11 @@ def add_speech_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sample-rate", type=int, metavar="HZ")
 
 
+def speech_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `speak`."""
+    return {name: getattr(args, name) for name in ("instruction", "speed", "seed", "language", "text_frontend")}
+
+
 def chosen_voice(tts: "CosyVoice2", args: argparse.Namespace) -> "Voice":
     if args.voice and args.voice not in tts.voices.list() and (Path(args.voice).is_file() or Path(args.voice).suffix):
         return tts.clone(args.voice, args.transcript)

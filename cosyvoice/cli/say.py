@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model
+from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model, speech_keywords
 from cosyvoice.errors import CosyVoiceWarning, InputError
 
 STANDARD_STREAM = "-"
@@ -36,7 +36,6 @@ def run(args: argparse.Namespace) -> None:
 
     from cosyvoice.audio.encode import audio_file
     from cosyvoice.cli.subtitles import Cue, write_subtitles
-    from cosyvoice.engine.script import Reading
 
     with ExitStack() as held:
         output, format = _destination(args, held)
@@ -45,15 +44,13 @@ def run(args: argparse.Namespace) -> None:
         if args.subtitles and isinstance(text, str):
             text = [text]  # streamed text goes by sentence, which is the size of a cue
         tts = held.enter_context(load_model(args))
-        reading = Reading(args.instruction, args.language, args.text_frontend)
-        request = tts._request(
-            text, chosen_voice(tts, args), reading, args.speed, args.seed, streaming=args.stream, retry=not args.stream
-        )
+        speak = tts.stream if args.stream else tts.speak_segments
+        chunks = speak(text, chosen_voice(tts, args), **speech_keywords(args))
         check_words = word_checker(Path(tts.model_dir))
         file = held.enter_context(audio_file(output, tts.sample_rate, format=format, sample_rate=args.sample_rate))
         progress = held.enter_context(tqdm(total=total, unit=" characters", delay=_PROGRESS_AFTER_SECONDS))
         cues: list[Cue] = []
-        for chunk in held.enter_context(closing(tts._read(request))):
+        for chunk in held.enter_context(closing(chunks)):
             file.write(chunk.samples)
             if chunk.finish_reason:
                 check_words(chunk.text)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from cosyvoice.cli.model_options import add_model_flag
 
 if TYPE_CHECKING:
-    from cosyvoice.api.voices import Voices
-    from cosyvoice.voices.store import VoiceStore
+    from cosyvoice import Voices, VoiceStore
 
 
 def add_parser(commands: Any) -> None:
@@ -36,59 +35,39 @@ def add_parser(commands: Any) -> None:
     export.add_argument("file", type=Path)
 
 
-def _store() -> "VoiceStore":
-    from cosyvoice.voices.store import VoiceStore
+def _voices(args: argparse.Namespace, needs_model: bool = False) -> "Voices | VoiceStore":
+    from cosyvoice import Voices, VoiceStore
 
-    return VoiceStore()
-
-
-def _voices(args: argparse.Namespace) -> "Voices":
-    import torch
-
-    from cosyvoice._assets import open_model
-    from cosyvoice.api.voices import Voices
-    from cosyvoice.voices.model_inputs import ModelInputs
-
-    return Voices(ModelInputs(open_model(args.model), torch.device("cpu")), _store())
+    return Voices(args.model) if args.model or needs_model else VoiceStore()
 
 
 def _add(args: argparse.Namespace) -> None:
-    _store().path(args.name)  # a bad name is refused before any download
-    voices = _voices(args)
-    voices.add(args.name, voices._inputs.clone(args.audio, args.transcript), overwrite=args.overwrite)
+    from cosyvoice import Voices, VoiceStore
+
+    VoiceStore().path(args.name)  # a bad name is refused before any download
+    voices = Voices(args.model)
+    voices.add(args.name, voices.clone(args.audio, args.transcript), overwrite=args.overwrite)
 
 
 def _list(args: argparse.Namespace) -> None:
-    for name in _voices(args).list() if args.model else _store().names():
+    for name in _voices(args).list():
         print(name)
 
 
 def _remove(args: argparse.Namespace) -> None:
-    _store().remove(args.name)
+    from cosyvoice import VoiceStore
 
-
-def _needs_model(args: argparse.Namespace) -> bool:
-    """A spk2info.pt holds transcripts as ids, which take the model's tokenizer."""
-    from cosyvoice.api.voices import SPK2INFO_SUFFIX
-
-    return bool(args.model) or args.file.suffix == SPK2INFO_SUFFIX
+    VoiceStore().remove(args.name)
 
 
 def _import(args: argparse.Namespace) -> None:
-    from cosyvoice.voices.store import read_voice
-
-    if _needs_model(args):
-        names = _voices(args).import_file(args.file, args.name, overwrite=args.overwrite)
-    else:
-        names = [args.name or args.file.stem]
-        _store().save({names[0]: read_voice(args.file)}, overwrite=args.overwrite)
-    print(*names, sep="\n")
+    print(*_voices(args, _is_spk2info(args.file)).import_file(args.file, args.name, overwrite=args.overwrite), sep="\n")
 
 
 def _export(args: argparse.Namespace) -> None:
-    from cosyvoice.voices.store import write_voice
+    _voices(args, _is_spk2info(args.file)).export_file(args.name, args.file)
 
-    if _needs_model(args):
-        _voices(args).export_file(args.name, args.file)
-    else:
-        write_voice(args.file, _store().load(args.name))
+
+def _is_spk2info(file: Path) -> bool:
+    """That holds transcripts as ids, which take the model's tokenizer."""
+    return file.suffix == ".pt"

@@ -1,1 +1,1 @@
-"""Private. The loop thread, requests and the scheduler."""
+"""Private. The loop, a request's task, the scheduler, the workers, and the cache's budget."""

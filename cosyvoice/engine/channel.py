@@ -5,10 +5,22 @@ import threading
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from typing import NamedTuple
 
-from cosyvoice.api.results import Chunk
+from cosyvoice.llm.generation import FinishReason
+from cosyvoice.models.base import Samples
+from cosyvoice.text import Segment
 
 CAPACITY = 4
+
+
+class Output(NamedTuple):
+    """A chunk of a segment's audio."""
+
+    samples: Samples
+    offset: int  # in samples, from the start of the request
+    segment: Segment  # if it is interleaved, so far
+    finish_reason: FinishReason | None  # on its last chunk
 
 
 class Channel:
@@ -19,12 +31,15 @@ class Channel:
         self._loop = loop
         self._room = asyncio.Semaphore(CAPACITY)
         self._lock = threading.RLock()  # the garbage collector may close a stream on a thread that holds it
-        self._chunks: deque[Chunk] = deque()
+        self._chunks: deque[Output] = deque()
         self._ended = False
         self._error: BaseException | None = None
         self._waiter: Future[None] | None = None
 
-    async def put(self, chunk: Chunk) -> None:
+    def has_ended(self) -> bool:
+        return self._ended
+
+    async def put(self, chunk: Output) -> None:
         await self._room.acquire()
         with self._lock:
             if not self._ended:
@@ -46,17 +61,17 @@ class Channel:
         self._wake()
         self.task.cancel()
 
-    def get(self) -> Chunk | None:
+    def get(self) -> Output | None:
         while isinstance(found := self._poll(), Future):
             found.result()
         return found
 
-    async def aget(self) -> Chunk | None:
+    async def aget(self) -> Output | None:
         while isinstance(found := self._poll(), Future):
             await asyncio.wrap_future(found)
         return found
 
-    def _poll(self) -> Chunk | Future[None] | None:
+    def _poll(self) -> Output | Future[None] | None:
         with self._lock:
             if self._chunks:
                 with suppress(RuntimeError):  # the loop has closed

@@ -1,177 +1,218 @@
 """The running model: its loop, LM and workers, the requests on them, and their end."""
 
+import asyncio
 import atexit
 import gc
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
-from cosyvoice._threads import aside, in_thread
-from cosyvoice.backends.choice import Backend, start_backend
-from cosyvoice.backends.device import release_memory, trim_heap
+from cosyvoice._concurrency import LoopThread, run_in_thread, start_thread
+from cosyvoice.backends.choice import Backend, OpenExecutors
+from cosyvoice.backends.device import finish_work, free_bytes, release_memory, trim_heap
 from cosyvoice.checkpoint.derived import DerivedFiles
-from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.engine.block_manager import StateStore
+from cosyvoice.engine.block_manager import BlockManager
 from cosyvoice.engine.channel import Channel
-from cosyvoice.engine.feeder import Feeder, TextFailure
-from cosyvoice.engine.loading import load_decoder, state_budget
-from cosyvoice.engine.loop import LoopThread
+from cosyvoice.engine.feeder import Feeder
 from cosyvoice.engine.options import Options
-from cosyvoice.engine.pipeline import Pipeline
-from cosyvoice.engine.renderer import Renderer
 from cosyvoice.engine.request import Request
-from cosyvoice.engine.stages import StageClock
-from cosyvoice.engine.workers import Pool
+from cosyvoice.engine.status import Meters, Status
+from cosyvoice.engine.task import Parts, RequestTask
+from cosyvoice.engine.workers import Workers
 from cosyvoice.errors import BusyError, EngineError, _as_engine_error
 from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.llm_torch import TorchQwen2LM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
 from cosyvoice.llm.vllm.settings import VllmSettings
+from cosyvoice.models.base import Family
 
 T = TypeVar("T")
-_TRIM_SECONDS = 5.0
+IDLE_SECONDS = 5.0  # after which free memory goes back to the system
 _TEXT_THREAD_SECONDS = 1.0  # one that is blocked inside the caller's iterator cannot be ended
-
-
-@dataclass(frozen=True)
-class Status:
-    alive: bool
-    ready: bool  # false too while vLLM restarts
-    open_requests: int
-    waiting_jobs: int
-    state_bytes: int
-    state_budget: int
+# (share of the free memory, cap in bytes) for the flow's cache
+_CPU_CACHE_LIMITS = (0.5, 8 << 30)
+_GPU_CACHE_LIMITS = (0.7, 32 << 30)
+_MOST_OF_FREE_MEMORY = 0.9  # whatever is asked for, a step needs some too
 
 
 class Engine:
-    lm: LanguageModel
+    parts: Parts
     backend: Backend
-    renderer: Renderer
 
-    def __init__(self, folder: ModelFolder, options: Options) -> None:
+    def __init__(self, family: Family, options: Options) -> None:
         self.options = options
-        self.on_batch: Callable[[int], None] = lambda size: None  # called on a worker's thread
-        self.clock = StageClock()
+        self.meters = Meters()
         self._admission = threading.Lock()
         self._closing = threading.Lock()
         self._closed = False
         self._owner = os.getpid()
-        self._next_trim = 0.0
+        self._trim_is_due = False
+        self._admitted: set[object] = set()  # what counts against max_requests: a channel, or a call with several
         self._running: set[Channel] = set()
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._text_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._parts = ExitStack()
+        self._held = ExitStack()
         self._loop = LoopThread()
         try:
-            self._load(folder)
+            self._load(family)
         except BaseException:
             self.close()
             raise
-        # Registered last so that it runs first: multiprocessing's own handler waits for vLLM's processes for ever.
         atexit.register(self.close)
 
-    def _load(self, folder: ModelFolder) -> None:
-        options, cache = self.options, DerivedFiles()
+    def _load(self, family: Family) -> None:
+        options, derived, lm = self.options, DerivedFiles(), None
+        device, dtype, places = options.device, options.lm_dtype, options.max_lm_batch
         if options.use_vllm:  # first, while the GPU is still empty
-            settings = VllmSettings(
-                folder,
-                options.device,
-                options.lm_dtype,
-                options.max_lm_batch,
-                options.gpu_memory_utilization,
-                options.vllm_options,
-            )
-            self._start(VllmQwen2LM(settings, cache, options.stall_timeout_s, self.clock))
-        self.backend = start_backend(folder, options, cache, self.clock)
-        networks, pool = self.backend.networks, self.backend.pool
-        self._parts.callback(pool.close)
-        pool.on_batch = lambda size: self.on_batch(size)
-        if not options.use_vllm:
-            embedding, decoder = aside(lambda: load_decoder(folder, options))
-            lm_pool = pool  # on a CPU each step uses every core, so two at once would only fight
-            if options.on_gpu:
-                lm_pool = Pool(lambda: None, options.device, 1, 0, options.stall_timeout_s, self.clock)
-                self._parts.callback(lm_pool.close)
-            self._start(TorchQwen2LM(embedding, decoder, options.lm_dtype, lm_pool, options.max_lm_batch))
-        store = StateStore(state_budget(options))
-        self.renderer = Renderer(networks, pool, store, options.first_chunk_ms, lambda: len(self._running) > 1)
+            settings = VllmSettings(family, device, dtype, places, options.gpu_memory_utilization, options.vllm_options)
+            lm = self._started(VllmQwen2LM(settings, derived, options.stall_timeout_s, partial(self.meters.busy, "lm")))
+        self.backend = Backend(family, options, derived)
+        workers = self.backend.start(partial(self._start_workers, options.workers))
+        if lm is None:
+            # On a CPU each step uses every core, so two at once would only fight.
+            run_steps = (self._start_workers(1, dict) if options.on_gpu else workers).run_lm
+            load = partial(TorchQwen2LM, family, device, dtype, bool(options.quantize), places, run_steps)
+            lm = self._started(run_in_thread(load))
+        token2wav, geometry = self.backend.token2wav, family.geometry
+        pages = min(
+            self._cache_budget() // token2wav.page_bytes, options.max_requests * geometry.longest // geometry.chunk
+        )
+        blocks = BlockManager(run_in_thread(partial(token2wav.new_cache, pages)))
+        finish_work(device)
+        running = self._running
+        self.parts = Parts(options, geometry, lm, token2wav, workers, blocks, self.meters, lambda: len(running) > 1)
 
-    def _start(self, lm: LanguageModel) -> None:
-        self.lm = lm
-        self._parts.callback(lm.close)
+    def _started(self, lm: LanguageModel) -> LanguageModel:
+        self._held.callback(lm.close)
         self._loop.submit(lm.start()).result()
+        return lm
+
+    def _start_workers(self, count: int, open_executors: OpenExecutors) -> Workers:
+        options = self.options
+        workers = Workers(
+            open_executors, options.device, count, options.max_batch_tokens, options.stall_timeout_s, self.meters
+        )
+        self._held.callback(workers.close)
+        return workers
+
+    def _cache_budget(self) -> int:
+        options = self.options
+        release_memory(options.device)
+        free, (share, cap) = free_bytes(options.device), _GPU_CACHE_LIMITS if options.on_gpu else _CPU_CACHE_LIMITS
+        if options.state_memory_mb is None:
+            return int(min(share * free, cap))
+        return int(min(options.state_memory_mb * 1e6, _MOST_OF_FREE_MEMORY * free))
 
     def status(self) -> Status:
+        meters = self.meters
+        totals = Status(
+            recomputed_seconds=meters.recomputed_seconds,
+            busy_seconds=meters.busy_seconds(),
+            batch_sizes=dict(meters.batch_sizes),
+        )
         with self._admission:
             if self._closed:
-                return Status(False, False, 0, 0, 0, 0)
-            store = self.renderer.store
-            return Status(
-                self.lm.alive,
-                self.lm.ready,
-                len(self._running),
-                self.renderer.pool.waiting_jobs,
-                store.used,
-                store.budget,
+                return totals
+            lm, blocks = self.parts.lm, self.parts.blocks
+            return replace(
+                totals,
+                alive=lm.alive,
+                ready=lm.ready,
+                open_requests=len(self._admitted),
+                queued_jobs=self.parts.workers.scheduler.waiting + lm.waiting,
+                state_bytes=blocks.used_bytes,
+                state_budget_bytes=blocks.cache.pages * blocks.cache.page_bytes,
+                lm=lm.describe(),
+                backend=self.backend.describe(),
             )
 
-    def making_way(self, items: Iterator[T]) -> Iterator[T]:
-        """For long Python work on a caller's thread: while requests are open, rest for as long as each item took.
+    def making_way(self, items: Iterable[T], own_requests: int = 0) -> Iterator[T]:
+        """For long Python work off the loop: while others' requests are open, rest for as long as each item took.
 
         A worker needs the GIL between any two tensor operations, so a thread that never rests all but stops it.
         """
+        began = time.thread_time()
         for item in items:
-            began = time.thread_time()
             yield item
-            if self._running:
+            if len(self._running) > own_requests:
                 time.sleep(time.thread_time() - began)
+            began = time.thread_time()
 
     def require_open(self) -> None:
         if self._closed:
-            raise EngineError("This CosyVoice2 has been closed.")
+            raise EngineError("This model has been closed.")
         if os.getpid() != self._owner:
-            raise EngineError("This CosyVoice2 was loaded before a fork, which threads do not survive. Load it after.")
+            raise EngineError("This model was loaded before a fork, which threads do not survive. Load it after.")
 
-    def open(self, request: Request) -> Channel:
-        """Start a request. Its reader must `abort` the channel on leaving."""
+    def _admit(self, holder: object) -> None:
+        if len(self._admitted) >= self.options.max_requests:
+            raise BusyError(f"{len(self._admitted)} requests are open, which is max_requests. Try again shortly.")
+        self._admitted.add(holder)
+
+    @contextmanager
+    def admitted_call(self) -> Iterator[None]:
+        """Count as one request meanwhile, for a call that opens several with `is_admitted`."""
         with self._admission:
             self.require_open()
-            if len(self._running) >= self.options.max_requests:
-                raise BusyError(f"{len(self._running)} requests are open, which is max_requests. Try again shortly.")
-            channel = Channel(self._loop.loop)
+            self._admit(call := object())
+        try:
+            yield
+        finally:
+            self._admitted.discard(call)
+
+    def open(self, request: Request, *, is_admitted: bool = False) -> Channel:
+        """Start a request. Its reader must `abort` the channel on leaving."""
+        channel = Channel(self._loop.loop)
+        with self._admission:
+            self.require_open()
+            if not is_admitted:
+                self._admit(channel)
             self._channels.add(channel)
             self._running.add(channel)
             channel.task = self._loop.submit(self._serve(request, channel))
-            channel.task.add_done_callback(lambda _: self._running.discard(channel))
+            channel.task.add_done_callback(lambda _: self._forget(channel))
         return channel
+
+    def _forget(self, channel: Channel) -> None:
+        self._running.discard(channel)
+        self._admitted.discard(channel)
 
     async def _serve(self, request: Request, channel: Channel) -> None:
         outcome: BaseException | None = EngineError("The request was cancelled.")
         try:
-            with Feeder(request.script.lines) as feeder:
+            with Feeder(request.segments, partial(self.making_way, own_requests=1), channel.has_ended) as feeder:
                 self._text_threads.add(feeder.thread)
-                await Pipeline(request, feeder, self.lm, self.renderer, channel).run()
-            outcome = None
-        except TextFailure as failure:
-            outcome = failure.error
+                await RequestTask(self.parts, request, feeder, channel).run()
+            outcome = feeder.failure
         except Exception as error:
             outcome = _as_engine_error("The request", error)
         finally:
-            self._running.discard(channel)  # before the reader can start another
+            self._forget(channel)  # before the reader can start another
             channel.end(outcome)
-            if time.monotonic() > self._next_trim:
-                self._next_trim = time.monotonic() + _TRIM_SECONDS
-                trim_heap()
+            self._trim_soon()
+
+    def _trim_soon(self) -> None:
+        if not self._trim_is_due:
+            self._trim_is_due = True
+            asyncio.get_running_loop().call_later(IDLE_SECONDS, self._trim)
+
+    def _trim(self) -> None:
+        self._trim_is_due = False
+        trim_heap()
+        # A step of a request that has ended may still hold pages.
+        if not self._closed and (self.parts.blocks.give_back(IDLE_SECONDS) or self.parts.workers.is_busy):
+            self._trim_soon()
 
     def close_when_collected(self) -> None:
         """The collector may run on any thread at any point, even one that `close` would wait for."""
         if not self._closed:
-            in_thread(self.close, "cosyvoice-close")
+            start_thread(self.close, "cosyvoice-close")
 
     def close(self) -> None:
         if os.getpid() != self._owner:
@@ -182,17 +223,17 @@ class Engine:
                     return
                 self._closed = True
             for channel in list(self._channels):
-                channel.abort(EngineError("This CosyVoice2 was closed while the stream was open."))
+                channel.abort(EngineError("This model was closed while the stream was open."))
             try:
                 self._loop.cancel_tasks()
-                self._parts.close()
+                self._held.close()
             finally:
                 self._loop.close()
                 atexit.unregister(self.close)
             deadline = time.monotonic() + _TEXT_THREAD_SECONDS
             for thread in set(self._text_threads) - {threading.current_thread()}:
                 thread.join(max(deadline - time.monotonic(), 0))
-            for part in ("lm", "backend", "renderer"):
+            for part in ("parts", "backend"):
                 vars(self).pop(part, None)
             gc.collect()
             release_memory(self.options.device)

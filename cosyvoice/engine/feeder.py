@@ -4,32 +4,35 @@ import asyncio
 import contextvars
 import queue
 import threading
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from typing import TypeVar
 
-from cosyvoice.engine.request import Line
+from cosyvoice.engine.request import Pace
+from cosyvoice.text import Segment
 
-
-class TextFailure(Exception):
-    """Carries what the text raised to its caller, unchanged. On the loop, a bare SystemExit would end every request."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+T = TypeVar("T")
 
 
 class Feeder:
-    """Pulls lines on demand, all on one thread and in the caller's context, as a generator may expect."""
+    """Pulls segments on demand, all on one thread and in the caller's context, as a generator may expect."""
 
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self._wanted: queue.SimpleQueue[Future[Line | None] | None] = queue.SimpleQueue()
+    def __init__(
+        self, segments: Callable[[Pace], Iterator[Segment]], making_way: Pace, stopped: Callable[[], bool]
+    ) -> None:
+        """Once `stopped`, nothing more is taken from the caller, but for an item that is being waited for."""
+        self.failure: BaseException | None = None  # what the text raised, which ends it as any end does
+        self._making_way, self._stopped = making_way, stopped
+        self._wanted: queue.SimpleQueue[Future[Segment | None] | None] = queue.SimpleQueue()
         run = contextvars.copy_context().run
-        self.thread = threading.Thread(target=run, args=[self._serve, lines], name="cosyvoice-text", daemon=True)
+        self.thread = threading.Thread(target=run, args=[self._serve, segments(self._paced)], name="cosyvoice-text")
+        self.thread.daemon = True
         self.thread.start()
 
-    async def next(self) -> Line | None:
-        line: Future[Line | None] = Future()
-        self._wanted.put(line)
-        return await asyncio.wrap_future(line)
+    async def next(self) -> Segment | None:
+        segment: Future[Segment | None] = Future()
+        self._wanted.put(segment)
+        return await asyncio.wrap_future(segment)
 
     def __enter__(self) -> "Feeder":
         return self
@@ -37,13 +40,25 @@ class Feeder:
     def __exit__(self, *_: object) -> None:
         self._wanted.put(None)
 
-    def _serve(self, lines: Iterator[Line]) -> None:
+    def _paced(self, items: Iterable[T]) -> Iterator[T]:
+        return self._making_way(self._while_open(iter(items)))
+
+    def _while_open(self, items: Iterator[T]) -> Iterator[T]:
+        while not self._stopped():
+            try:
+                yield next(items)
+            except StopIteration:
+                return
+        raise CancelledError
+
+    def _serve(self, segments: Iterator[Segment]) -> None:
         while (wanted := self._wanted.get()) is not None:
             if wanted.set_running_or_notify_cancel():
                 try:
-                    wanted.set_result(next(lines, None))
+                    wanted.set_result(next(segments, None))
                 except BaseException as error:
-                    wanted.set_exception(TextFailure(error))
+                    self.failure = error
+                    wanted.set_result(None)
 
 
 class AsyncText:
@@ -77,6 +92,6 @@ class AsyncText:
                 wanted.set_result([piece])
                 wanted = await self._wanted.get()
             wanted.set_result([])
-        except (Exception, asyncio.CancelledError) as error:
+        except BaseException as error:  # the reader raises it, whatever it is
             if not self._closed.done() and not wanted.done():
                 wanted.set_exception(error)

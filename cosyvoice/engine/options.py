@@ -8,30 +8,23 @@ from typing import Any
 
 import torch
 
+from cosyvoice.backends.choice import BackendOptions
 from cosyvoice.errors import InputError
 
 BACKENDS = ("torch", "onnx", "tensorrt")
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(BackendOptions):
     """`CosyVoice2`'s constructor documents these."""
 
-    device: torch.device
     lm_dtype: torch.dtype
-    fp16: bool
     use_vllm: bool
     vllm_options: Mapping[str, Any]
     gpu_memory_utilization: float | None
-    flow_backend: str | None
-    prefer_tensorrt: bool
-    torch_compile: bool
-    quantize: str | None
-    flow_steps: int
     workers: int
     first_chunk_ms: float
     state_memory_mb: float | None
-    compact_state: bool
     max_requests: int
     stall_timeout_s: float
 
@@ -57,30 +50,19 @@ class Options:
             )
         if self.torch_compile and self.flow_backend not in (None, "torch"):
             raise InputError(f"torch_compile=True does not go with flow_backend={self.flow_backend!r}.")
+        if not isinstance(self.vllm_options, Mapping) or not all(isinstance(key, str) for key in self.vllm_options):
+            raise InputError(f"vllm_options must map names to values, not be {self.vllm_options!r}.")
         if self.vllm_options and not self.use_vllm:
             raise InputError("vllm_options needs use_vllm=True.")
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def flow_dtype(self) -> torch.dtype:
-        return torch.float16 if self.fp16 else torch.float32
-
-    @property
-    def least_parity_db(self) -> float:
-        """How closely a back end must agree with float32 PyTorch. GPUs round float32 products to TF32."""
-        return 15 if self.quantize else 25 if self.fp16 or self.device.type != "cpu" else 60
 
     @property
     def max_lm_batch(self) -> int:
         return 32 if self.on_gpu else 16
 
     @property
-    def max_batch_frames(self) -> int:
+    def max_batch_tokens(self) -> int:
         """A CPU is saturated by a few chunks, and a larger batch would only delay each of them."""
-        return 800 if self.on_gpu else 200
+        return 400 if self.on_gpu else 100
 
 
 def require_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = False) -> None:

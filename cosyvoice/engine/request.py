@@ -1,45 +1,37 @@
 """One call's worth of work, and how urgent it is."""
 
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from cosyvoice.engine.scheduler import Rank
-from cosyvoice.llm.generation import Prompt
-from cosyvoice.voices.voice import VoicePrint
+from cosyvoice.llm.base import Urgency
+from cosyvoice.models.base import LmPrompt
+from cosyvoice.text import Segment
+from cosyvoice.voices.voice import VoicePrompt
 
+T = TypeVar("T")
 _FIRST_CHUNK_LEAD_SECONDS = 2.0
-_ONE_SHOT_SLACK_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Line:
-    """A segment's text ids or, in the interleaved layout, some of them; for voice conversion, speech tokens."""
+class Pace(Protocol):
+    """Passes on each item that takes work to get. Between two it may rest, or raise because the request has ended."""
 
-    ids: list[int]
-    text: str = ""
-    source: str = ""
-    ends_segment: bool = True
-
-
-@dataclass(frozen=True)
-class Script:
-    prompt: Prompt | None  # None for voice conversion, which has no LM
-    lines: Iterator[Line]  # may block, so it is read off the loop
-    interleaved: bool = False
+    def __call__(self, items: Iterable[T], /) -> Iterator[T]: ...
 
 
 @dataclass(frozen=True)
 class Request:
-    script: Script
-    voice: VoicePrint
+    segments: Callable[[Pace], Iterator[Segment]]  # may block, so it is read off the loop
+    prompt: LmPrompt | None  # None for voice conversion, which has no LM
+    voice: VoicePrompt
     seed: int
     speed: float
     streaming: bool  # chunked attention and early audio; otherwise a chunk is a whole segment
+    interleaved: bool = False
     retry_runaways: bool = False
 
     @cached_property
@@ -59,16 +51,10 @@ class Playhead:
         self._streaming = streaming
         self._dry_at = time.monotonic()
 
-    @property
-    def awaits_first_audio(self) -> bool:
-        return self._streaming and not self.samples
-
-    def rank(self) -> Rank:
-        """Whoever runs dry first. First chunks have a lead, but a finite one, so arrivals cannot starve streams."""
-        if self._streaming:
-            return self._dry_at - _FIRST_CHUNK_LEAD_SECONDS * self.awaits_first_audio, 0
-        # Nobody is listening to a one-shot job, so it never falls due. Whole seconds keep such jobs in their order.
-        return max(self._dry_at, math.ceil(time.monotonic()) + _ONE_SHOT_SLACK_SECONDS), self._dry_at
+    def urgency(self) -> Urgency:
+        """First chunks have a lead, but a finite one, so arrivals cannot starve streams."""
+        is_starting = self._streaming and not self.samples
+        return Urgency(self._dry_at - _FIRST_CHUNK_LEAD_SECONDS * is_starting, self._streaming, is_starting)
 
     def seconds_ahead(self) -> float:
         return max(self._dry_at - time.monotonic(), 0)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,131 +11,158 @@ from typing import Any
 
 import torch
 
+from cosyvoice.backends.choice import OpenExecutors
 from cosyvoice.backends.device import finish_work, own_stream
-from cosyvoice.engine.scheduler import Batch, Job, Scheduler
-from cosyvoice.engine.stages import StageClock
+from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
+from cosyvoice.engine.status import Meters
 from cosyvoice.errors import EngineError, _as_engine_error
+from cosyvoice.llm.base import Urgency
+from cosyvoice.models.base import Executors
+
+_CLOSE_SECONDS = 5  # for steps in progress; a worker that takes longer is left to end by itself
 
 
 @dataclass(eq=False)
 class _Worker:
+    runs_lm: bool  # one does, so that the LM's steps never overlap
     started: list[Batch] = field(default_factory=list)
     step: tuple[Batch, float] | None = None  # the batch being advanced, and since when
     opened: Future[None] = field(default_factory=Future)
     retired: bool = False
 
 
-class Pool:
+class Workers:
     def __init__(
         self,
-        open_kernels: Callable[[], Any],
+        open_executors: OpenExecutors,
         device: torch.device,
-        workers: int,
-        max_batch_frames: int,
+        count: int,
+        max_batch_tokens: int,
         stall_seconds: float,
-        clock: StageClock,
+        meters: Meters,
     ) -> None:
-        """`open_kernels` runs once on each worker's thread and stream; procedures receive its result."""
-        self._open_kernels, self._device, self._stall_seconds = open_kernels, device, stall_seconds
-        self._clock = clock
-        self._scheduler = Scheduler(max_batch_frames)
+        self._open_executors, self._device, self._stall_seconds = open_executors, device, stall_seconds
+        self._meters = meters
+        self.scheduler = Scheduler(max_batch_tokens)
         self._workers: dict[_Worker, threading.Thread] = {}
-        self.on_batch: Callable[[int], None] = lambda size: None
+        self._retiring = threading.Lock()
         try:
-            for _ in range(workers):
-                self._add_worker().result()
+            for index in range(count):
+                self._add_worker(runs_lm=index == 0).result()
         except BaseException:
             self.close()
             raise
 
     @property
-    def waiting_jobs(self) -> int:
-        return len(self._scheduler)
+    def is_busy(self) -> bool:
+        return any(worker.started for worker in self._workers)
 
-    def _add_worker(self) -> Future[None]:
-        worker = _Worker()
+    def _add_worker(self, runs_lm: bool) -> Future[None]:
+        worker = _Worker(runs_lm)
         self._workers[worker] = threading.Thread(target=self._work, args=[worker], name="cosyvoice-worker", daemon=True)
         self._workers[worker].start()
         return worker.opened
 
     async def run(self, job: Job) -> Any:
-        """Cancelling this withdraws the job; a worker that has begun it stops at the next step."""
+        """Cancelling this withdraws the job."""
         result = asyncio.wrap_future(job.future)
-        self._scheduler.submit(job)
+        self.scheduler.submit(job)
         try:
             while not result.done():
                 await asyncio.wait([result], timeout=self._stall_seconds / 4)
                 self._replace_stalled_workers(job)
             return result.result()
         finally:
-            job.future.cancel()
+            self.scheduler.withdraw(job)
             result.cancel()
 
+    async def run_lm(self, steps: Callable[[], Iterator[None]], urgency: Callable[[], Urgency]) -> None:
+        def procedure(_executors: Executors, tasks: list[None]) -> Steps:
+            yield from steps()
+            return tasks
+
+        await self.run(Job(procedure, None, urgency, first_stage="lm"))
+
     def close(self) -> None:
-        self._scheduler.close()
+        self.scheduler.close()
+        deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._workers.values():
-            thread.join(self._stall_seconds)
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _replace_stalled_workers(self, waiting: Job) -> None:
         """A thread cannot be killed, so one that is stuck is left behind, and its other work starts again."""
         for worker in list(self._workers):
-            if worker.opened.done() and worker.opened.exception():
-                del self._workers[worker]
-            elif (step := worker.step) and time.monotonic() - step[1] > self._stall_seconds:
-                worker.retired = True
-                del self._workers[worker]
-                for job in step[0].jobs:
-                    _settle(job, EngineError(f"A step made no progress for {self._stall_seconds:g} s."))
-                self._scheduler.submit(*(job for batch in worker.started for job in batch.jobs))
-                self._add_worker()
-        if not self._workers:
+            with self._retiring:
+                if worker.opened.done() and worker.opened.exception():
+                    del self._workers[worker]
+                elif (step := worker.step) and time.monotonic() - step[1] > self._stall_seconds:
+                    worker.retired = True
+                    del self._workers[worker]
+                    for job in step[0].jobs:  # not released: the step may yet write to their pages
+                        _settle(job, EngineError(f"A step made no progress for {self._stall_seconds:g} s."))
+                    self.scheduler.submit(
+                        *(job for batch in worker.started if batch is not step[0] for job in batch.jobs)
+                    )
+                    self._add_worker(worker.runs_lm)
+        if not any(worker.runs_lm or waiting.first_stage != "lm" for worker in self._workers):
             _settle(waiting, EngineError("No worker is left, and none could be started. Load the model again."))
 
     def _work(self, worker: _Worker) -> None:
         with torch.inference_mode(), own_stream(self._device):
             try:
-                kernels = self._open_kernels()
+                executors = self._open_executors()
             except Exception as error:
                 worker.opened.set_exception(error)
                 return
             worker.opened.set_result(None)
-            while not worker.retired and self._advance_next(worker, kernels):
+            while self._advance_next(worker, executors):
                 pass
-
-    def _advance_next(self, worker: _Worker, kernels: Any) -> bool:
-        batch = self._scheduler.next(worker.started)
-        if batch is None:
             worker.started.clear()
-            return False
-        worker.step = batch, time.monotonic()
-        try:
-            results = self._advance(batch, kernels)
-        except Exception as error:
-            results = [error] if len(batch.jobs) == 1 else []
-            if not results:  # state is never changed in place, so each can start again alone, and only one fail
-                worker.started += [Batch([job]) for job in batch.jobs]
-        worker.step = None
-        if results is not None:
-            worker.started.remove(batch)
-            for job, result in zip(batch.jobs, results, strict=False):
-                _settle(job, result)
-        return True
 
-    def _advance(self, batch: Batch, kernels: Any) -> list[Any] | None:
+    def _advance_next(self, worker: _Worker, executors: Executors) -> bool:
+        batch = self.scheduler.next(worker.started, runs_lm=worker.runs_lm)
+        if batch is None:
+            return False
+        worker.step = batch, (began := time.monotonic())
+        results: list[Any] | None
+        try:
+            results = self._advance(batch, executors)
+        except Exception as error:
+            results = [error] * len(batch.jobs)
+            is_shared_failure = len(batch.jobs) > 1
+        else:
+            is_shared_failure = False
+        with self._retiring:
+            worker.step = None
+        self.scheduler.charge(batch, worker.started, time.monotonic() - began)
+        if results is not None or worker.retired:
+            worker.started.remove(batch)
+            if is_shared_failure and not worker.retired:  # each starts again alone, so that only one fails
+                worker.started += [Batch([job]) for job in batch.jobs]
+                return True
+            for job in batch.jobs:
+                job.release()
+            for job, result in zip(batch.jobs, results or (), strict=False):
+                _settle(job, result)
+        return not worker.retired
+
+    def _advance(self, batch: Batch, executors: Executors) -> list[Any] | None:
         """The results once the batch has ended, or None while steps remain."""
-        results: list[Any] = []
-        if batch.wanted:
-            if batch.steps is None:
-                batch.steps = batch.jobs[0].procedure(kernels, [job.task for job in batch.jobs])
-                if batch.jobs[0].task is not None:
-                    self.on_batch(len(batch.jobs))
-            try:
-                with self._clock.busy(batch.stage or batch.jobs[0].first_stage):
-                    batch.stage = next(batch.steps) or batch.stage
+        lead, results = batch.jobs[0], []
+        try:
+            if batch.wanted:
+                if batch.steps is None:
+                    batch.steps = lead.procedure(executors, [job.task for job in batch.jobs])
+                    if lead.first_stage != "lm":
+                        self._meters.count_batch(len(batch.jobs))
+                with self._meters.busy(batch.stage or lead.first_stage):
+                    if (stage := next(batch.steps)) not in (None, batch.stage):
+                        batch.stage = stage
+                        finish_work(self._device)  # or a GPU's flow would be timed as the vocoder, which waits for it
                 return None
-            except StopIteration as end:
-                results = end.value
-        finish_work(self._device)  # its tensors may next be used, or freed, on another stream
+        except StopIteration as end:
+            results = end.value
+        finish_work(self._device)  # its tensors and pages may next be used, or freed, on another stream
         return results
 
 

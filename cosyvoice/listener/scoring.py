@@ -1,12 +1,11 @@
-"""Error rates and timing, from what was said and what was heard."""
+"""Sentences to be spoken, and error rates from what was heard of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
-from typing import Any, Literal
+from typing import Literal
 
+from cosyvoice._assets import EVALUATION_SENTENCES
 from cosyvoice.listener.normalise import comparable_words
-from cosyvoice.listener.speaking import Recital
 
 Unit = Literal["word", "character"]
 
@@ -37,22 +36,10 @@ def error_rate(scores: Sequence[Score]) -> float:
     return sum(each.errors for each in scores) / sum(each.length for each in scores)
 
 
-def report(scores: Sequence[Score], unit: Unit, recital: Recital | None) -> dict[str, Any]:
-    """The result as JSON. Recordings made elsewhere have no `recital`, and so no runaways or timing."""
-    summary: dict[str, Any] = {
-        "unit": unit,
-        "error_rate": error_rate(scores),
-        "errors": sum(each.errors for each in scores),
-        "length": sum(each.length for each in scores),
-    }
-    sentences = [dict(vars(each)) for each in scores]
-    if recital:
-        for sentence, take in zip(sentences, recital.takes, strict=True):
-            sentence.update(runaway=take.runaway, audio_s=take.audio.duration, first_audio_s=take.first_audio_s)
-        summary.update(
-            runaways=sum(take.runaway for take in recital.takes),
-            audio_s=sum(take.audio.duration for take in recital.takes),
-            wall_s=recital.wall_s,
-            median_first_audio_s=median(take.first_audio_s for take in recital.takes),
-        )
-    return summary | {"sentences": sentences}
+def split_sentences(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def bundled_sentences() -> list[str]:
+    """Announcements within the demo's vocabulary, and kept out of its training."""
+    return split_sentences(EVALUATION_SENTENCES.read_text(encoding="utf-8"))

@@ -1,19 +1,18 @@
-"""The speech tokens of one utterance, from whole or streamed text, on either engine."""
+"""The speech tokens of one segment, from whole or streamed text, on either engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from cosyvoice.engine.scheduler import Urgency
 from cosyvoice.errors import EngineError, InputError
-from cosyvoice.llm.base import CONTEXT_LENGTH, LanguageModel, LmRequest
-from cosyvoice.llm.layout import MAX_SPEECH_PER_TEXT, MIN_SPEECH_PER_TEXT, interleaved_prompt, whole_prompt
-from cosyvoice.llm.sampling import Draws, failure_id
-from cosyvoice.models.common.flow import MAX_FRAMES
-from cosyvoice.models.cosyvoice2.config import FRAMES_PER_TOKEN
+from cosyvoice.llm.base import CONTEXT_LENGTH, LanguageModel, LmRequest, Urgency
+from cosyvoice.llm.sampling import SamplingParams, failure_id
+from cosyvoice.models.base import LmPrompt
 
+MIN_SPEECH_PER_TEXT = 2
+MAX_SPEECH_PER_TEXT = 20
 FinishReason = Literal["stop", "length"]
 
 
@@ -40,63 +39,60 @@ class SpeechTokens:
             await self._changed.wait()
 
 
-@dataclass(frozen=True)
-class Prompt:
-    lead: Sequence[int] = ()  # text ids of the transcript or the instruction
-    speech: Sequence[int] = ()
-
-
-def text_limit(prompt: Prompt, flow_prompt_tokens: int) -> int:
-    """The most text tokens whose longest allowed speech fits both the LM's context and the flow's noise."""
-    room = CONTEXT_LENGTH - len(prompt.lead) - len(prompt.speech) - 2
-    renderable = MAX_FRAMES // FRAMES_PER_TOKEN - flow_prompt_tokens
-    limit = min(room // (MAX_SPEECH_PER_TEXT + 1), renderable // MAX_SPEECH_PER_TEXT)
+def text_limit(prompt: LmPrompt, flow_room: int) -> int:
+    """The most text tokens whose longest allowed speech fits both the LM's context and `flow_room` speech tokens."""
+    lead = len(prompt.preamble) + len(prompt.transcript)
+    room = CONTEXT_LENGTH - lead - len(prompt.speech) - 2
+    limit = min(room // (MAX_SPEECH_PER_TEXT + 1), flow_room // MAX_SPEECH_PER_TEXT)
     if limit < 1:
-        raise InputError(f"The transcript or instruction ({len(prompt.lead)} tokens) leaves no room for text.")
+        raise InputError(f"The transcript or instruction ({lead} tokens) leaves no room for text.")
     return limit
 
 
 @dataclass(frozen=True)
 class Generation:
     lm: LanguageModel
-    prompt: Prompt
+    prompt: LmPrompt
     seed: int
-    urgency: Urgency
+    urgency: Callable[[], Urgency]
     output: SpeechTokens
+    drawn: list[int] = field(default_factory=list)  # the output, and any tokens that the model leaves unspoken
 
     async def from_text(self, text: Sequence[int]) -> None:
-        prompt = whole_prompt(self.lm.config, self.prompt.lead, text, self.prompt.speech)
-        stopped = await self._draw(prompt, MAX_SPEECH_PER_TEXT * len(text), MIN_SPEECH_PER_TEXT * len(text))
+        ids = self.lm.spec.whole_layout(self.prompt, text)
+        stopped = await self._draw(ids, MAX_SPEECH_PER_TEXT * len(text), MIN_SPEECH_PER_TEXT * len(text))
         self.output.finish("stop" if stopped else "length")
 
     async def from_pieces(self, pieces: AsyncIterator[Sequence[int]]) -> None:
         """The interleaved layout. The result does not depend on how the text is cut, or when it comes."""
         text: list[int] = []
         while True:
-            speech = [*self.prompt.speech, *self.output.tokens]
-            prompt, slots = interleaved_prompt(self.lm.config, [*self.prompt.lead, *text], speech)
-            allowed = MAX_SPEECH_PER_TEXT * len(text) - len(self.output.tokens)
+            ids, slots = self.lm.spec.interleaved_layout(self.prompt, text, self.drawn)
+            allowed = MAX_SPEECH_PER_TEXT * len(text) - len(self.drawn)
             if count := min(slots, allowed):
-                await self._draw(prompt, count, barred=count, continued=True)
+                await self._draw(ids, count, barred=count, continued=True)
             elif (piece := await anext(pieces, None)) is not None:
                 text += piece
             else:
-                stopped = allowed > 0 and await self._draw(prompt, allowed, barred=0)
+                stopped = allowed > 0 and await self._draw(ids, allowed, barred=0)
                 self.output.finish("stop" if stopped else "length")
                 return
 
-    async def _draw(self, prompt: list[int], count: int, barred: int, continued: bool = False) -> bool:
-        """Add up to `count` tokens to the output. True if the model ended the speech itself."""
-        config, before = self.lm.config, self.output.tokens
-        end, goal = config.speech_vocab, len(before) + count
-        draws = Draws(self.seed, count, barred, len(before), before[-config.sampling.window :])
-        async with aclosing(self.lm.generate(LmRequest(prompt, draws, self.urgency, continued))) as batches:
+    async def _draw(self, ids: list[int], count: int, barred: int, continued: bool = False) -> bool:
+        """Draw up to `count` more tokens. True if the model ended the speech itself."""
+        spec, drawn = self.lm.spec, self.drawn
+        end, goal = spec.speech_vocab, len(drawn) + count
+        sampling = SamplingParams(self.seed, count, barred, len(drawn), drawn[-spec.sampling.window :])
+        async with aclosing(self.lm.generate(LmRequest(ids, sampling, self.urgency, continued))) as batches:
             async for tokens in batches:
-                self.output.extend([token for token in tokens if token < end])
-                if failure_id(end) in tokens:
-                    raise EngineError("The LM's output is not finite. Check llm.pt, or try lm_dtype='float32'.")
-                if end in tokens:
-                    return True
-        if len(self.output.tokens) != goal:
-            raise EngineError(f"The LM engine stopped {goal - len(self.output.tokens)} tokens early, with no reason.")
+                for token in tokens:
+                    if token == failure_id(end):
+                        raise EngineError("The LM's output is not finite. Check llm.pt, or try lm_dtype='float32'.")
+                    if token == end:
+                        return True
+                    drawn.append(token)
+                    if spec.is_spoken(drawn):
+                        self.output.extend([token])
+        if len(drawn) != goal:
+            raise EngineError(f"The LM engine stopped {goal - len(drawn)} tokens early, with no reason.")
         return False

@@ -13,20 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosyvoice.models.cosyvoice2.config import SamplingConfig
+from cosyvoice.models.base import SamplingConfig
 
 NOTHING = -1  # pads a repetition window
 PLAN_COLUMNS = 3
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingParams:
     """The sampling of one LM request, as plain values that can cross to vLLM's processes."""
 
     seed: int
     count: int  # the most tokens to draw
     barred: int  # how many of the first must be speech
-    offset: int = 0  # tokens that earlier requests drew for the same utterance
+    offset: int = 0  # tokens that earlier requests drew for the same segment
     earlier: Sequence[int] = ()  # the last of those
 
     @cached_property
@@ -41,14 +41,14 @@ class Draws:
 
 
 def failure_id(end: int) -> int:
-    """What `sample` returns for logits that are not finite: the id that the model never uses."""
+    """What `sample` returns for logits that are not finite: an id that it returns for nothing else."""
     return end + 1
 
 
 def sample(logits: Tensor, windows: Tensor, plans: Tensor, config: SamplingConfig, end: int) -> Tensor:
     """Draw a token for each row, with no device synchronisation. Every id that stops speech comes back as `end`.
 
-    `logits` is [rows, outputs], `windows` is [rows, window size] and `plans` holds each row's step of `Draws.plan`.
+    `logits` is [rows, outputs], `windows` is [rows, window size], and `plans` holds a step of each row's `plan`.
     """
     ids = torch.arange(logits.shape[1], device=logits.device)
     finite = logits.isfinite().all(dim=1)
@@ -63,11 +63,11 @@ def sample(logits: Tensor, windows: Tensor, plans: Tensor, config: SamplingConfi
 
 
 def sample_rows(
-    logits: Tensor, rows: Sequence[tuple[Draws, Sequence[int]]], config: SamplingConfig, end: int
+    logits: Tensor, rows: Sequence[tuple[SamplingParams, Sequence[int]]], config: SamplingConfig, end: int
 ) -> Tensor:
-    """`sample`, where each row's `Draws` and the tokens drawn so far are on the host."""
-    windows = torch.tensor([draws.window(drawn, config.window) for draws, drawn in rows])
-    plans = torch.stack([draws.plan[min(len(drawn), draws.count - 1)] for draws, drawn in rows])
+    """`sample`, where each row's `SamplingParams` and the tokens drawn so far are on the host."""
+    windows = torch.tensor([params.window(drawn, config.window) for params, drawn in rows])
+    plans = torch.stack([params.plan[min(len(drawn), params.count - 1)] for params, drawn in rows])
     return sample(logits, windows.to(logits.device), plans.to(logits.device), config, end)
 
 

@@ -76,7 +76,7 @@ async def ready(service: TheService) -> dict[str, str]:
     """Also fails while the server drains, and while vLLM restarts."""
     if service.draining.is_set():
         raise shutting_down()
-    if service.engine_alive and not service.tts._engine.status().ready:
+    if service.engine_alive and not service.tts.status().ready:
         raise Problem(503, "The engine is restarting.", code="engine_restarting")
     return await health(service)
 

@@ -1,44 +1,55 @@
 """Prometheus metrics, in a registry of the server's own."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
-from cosyvoice.api.results import Chunk
-from cosyvoice.engine.engine import Engine
-from cosyvoice.engine.stages import StageClock
+from cosyvoice import Chunk, Status
 from cosyvoice.errors import BusyError, InputError
 
 _SECONDS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30)
 _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
-_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, math.inf)
 
 
-class _StageCollector:
-    def __init__(self, clock: StageClock) -> None:
-        self._clock = clock
+class _EngineCollector:
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        family = CounterMetricFamily("cosyvoice_busy_seconds", "Time that a stage was at work.", labels=["stage"])
-        for stage, seconds in self._clock.seconds().items():
-            family.add_metric([stage], seconds)
-        yield family
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        for name, meaning, value in [
+            ("open_requests", "Requests in the engine.", status.open_requests),
+            ("queued_jobs", "Jobs that wait for the LM or for a worker.", status.queued_jobs),
+            ("state_bytes", "The flow's cache that voices and streams hold.", status.state_bytes),
+            ("state_budget_bytes", "The most that they may hold.", status.state_budget_bytes),
+        ]:
+            yield GaugeMetricFamily(f"cosyvoice_{name}", meaning, value)
+        meaning = "Audio whose flow was computed again, for lack of room in the cache."
+        yield CounterMetricFamily("cosyvoice_recomputed_seconds", meaning, status.recomputed_seconds)
+        busy = CounterMetricFamily("cosyvoice_busy_seconds", "Time that a stage was at work.", labels=["stage"])
+        for stage, seconds in status.busy_seconds.items():
+            busy.add_metric([stage], seconds)
+        yield busy
+        sizes = status.batch_sizes.items()
+        buckets = [(floatToGoString(most), sum(count for size, count in sizes if size <= most)) for most in _SIZES]
+        jobs = sum(size * count for size, count in sizes)
+        yield HistogramMetricFamily("cosyvoice_batch_size", "Jobs that a worker ran together.", buckets, jobs)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, connections: Callable[[], int]) -> None:
+    def __init__(self, status: Callable[[], Status], connections: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_StageCollector(engine.clock))
+        registry.register(_EngineCollector(status))
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
             return Histogram(name, meaning, labels, "cosyvoice", registry=registry, buckets=buckets)
-
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(name, meaning, (), "cosyvoice", registry=registry).set_function(read)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, "cosyvoice", registry=registry)
@@ -47,12 +58,8 @@ class Metrics:
         self._factor = histogram("real_time_factor", "Seconds taken for each second of audio.", _FACTORS, "via")
         self._audio = counter("audio_seconds", "Audio made.")
         self._requests = counter("requests", "Requests given to the engine, by how they ended.", "outcome")
-        engine.on_batch = histogram("batch_size", "Jobs that a worker ran together.", _SIZES).observe
-        gauge("connections", "HTTP requests and WebSockets in progress.", connections)
-        gauge("open_requests", "Requests in the engine.", lambda: engine.status().open_requests)
-        gauge("queued_jobs", "Jobs that wait for a worker.", lambda: engine.status().waiting_jobs)
-        gauge("state_bytes", "Saved state of voices and streams.", lambda: engine.status().state_bytes)
-        gauge("state_budget_bytes", "The most that saved state may take.", lambda: engine.status().state_budget)
+        meaning = "HTTP requests and WebSockets in progress."
+        Gauge("cosyvoice_connections", meaning, registry=registry).set_function(connections)
 
     @contextmanager
     def request(self, via: str) -> Iterator[Callable[[Chunk], None]]:

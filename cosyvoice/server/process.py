@@ -12,7 +12,7 @@ from types import FrameType
 
 import uvicorn
 
-from cosyvoice.api.synthesizer import Synthesizer
+from cosyvoice import CosyVoice2
 from cosyvoice.errors import InputError
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service
@@ -24,7 +24,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual minute, and than
 _DRAIN_CHECK_SECONDS = 0.05
 
 
-def serve(load: Callable[[], Synthesizer], settings: Settings, host: str, port: int, *, verbose: bool) -> None:
+def serve(load: Callable[[], CosyVoice2], settings: Settings, host: str, port: int, *, verbose: bool) -> None:
     """Return after a signal, once the work in progress has ended."""
     with bind(host, port) as listener, load() as tts:
         service = Service(tts, settings)

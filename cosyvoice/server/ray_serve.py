@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from ray import serve
 
-from cosyvoice.cli.cosyvoice import CosyVoice2
+from cosyvoice import CosyVoice2
 from cosyvoice.errors import EngineError, InputError
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service

@@ -6,11 +6,11 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Form, Response, UploadFile
 
+from cosyvoice import Voice
 from cosyvoice.audio.encode import media_type
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.service import Service, TheService
 from cosyvoice.server.speech_response import SpeechResponse
-from cosyvoice.voices.voice import Voice, VoicePrint
 
 _Text = Annotated[str, Form()]
 _Route = TypeVar("_Route", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ def _by_post_and_get(route: _Route) -> _Route:
 async def inference_sft(tts_text: _Text, spk_id: _Text, service: TheService) -> Response:
     async def speaker_vector() -> Voice:
         with service.blaming("spk_id"):
-            return Voice(VoicePrint((await service.voices.named(spk_id))._print.speaker))
+            return (await service.voices.named(spk_id)).speaker_only()
 
     return _speech(service, tts_text, speaker_vector)
 

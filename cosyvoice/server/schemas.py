@@ -5,12 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
 
-from cosyvoice.api.synthesizer import SPEEDS
-from cosyvoice.api.voices import DEFAULT_NAME
 from cosyvoice.audio.encode import FORMATS
 from cosyvoice.server.problems import Problem
-from cosyvoice.text import check_language
 
+DEFAULT_VOICE = "default"
 # Clients of vllm-omni name the language.
 _LANGUAGE_CODES = {
     "auto": "auto",
@@ -35,11 +33,11 @@ class VoiceId(BaseModel):
 class SpeechOptions(BaseModel):
     """Who speaks, how, and in what format."""
 
-    voice: str | VoiceId = DEFAULT_NAME
+    voice: str | VoiceId = DEFAULT_VOICE
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a base64 data URL.")
     ref_text: str | None = Field(default=None, description="What `ref_audio` says.")
     instructions: str | None = None
-    speed: float = Field(default=1.0, ge=SPEEDS[0], le=SPEEDS[1])
+    speed: float = Field(default=1.0, ge=0.25, le=4)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
     language: str | None = None
     response_format: Format = "pcm"
@@ -62,12 +60,7 @@ class SpeechOptions(BaseModel):
     @field_validator("language")
     @classmethod
     def _language_code(cls, language: str) -> str:
-        code = _LANGUAGE_CODES.get(language.lower(), language)
-        try:
-            check_language(code)
-        except ValueError:
-            raise ValueError("give a code such as en, zh or ja") from None
-        return code
+        return _LANGUAGE_CODES.get(language.lower(), language)
 
     @property
     def voice_name(self) -> str:

@@ -9,16 +9,14 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from cosyvoice.api.results import Chunk
-from cosyvoice.api.synthesizer import Synthesizer
+from cosyvoice import Chunk, CosyVoice2, Voice
 from cosyvoice.audio.encode import StreamEncoder
 from cosyvoice.errors import CosyVoiceWarning
 from cosyvoice.server.metrics import Metrics
 from cosyvoice.server.problems import Problem, from_error
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.settings import Settings
-from cosyvoice.server.voice_desk import VoiceDesk
-from cosyvoice.voices.voice import Voice
+from cosyvoice.server.voices import ServedVoices
 
 _UNCOMPRESSED = ("pcm", "wav", "mulaw")
 
@@ -40,14 +38,14 @@ class Encoder:
 
 
 class Service:
-    def __init__(self, tts: Synthesizer, settings: Settings) -> None:
+    def __init__(self, tts: CosyVoice2, settings: Settings) -> None:
         self.tts, self.settings = tts, settings
-        self.voices = VoiceDesk(tts, settings.aliases)
+        self.voices = ServedVoices(tts, settings.aliases)
         self.connections = 0
         self.draining = asyncio.Event()
-        self.metrics = Metrics(tts._engine, lambda: self.connections)
-        folders = {"<model folder>": tts._inputs.folder.path, "<voice folder>": tts.voices._store.folder}
-        self._private = {str(path): label for label, path in folders.items() if path.is_absolute()}
+        self.metrics = Metrics(tts.status, lambda: self.connections)
+        folders = {"<model folder>": tts.model_dir, "<voice folder>": tts.voices.saved.folder}
+        self._private = {str(path): label for label, path in folders.items()}
 
     def warm_up(self) -> None:
         """For a process that is only a server: find a bad alias now, and spare the first client the cold start."""
@@ -60,10 +58,10 @@ class Service:
 
     @property
     def engine_alive(self) -> bool:
-        return self.tts._engine.status().alive
+        return self.tts.status().alive
 
     def problem(self, error: Exception, param: str | None = None) -> Problem:
-        return from_error(error, engine_ready=self.tts._engine.status().ready, private=self._private, param=param)
+        return from_error(error, engine_ready=self.tts.status().ready, private=self._private, param=param)
 
     @contextmanager
     def blaming(self, param: str) -> Iterator[None]:
@@ -91,6 +89,8 @@ class Service:
 
     async def voice_for(self, options: SpeechOptions) -> Voice:
         self.check_text(instructions=options.instructions, ref_text=options.ref_text)
+        with self.blaming("language"):
+            self.tts.frontend.text_normalize("", language=options.language)
         if (recording := options.recording()) is not None:
             return await self.clone(recording, options.ref_text, "ref_audio")
         with self.blaming("voice"):

@@ -10,11 +10,11 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from cosyvoice import Voice
+from cosyvoice._concurrency import first_of
 from cosyvoice.audio.encode import media_type
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.service import Service
-from cosyvoice.server.tasks import first_of
-from cosyvoice.voices.voice import Voice
 
 EVENT_STREAM = "text/event-stream"
 _TOKENS_PER_SECOND = 25
@@ -88,8 +88,7 @@ class SpeechResponse(Response):
         async with aclosing(self._audio_pieces()) as pieces:
             async for audio in pieces:
                 yield _event("speech.audio.delta", audio=base64.b64encode(audio).decode())
-        encode = self._service.tts._inputs.tokenizer.encode
-        read = len(encode(self._text)) + len(encode(self._options.instructions or ""))
+        read = sum(map(self._service.tts.count_tokens, [self._text, self._options.instructions or ""]))
         written = round(self._seconds * self._options.speed * _TOKENS_PER_SECOND)
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         yield _event("speech.audio.done", usage=usage)

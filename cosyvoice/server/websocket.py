@@ -12,11 +12,11 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.types import Message
 
+from cosyvoice import Voice
+from cosyvoice._concurrency import first_of, stop
 from cosyvoice.server.problems import Problem, invalid_fields, shutting_down
 from cosyvoice.server.schemas import CLIENT_MESSAGES, InputText, SessionConfig, SpeechOptions
 from cosyvoice.server.service import Service, TheService
-from cosyvoice.server.tasks import first_of, stop
-from cosyvoice.voices.voice import Voice
 
 _MAX_WAITING_UTTERANCES = 64
 _NORMAL_CLOSURE, _SERVICE_RESTART = 1000, 1012

@@ -1,10 +1,11 @@
 """Text to ids: Qwen2's byte-level BPE, from the folder's own files."""
 
+from collections.abc import Sequence
+
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from cosyvoice.checkpoint.folder import ModelFolder, read_json
 from cosyvoice.errors import InputError, ModelError
-from cosyvoice.text.tags import CONTROL_TAGS
 
 WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -12,13 +13,14 @@ WORD_PATTERN = (
 
 
 class TextTokenizer:
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: ModelFolder, tags: Sequence[str]) -> None:
+        """`tags` take the ids after the folder's own, in their order."""
         vocabulary = read_json(folder.vocabulary)
         added = read_json(folder.tokenizer_config).get("added_tokens_decoder", {})
         specials = {entry["content"]: int(number) for number, entry in added.items()}
         first_tag = max([*vocabulary.values(), *specials.values()]) + 1
-        specials |= {tag: i for i, tag in enumerate([tag for tag in CONTROL_TAGS if tag not in specials], first_tag)}
-        if max(specials.values()) >= folder.config.lm.text_vocab:
+        specials |= {tag: i for i, tag in enumerate([tag for tag in tags if tag not in specials], first_tag)}
+        if max(specials.values()) >= folder.backbone.integer("vocab_size"):
             raise ModelError(
                 f"{folder.vocabulary} has more ids than the LM's text table has rows. "
                 "Use the tokenizer files of this model, or restore them with `cosyvoice download`."

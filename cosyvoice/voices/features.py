@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cosyvoice.models.cosyvoice2.config import MelConfig
+from cosyvoice.models.base import MelConfig
 
 ENCODER_RATE = 16000  # of both prompt models
 

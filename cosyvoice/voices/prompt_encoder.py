@@ -1,59 +1,101 @@
-"""Audio to speech tokens and voice prints, through the folder's two ONNX models."""
+"""A recording to speech tokens or a voice, through the folder's two ONNX models."""
 
 import hashlib
+import re
 import threading
+import warnings
 from collections import OrderedDict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from cosyvoice._threads import aside
-from cosyvoice.audio.decode import Clip
+from cosyvoice._concurrency import run_in_thread
+from cosyvoice.audio.decode import AudioSource, Clip, read_prompt
 from cosyvoice.audio.resample import resample
-from cosyvoice.backends.onnx_session import open_session
-from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.errors import ModelError
+from cosyvoice.backends.onnx import open_session
+from cosyvoice.checkpoint.derived import file_digest
+from cosyvoice.errors import CosyVoiceWarning, ModelError
+from cosyvoice.models.base import Family
 from cosyvoice.voices.features import ENCODER_RATE, flow_mel, speaker_fbank, tokenizer_mel
-from cosyvoice.voices.voice import VoicePrint
+from cosyvoice.voices.voice import Voice, VoicePrompt
 
-_CACHED_PRINTS = 64  # each at most 0.5 MB
+_CACHED_PROMPTS = 64  # each at most 0.5 MB
+# Letters a second, a syllabic character counting three. People say about 13; these bounds leave room for any of them.
+_PLAUSIBLE_PACE = (2.0, 36.0)
+_SYLLABIC = re.compile(r"[\d\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 
 
 class PromptEncoder:
-    def __init__(self, folder: ModelFolder, digest: str, device: torch.device) -> None:
-        self._mel_config, self._digest = folder.config.mel, digest
-        self._tokenizer = _open(folder.speech_tokenizer, device)
-        self._speaker_encoder = _open(folder.speaker_encoder, torch.device("cpu"))
-        self._prints: OrderedDict[tuple[bytes, int], VoicePrint] = OrderedDict()
+    """The models load when first used."""
+
+    def __init__(self, family: Family, device: torch.device) -> None:
+        self._folder, self._features, self._device = family.folder, family.prompt_features, device
+        self._prompts: OrderedDict[tuple[bytes, int], VoicePrompt] = OrderedDict()
         self._lock = threading.Lock()
 
-    def voice_print(self, clip: Clip) -> VoicePrint:
+    @cached_property
+    def digest(self) -> str:
+        """Voices depend on these two files alone, so they survive a fine-tuned LM or flow."""
+        return file_digest(self._folder.speech_tokenizer, self._folder.speaker_encoder)
+
+    @cached_property
+    def _sessions(self) -> tuple[Any, Any]:
+        folder = self._folder
+        return _open(folder.speech_tokenizer, self._device), _open(folder.speaker_encoder, torch.device("cpu"))
+
+    def load(self) -> None:
+        _ = self.digest, self._sessions
+
+    def unload(self) -> None:
+        vars(self).pop("_sessions", None)
+        self._prompts.clear()
+
+    def fits(self, voice: Voice) -> bool:
+        return voice._prompt.fits(self._features, self.digest)
+
+    def clone(self, audio: AudioSource, transcript: str | None) -> Voice:
+        clip = read_prompt(audio)
+        if not (transcript and transcript.strip()):
+            return Voice(self._prompt_of(clip))
+        letters = sum(map(str.isalnum, transcript)) + 2 * len(_SYLLABIC.findall(transcript))
+        slowest, fastest = _PLAUSIBLE_PACE
+        if not slowest * (clip.seconds - 1) <= letters <= fastest * clip.seconds:
+            warnings.warn(
+                f"The transcript is too {'long' if letters > fastest * clip.seconds else 'short'} for "
+                f"{clip.seconds:.1f} s of audio, which makes words leak or go missing. Give the exact words, or none.",
+                CosyVoiceWarning,
+                stacklevel=4,
+            )
+        return Voice(self._prompt_of(clip), transcript)
+
+    def _prompt_of(self, clip: Clip) -> VoicePrompt:
         key = hashlib.sha256(clip.samples.tobytes()).digest(), clip.rate
         with self._lock:
-            found = self._prints.get(key)
-        found = found or aside(lambda: self._encode(clip))
+            found = self._prompts.get(key)
+        found = found or run_in_thread(lambda: self._encode(clip))
         with self._lock:
-            self._prints[key] = found
-            self._prints.move_to_end(key)
-            if len(self._prints) > _CACHED_PRINTS:
-                self._prints.popitem(last=False)
+            self._prompts[key] = found
+            self._prompts.move_to_end(key)
+            if len(self._prompts) > _CACHED_PROMPTS:
+                self._prompts.popitem(last=False)
         return found
 
     def speech_tokens(self, clip: Clip) -> list[int]:
-        return aside(lambda: self._tokens(_at_rate(clip, ENCODER_RATE)))
+        return run_in_thread(lambda: self._tokens(_at_rate(clip, ENCODER_RATE)))
 
-    def _encode(self, clip: Clip) -> VoicePrint:
+    def _encode(self, clip: Clip) -> VoicePrompt:
         narrow = _at_rate(clip, ENCODER_RATE)
         fbank = speaker_fbank(narrow)
-        speaker = _run(self._speaker_encoder, (fbank - fbank.mean(dim=0))[None].numpy())
-        mel = flow_mel(_at_rate(clip, self._mel_config.sample_rate), self._mel_config)
-        return VoicePrint.aligned(torch.from_numpy(speaker), self._tokens(narrow), mel, self._digest)
+        speaker = _run(self._sessions[1], (fbank - fbank.mean(dim=0))[None].numpy())
+        mel = flow_mel(_at_rate(clip, self._features.mel.sample_rate), self._features.mel)
+        return VoicePrompt.aligned(torch.from_numpy(speaker), self._tokens(narrow), mel, self.digest)
 
     def _tokens(self, samples: torch.Tensor) -> list[int]:
         mel = tokenizer_mel(samples)[None].numpy()
-        return _run(self._tokenizer, mel, np.array([mel.shape[2]], np.int32)).tolist()
+        return _run(self._sessions[0], mel, np.array([mel.shape[2]], np.int32)).tolist()
 
 
 def _at_rate(clip: Clip, rate: int) -> torch.Tensor:

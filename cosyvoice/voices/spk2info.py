@@ -10,7 +10,7 @@ from cosyvoice._files import atomic_path
 from cosyvoice.checkpoint.weights import load_tensors
 from cosyvoice.errors import InputError, ModelError
 from cosyvoice.text.tokenizer import TextTokenizer
-from cosyvoice.voices.voice import Voice, VoicePrint
+from cosyvoice.voices.voice import Voice, VoicePrompt
 
 SpeakerInfo = dict[str, Any]
 
@@ -45,7 +45,7 @@ def voice_from_info(name: str, info: SpeakerInfo, tokenizer: TextTokenizer) -> V
         if text is not None and not isinstance(text, str):
             text = tokenizer.decode(_ids(text))
         frames = torch.as_tensor(mel).flatten(0, -2)
-        return Voice(VoicePrint.aligned(torch.as_tensor(speaker).flatten(), _ids(tokens), frames, None), text or None)
+        return Voice(VoicePrompt.aligned(torch.as_tensor(speaker).flatten(), _ids(tokens), frames, None), text or None)
     except (LookupError, TypeError, ValueError, RuntimeError, OverflowError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"The voice {name!r} cannot be used: {problem}") from error
@@ -53,7 +53,7 @@ def voice_from_info(name: str, info: SpeakerInfo, tokenizer: TextTokenizer) -> V
 
 def info_from_voice(voice: Voice, tokenizer: TextTokenizer) -> SpeakerInfo:
     """The form that FunAudioLLM/CosyVoice itself saves."""
-    source = voice._print
+    source = voice._prompt
     speaker = source.speaker[None].clone()
     if not source.tokens:
         return {"embedding": speaker}

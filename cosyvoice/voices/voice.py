@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from cosyvoice.errors import InputError
-from cosyvoice.models.cosyvoice2.config import FRAMES_PER_TOKEN, FlowConfig
+from cosyvoice.models.base import FRAMES_PER_TOKEN, PromptFeatures
 
 
 @dataclass(frozen=True, eq=False)
-class VoicePrint:
+class VoicePrompt:
     """The part of a voice that comes from its audio. A preset speaker has only the speaker vector."""
 
     speaker: Tensor
@@ -23,7 +23,7 @@ class VoicePrint:
     prompt_models: str | None = None  # the digest of the two ONNX models that made it, if known
 
     @classmethod
-    def aligned(cls, speaker: Tensor, tokens: Sequence[int], mel: Tensor, prompt_models: str | None) -> "VoicePrint":
+    def aligned(cls, speaker: Tensor, tokens: Sequence[int], mel: Tensor, prompt_models: str | None) -> "VoicePrompt":
         """Cut tokens and mel to the same duration, and copy them away from whatever they came in."""
         count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
         # In NumPy, which starts no OpenMP team on the caller's thread.
@@ -38,21 +38,26 @@ class VoicePrint:
         parts = [self.speaker.numpy().tobytes(), repr(self.tokens).encode(), self.mel.numpy().tobytes()]
         return hashlib.sha256(b"".join(parts)).digest()
 
-    def flow_mel(self, bins: int) -> Tensor:
-        return self.mel if self.tokens else torch.zeros(0, bins)
-
-    def fits(self, config: FlowConfig, prompt_models: str) -> bool:
+    def fits(self, features: PromptFeatures, prompt_models: str) -> bool:
         return (
             self.prompt_models in (None, prompt_models)
-            and self.speaker.shape == (config.speaker_size,)
-            and self.flow_mel(config.mel_bins).shape[1:] == (config.mel_bins,)
-            and all(0 <= token < config.speech_vocab for token in self.tokens)
+            and self.speaker.shape == (features.speaker_size,)
+            and (not self.tokens or self.mel.shape[1:] == (features.mel.bins,))
+            and all(0 <= token < features.speech_vocab for token in self.tokens)
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Voice:
-    """Made by `CosyVoice2.clone` or found in `CosyVoice2.voices`. `transcript` is what its recording says, if known."""
+    """Someone's voice, made by `clone` or found in `voices`. It never changes, and serves any number of requests.
 
-    _print: VoicePrint = field(repr=False)
+    Attributes:
+        transcript: What its recording says, or None if that is not known.
+    """
+
+    _prompt: VoicePrompt = field(repr=False)
     transcript: str | None = None
+
+    def speaker_only(self) -> "Voice":
+        """Return the voice as its speaker vector alone, which is what a model fine-tuned on that speaker expects."""
+        return Voice(VoicePrompt(self._prompt.speaker))

@@ -1,10 +1,12 @@
 import threading
+from collections import Counter
 
 import pytest
 
 from cosyvoice import CosyVoice2
-from cosyvoice.engine.renderer import Renderer
+from cosyvoice.engine.task import RequestTask
 from tests.server.support import serving
+from tests.support.speech import before_each_batch
 
 
 @pytest.fixture(scope="package")
@@ -16,7 +18,7 @@ def engine(endless_model, tmp_path_factory):
 @pytest.fixture
 def tts(engine):
     yield engine
-    for name in engine.voices._store.names():
+    for name in engine.voices.saved.list():
         engine.voices.remove(name)
 
 
@@ -27,10 +29,10 @@ def server(tts):
 
 
 @pytest.fixture
-def held_workers(server, tts):
+def held_workers(server, tts, monkeypatch):
     """No audio is made until this is set."""
     released = threading.Event()
-    tts._engine.on_batch = lambda size: released.wait()
+    before_each_batch(tts, monkeypatch, lambda size: released.wait())
     yield released
     released.set()
 
@@ -40,18 +42,14 @@ def break_engine(monkeypatch):
     """Makes each request fail, with a message that names a path, once it has made so many chunks."""
 
     def after(chunks):
-        render = Renderer.render
+        emit, made = RequestTask._emit, Counter()
 
-        async def failing(renderer, request, speech, seed, emit):
-            made = []
+        async def emit_or_fail(task, *arguments, **keywords):
+            if made[task] == chunks:
+                raise OSError("cannot read /srv/secret/flow.pt")
+            made[task] += 1
+            await emit(task, *arguments, **keywords)
 
-            async def emit_or_fail(samples, last):
-                if len(made) == chunks:
-                    raise OSError("cannot read /srv/secret/flow.pt")
-                made.append(await emit(samples, last))
-
-            await render(renderer, request, speech, seed, emit_or_fail)
-
-        monkeypatch.setattr(Renderer, "render", failing)
+        monkeypatch.setattr(RequestTask, "_emit", emit_or_fail)
 
     return after

@@ -142,8 +142,8 @@ def test_no_url_or_path_is_opened(server):
 
 
 def test_replies_name_no_folder_of_the_server(server, tts, tmp_path, monkeypatch):
-    voice, store = tts.clone(RECORDING), tts.voices._store
-    tts.voices.add("foreign", replace(voice, _print=replace(voice._print, prompt_models="others")))
+    voice, store = tts.clone(RECORDING), tts.voices.saved
+    tts.voices.add("foreign", replace(voice, _prompt=replace(voice._prompt, prompt_models="others")))
     store.path("damaged").write_bytes(b"?")
     messages = [error_of(server.speak(voice=name), 400)["message"] for name in ("foreign", "damaged")]
     with monkeypatch.context() as patch:

@@ -57,7 +57,7 @@ def test_audio_leaves_while_the_rest_is_being_made(server, tts, format):
         pieces, size = reply.iter_raw(), 0
         while size < 1000:  # more than any header
             size += len(next(pieces))
-        assert tts._engine.status().open_requests == 1
+        assert tts.status().open_requests == 1
 
 
 def test_options_reach_the_engine(server, tts):
@@ -79,7 +79,7 @@ def test_events_carry_the_audio_and_then_the_usage(server, tts):
     assert len(deltas) > 1 and {delta["type"] for delta in deltas} == {"speech.audio.delta"}
     expected = streamed(tts)
     assert_same_speech(b"".join(base64.b64decode(delta["audio"]) for delta in deltas), expected)
-    read, written = len(tts._inputs.tokenizer.encode("Hi.")), len(expected) // 960
+    read, written = len(tts._tokenizer.encode("Hi.")), len(expected) // 960
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
     assert done == {"type": "speech.audio.done", "usage": usage}
 

@@ -73,7 +73,7 @@ def test_a_failure_in_mid_stream_cannot_pass_for_the_end(server, break_engine):
 def test_health_follows_the_engine(small_model):
     with CosyVoice2(small_model) as tts, serving(tts) as server:
         assert server.get("/health").status_code == server.get("/ready").status_code == 200
-        tts._engine.lm.ready = False  # as while vLLM restarts
+        tts._engine.parts.lm.ready = False  # as while vLLM restarts
         assert server.get("/health").status_code == 200
         assert error_of(server.get("/ready"), 503)["code"] == "engine_restarting"
         tts.close()
@@ -90,7 +90,7 @@ def test_metrics(server, tts):
     whole = server.metric("cosyvoice_real_time_factor_sum") * seconds
     assert 0 < server.metric("cosyvoice_first_audio_seconds_sum") < whole
     assert server.metric("cosyvoice_batch_size_count") > 0
-    assert server.metric("cosyvoice_state_budget_bytes") == tts._engine.status().state_budget
+    assert server.metric("cosyvoice_state_budget_bytes") == tts.status().state_budget_bytes
     with server.speaking():
         wait_for(lambda: server.metric("cosyvoice_state_bytes") > 0)
         assert server.metric("cosyvoice_open_requests") == server.metric("cosyvoice_connections") == 1

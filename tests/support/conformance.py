@@ -52,11 +52,11 @@ def calls(tts, scratch, text):
 
 
 def check_case(tts, scratch, name, size="small"):
-    """The whole clip must match to 30 dB, and every 100 ms of it to 22, so that a click at a join fails."""
+    """The whole clip must match to 45 dB, and every 100 ms of it to 40, so that a click at a join fails."""
     stored = np.load(DATA / f"audio-{size}.npz")
     outputs = list(calls(tts, scratch, str(stored["text"]))[name]())
     audio, expected = joined(outputs), stored[name] / 32768
     assert len(outputs) > 1 or not name.startswith("stream")
-    assert snr(audio, expected) >= 30
+    assert snr(audio, expected) >= 45
     worst = max(np.mean(window**2) for window in np.split(audio - expected, range(2400, len(audio), 2400)))
-    assert 10 * np.log10(np.mean(expected**2) / worst) >= 22
+    assert 10 * np.log10(np.mean(expected**2) / worst) >= 40

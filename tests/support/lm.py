@@ -2,10 +2,12 @@
 
 import asyncio
 
-from cosyvoice.llm.generation import Generation, Prompt, SpeechTokens
+from cosyvoice.llm.base import Urgency
+from cosyvoice.llm.generation import Generation, SpeechTokens
+from cosyvoice.models.base import LmPrompt
 from tests.support.speech import PROMPT_TEXT, TEXT
 
-NO_PROMPT = Prompt()
+NO_PROMPT = LmPrompt()
 
 
 async def _pieces(pieces):
@@ -14,7 +16,7 @@ async def _pieces(pieces):
 
 
 async def _generate(lm, text, prompt, seed):
-    generation = Generation(lm, prompt, seed, lambda: (0,), SpeechTokens())
+    generation = Generation(lm, prompt, seed, lambda: Urgency(0), SpeechTokens())
     await (generation.from_text(text.encode()) if isinstance(text, str) else generation.from_pieces(_pieces(text)))
     return generation.output
 
@@ -23,7 +25,7 @@ def generate_all(tts, jobs):
     """Run (text or list of pieces, prompt, seed) jobs at once. The seeded models' text ids are bytes."""
 
     async def run():
-        return await asyncio.gather(*(_generate(tts._engine.lm, *job) for job in jobs), return_exceptions=True)
+        return await asyncio.gather(*(_generate(tts._engine.parts.lm, *job) for job in jobs), return_exceptions=True)
 
     return tts._engine._loop.submit(run()).result()
 
@@ -36,7 +38,7 @@ def generate(tts, text, prompt=NO_PROMPT, seed=0):
 
 
 def check_expected_tokens(tts, stages):
-    prompt = Prompt(PROMPT_TEXT.encode(), stages["prompt_tokens"].tolist())
+    prompt = LmPrompt((), PROMPT_TEXT.encode(), stages["prompt_tokens"].tolist())
     whole = generate(tts, TEXT, prompt)
     assert (whole.tokens, whole.finish_reason) == (stages["speech_tokens"].tolist(), "stop")
     for pieces in ([TEXT], list(TEXT)):

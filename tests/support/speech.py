@@ -1,12 +1,15 @@
 """Small helpers for tests that drive the engine."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 PROMPT_TEXT = "A short prompt."
 TEXT = "Thanks a lot then."
+LONG_TEXT = "This goes on for a good while longer, and then for some more, and more. "
 
 
 def joined(outputs):
@@ -34,13 +37,40 @@ def rewrite(path, change):
 
 def record_jobs(tts, monkeypatch):
     """A list that gains the task of each flow job as it is submitted."""
-    pool, tasks = tts._engine.renderer.pool, []
-    run = pool.run
+    workers, tasks = tts._engine.parts.workers, []
+    run = workers.run
 
     def recording(job):
         if job.task is not None:
             tasks.append(job.task)
         return run(job)
 
-    monkeypatch.setattr(pool, "run", recording)
+    monkeypatch.setattr(workers, "run", recording)
     return tasks
+
+
+def before_each_batch(tts, monkeypatch, action):
+    """Have a worker call `action` with the size of each batch of the flow that it begins."""
+    monkeypatch.setattr(tts._engine.meters, "count_batch", action)
+
+
+def finished(steps):
+    """What a generator of steps returns."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
+@contextmanager
+def beside_many(tts, count):
+    """Keep `speak_many` of so many long texts under way. Leaving closes the model, which ends it."""
+    with ThreadPoolExecutor(1) as threads:
+        work = threads.submit(tts.speak_many, [LONG_TEXT] * count, text_frontend=False)
+        wait_until(lambda: tts.status().open_requests and tts._engine.parts.lm._places._holders)
+        try:
+            yield
+            assert not work.done()
+        finally:
+            tts.close()

@@ -2,7 +2,11 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -10,7 +14,9 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.llm.generation import Prompt
+from cosyvoice.engine.segmenter import TextOptions
+from cosyvoice.llm.vllm import frontend
+from cosyvoice.models.base import LmPrompt
 from tests.support.conformance import CASES, check_case
 from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
 from tests.support.speech import joined, wait_until
@@ -19,13 +25,20 @@ LONG = "This goes on for a good while longer, and then for some more, and more."
 
 
 def engine_core(tts):
-    return psutil.Process(tts._engine.lm._process.cores()[0].pid)
+    return psutil.Process(tts._engine.parts.lm._process.core_pids[0])
 
 
 @pytest.mark.filterwarnings("ignore:The transcript is too short")
 def test_a_whole_life_matches_the_reference_and_leaves_nothing(small_model, stages, tmp_path):
     before = dict(os.environ), torch.get_num_threads(), torch.get_rng_state().tolist()
-    with CosyVoice2(small_model, use_vllm=True, device="cpu") as tts:
+    main = sys.modules["__main__"].__spec__
+    with ThreadPoolExecutor(1) as threads:
+        loading, seen = threads.submit(CosyVoice2, small_model, use_vllm=True, device="cpu"), []
+        while wait([loading], 0.05).not_done:  # what another thread, or a child that it starts, would find
+            seen.append((dict(os.environ), sys.modules["__main__"].__spec__))
+    assert all(state == (before[0], main) for state in seen)
+    assert len(seen) > 10
+    with loading.result() as tts:
         assert (dict(os.environ), torch.get_num_threads(), torch.get_rng_state().tolist()) == before
         check_expected_tokens(tts, stages)
         for name in CASES:
@@ -45,40 +58,45 @@ def served(endless_model):
 
 def test_a_seed_gives_the_pytorch_engines_tokens_in_any_batch(served, endless):
     texts = ["One.", ["Streamed te", "xt too."], "Three is longer.", "4", ["Five"], "Six."]
-    jobs = [(text, Prompt(b"Lead", [5] * 20) if seed % 2 else NO_PROMPT, seed) for seed, text in enumerate(texts)]
+    jobs = [(text, LmPrompt((), b"Lead", [5] * 20) if seed % 2 else NO_PROMPT, seed) for seed, text in enumerate(texts)]
     ours, theirs = (generate_all(tts, jobs) for tts in (served, endless))
     assert [(one.tokens, one.finish_reason) for one in ours] == [(one.tokens, "length") for one in theirs]
 
 
-def test_resubmitted_prompts_come_from_the_prefix_cache(served, monkeypatch):
-    engine, cached = served._engine.lm._process.engine, []
-    original = engine.generate
+@pytest.fixture
+def outputs(served, monkeypatch):
+    """All that vLLM sends, wanted or not."""
+    receive, received = frontend.receive, []
 
-    async def recording(*arguments):
-        async for result in original(*arguments):
-            cached.append(result.num_cached_tokens)
-            yield result
+    async def recording(reader):
+        received.append(await receive(reader))
+        return received[-1]
 
-    monkeypatch.setattr(engine, "generate", recording)
+    monkeypatch.setattr(frontend, "receive", recording)
+    generate(served, "A")  # which ends the wait that began before
+    received.clear()
+    return received
+
+
+def test_resubmitted_prompts_come_from_the_prefix_cache(served, outputs):
     generate(served, ["A fresh text of several groups."])
-    assert (cached[0], max(cached)) == (0, 96)
+    assert (outputs[0].cached_tokens, max(output.cached_tokens for output in outputs)) == (0, 96)
 
 
-def test_leaving_a_stream_aborts_the_lm_request(served):
-    engine, core = served._engine.lm._process.engine, engine_core(served)
+def test_leaving_a_stream_aborts_the_lm_request(served, outputs):
     stream = served.stream(LONG)
     next(stream)
-    core.suspend()  # so that it cannot simply finish
-    try:
-        assert engine.get_num_unfinished_requests() == 1
-        stream.close()
-        wait_until(lambda: engine.get_num_unfinished_requests() == 0)
-    finally:
-        core.resume()
+    stream.close()
+    generate(served, "Hi.")
+    left = outputs[0].request_id
+    outputs.clear()
+    generate(served, "Hi.")
+    assert outputs
+    assert left not in {output.request_id for output in outputs}
 
 
 @pytest.mark.parametrize(
-    "prompt", [Prompt([10**6]), Prompt([], [-1]), Prompt([1] * 9000)], ids=["large", "negative", "long"]
+    "prompt", [LmPrompt([10**6]), LmPrompt(speech=[-1]), LmPrompt([1] * 9000)], ids=["large", "negative", "long"]
 )
 def test_no_input_kills_the_engine(served, prompt):
     core = engine_core(served)
@@ -88,16 +106,65 @@ def test_no_input_kills_the_engine(served, prompt):
     assert engine_core(served) == core
 
 
+def test_first_audio_takes_as_few_steps_beside_64_long_texts_as_beside_one(served, outputs):
+    def steps_beside(texts):
+        """Until the stream has a chunk's tokens. In each of vLLM's steps, a running request gets one."""
+        outputs.clear()
+        others = [
+            served._engine.open(served._request(LONG, None, TextOptions(), 1, 0, streaming=False), is_admitted=True)
+            for _ in range(texts)
+        ]
+        wait_until(lambda: outputs)
+        with closing(served.stream("Go on now.")) as chunks:
+            before = len(outputs)
+            next(chunks)
+        for other in others:
+            other.abort()
+        counts = Counter()
+        for output in outputs[before:]:
+            counts[output.request_id] += len(output.tokens)
+            if len(counts) > min(texts, 3) and counts[max(counts)] >= 28:
+                break
+        return max(counts.values())
+
+    beside_one = steps_beside(1)
+    generate(served, "A")  # by when the aborted requests have fallen silent
+    assert steps_beside(64) <= 2 * beside_one
+
+
+def test_streams_have_priority_in_vllm_too(served, monkeypatch):
+    send, sent = frontend.send, []
+    monkeypatch.setattr(frontend, "send", lambda writer, message: sent.append(message) or send(writer, message))
+    served.speak("A")
+    list(served.stream("A"))
+    one_shot, *_, stream = (message.priority for message in sent if isinstance(message, frontend.Generate))
+    assert stream < one_shot
+    assert served._engine.parts.lm._settings.arguments()["scheduling_policy"] == "priority"
+
+
 def test_a_killed_engine_fails_its_requests_and_comes_back(served):
     expected = joined(served.stream("Hi.", seed=1))
     streams = [served.stream(LONG) for _ in range(2)]
     with ThreadPoolExecutor(2) as threads:
         readers = [threads.submit(list, stream) for stream in streams]
-        wait_until(lambda: served._engine.lm._process.engine.get_num_unfinished_requests() == 2)
+        wait_until(lambda: len(served._engine.parts.lm._process._requests) == 2)
         engine_core(served).send_signal(signal.SIGKILL)
     for reader in readers:
         with pytest.raises(EngineError, match="SIGKILL"):
             reader.result()
-    assert (served._engine.status().alive, served._engine.status().ready) == (True, False)
+    assert (served.status().alive, served.status().ready) == (True, False)
     assert np.array_equal(joined(served.stream("Hi.", seed=1)), expected)
-    assert served._engine.status().ready
+    assert served.status().ready
+
+
+def test_a_frozen_engine_times_out_and_starts_that_fail_are_given_up_on(served, monkeypatch, tmp_path):
+    """This one comes last, as it leaves the engine down."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "removed"))
+    monkeypatch.setattr(served._engine.parts.lm, "_stall_seconds", 1)
+    core = engine_core(served)
+    core.suspend()
+    with pytest.raises(EngineError, match="nothing for 1 s"):
+        generate(served, "Hi.")
+    with pytest.raises(EngineError, match=r"stays down after 3 restarts.*No such file"):
+        generate(served, "Hi.")
+    assert not (served.status().alive or served.status().ready or core.is_running())

@@ -184,10 +184,10 @@ def test_a_frozen_engine_times_out_and_restarts_a_bounded_number_of_times(endles
             generate(tts, "Hi.")
         assert len(generate(tts, "Hi.").tokens) == 60  # the wait for the restart is no stall
         engine_core(tts).kill()
-        wait_until(lambda: not tts._engine.status().ready)
+        wait_until(lambda: not tts.status().ready)
         with pytest.raises(EngineError, match="stays down"):
             generate(tts, "Hi.")
-        assert not tts._engine.status().alive
+        assert not tts.status().alive
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

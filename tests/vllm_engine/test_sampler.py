@@ -1,20 +1,21 @@
 """The interface of model runner V2, which GPUs use. A CPU engine runs V1, so here its buffers are filled by hand."""
 
+import os
 from dataclasses import asdict
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from cosyvoice._environment import environment_defaults
-from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.llm.sampling import Draws, sample_rows
+from cosyvoice.llm.sampling import SamplingParams, sample_rows
 from cosyvoice.llm.vllm import drift
+from cosyvoice.models.registry import open_folder
 
 
 def test_slots_draw_what_the_pytorch_engine_does(endless_model):
-    with environment_defaults({}):
-        from vllm import SamplingParams
+    with mock.patch.dict(os.environ):
+        from vllm import SamplingParams as VllmParams
         from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
 
         from cosyvoice.llm.vllm.sampler import SpeechSampler
@@ -25,12 +26,16 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
     sampler = SpeechSampler(config, LogitsProcRequestState(torch.device("cpu"), 4, 7078, *buffers))
 
     def add(slot, draws):
-        return sampler.add_request(slot, SamplingParams(extra_args=draws and {"draws": asdict(draws)}))
+        return sampler.add_request(slot, VllmParams(extra_args=draws and {"sampling": asdict(draws)}))
 
     for slot in range(4):
-        add(slot, Draws(99, 40, 40, 5, [0, 1, 2]))  # earlier occupants
+        add(slot, SamplingParams(99, 40, 40, 5, [0, 1, 2]))  # earlier occupants
     sampler.apply_staged_writes()
-    rows = {2: (Draws(1, 30, 10), []), 0: (Draws(2, 30, 0, 15, [2, 3, 0]), []), 1: (Draws(3, 30, 30), [])}
+    rows = {
+        2: (SamplingParams(1, 30, 10), []),
+        0: (SamplingParams(2, 30, 0, 15, [2, 3, 0]), []),
+        1: (SamplingParams(3, 30, 30), []),
+    }
     assert all(add(slot, draws) for slot, (draws, _) in rows.items())
     assert not add(3, None)
     sampler.apply_staged_writes()
@@ -41,7 +46,7 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
         logits[:, [0, 1, 2, 3, 4, 5, 6561]] += 9  # few likely tokens, so that repeats and the bar both matter
         positions = lengths[slots].long() - 1 + step
         result = sampler.apply(logits.clone(), LogitsContext(slots, slots, slots.numpy(), None, None, positions, None))
-        expected = sample_rows(logits[:3], list(rows.values()), ModelFolder(endless_model).config.lm.sampling, 6561)
+        expected = sample_rows(logits[:3], list(rows.values()), open_folder(endless_model).lm.sampling, 6561)
         assert result[:3].argmax(dim=1).tolist() == expected.tolist()
         assert torch.equal(result[3], logits[3])
         for (slot, (_, drawn)), token in zip(rows.items(), expected.tolist(), strict=True):
@@ -50,10 +55,10 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
 
 
 def test_an_engine_that_skips_our_sampler_is_noticed(endless_model):
-    folder, tokens, logprobs = ModelFolder(endless_model), [], []
-    for _ in range(drift.PROBE_DRAWS.count):
-        top = drift.decoder_logits(folder, drift.probe_prompt(folder.config.lm) + tokens, 1)[0].log_softmax(0).topk(20)
+    family, tokens, logprobs = open_folder(endless_model), [], []
+    for _ in range(drift.PROBE_PARAMS.count):
+        top = drift.decoder_logits(family, drift.probe_prompt(family.lm) + tokens, 1)[0].log_softmax(0).topk(20)
         tokens.append(int(top.indices[0]))
         logprobs.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
     with pytest.raises(drift.Drift, match="greedily"):
-        drift.measure_drift(folder, torch.float32, tokens, logprobs)
+        drift.measure_drift(family, torch.float32, tokens, logprobs)

@@ -4,18 +4,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError, ModelError
+from cosyvoice import CosyVoice2, EngineError, ModelError
 from cosyvoice.backends.device import choose_lm_dtype
-from cosyvoice.llm.vllm.settings import VllmSettings, warn_if_untested
+from cosyvoice.llm.vllm.settings import VllmSettings, untested_version
 from tests.support.speech import rewrite
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
 
 
 @pytest.fixture
-def published(folder):
+def published(family):
     sizes = {"width": 896, "layers": 24, "heads": 14, "kv_heads": 2, "mlp_width": 4864, "text_vocab": 151936}
-    return SimpleNamespace(config=SimpleNamespace(lm=replace(folder.config.lm, **sizes)))
+    return SimpleNamespace(lm=replace(family.lm, backbone=replace(family.lm.backbone, **sizes)))
 
 
 @pytest.mark.parametrize("card_gb", [6, 12, 80])
@@ -34,8 +34,8 @@ def test_the_gpu_share_covers_weights_cache_and_headroom(published, monkeypatch,
     assert VllmSettings(published, GPU, torch.float16, 32, 0.5).arguments()["gpu_memory_utilization"] == 0.5
 
 
-def test_cpu_defaults_and_overrides(folder):
-    settings = VllmSettings(folder, CPU, choose_lm_dtype(None, CPU), 1)
+def test_cpu_defaults_and_overrides(family):
+    settings = VllmSettings(family, CPU, choose_lm_dtype(None, CPU), 1)
     arguments = settings.arguments()
     assert (arguments["dtype"], arguments["enforce_eager"]) == ("float32", True)
     assert arguments["kv_cache_memory_bytes"] >= 8192 * 2 * 2 * 64 * 4
@@ -49,11 +49,9 @@ def test_the_lm_type_follows_the_card(monkeypatch, capability, dtype):
     assert (choose_lm_dtype(None, GPU), choose_lm_dtype("float32", GPU)) == (dtype, torch.float32)
 
 
-def test_only_an_untested_version_warns():
-    with pytest.warns(CosyVoiceWarning) as caught:
-        for version in ("0.31.9", "0.32.0", "0.35.2+cu130", "0.36.0rc1", "dev"):
-            warn_if_untested(version)
-    assert [str(one.message).split()[1] for one in caught] == ["0.31.9", "0.36.0rc1", "dev"]
+def test_untested_versions():
+    versions = ("0.31.9", "0.32.0", "0.35.2+cu130", "0.36.0rc1", "dev")
+    assert list(filter(untested_version, versions)) == ["0.31.9", "0.36.0rc1", "dev"]
 
 
 def test_a_plugin_list_that_omits_us(small_model, monkeypatch):
@@ -62,8 +60,9 @@ def test_a_plugin_list_that_omits_us(small_model, monkeypatch):
         CosyVoice2(small_model, use_vllm=True)
 
 
-def test_a_missing_entry_point(small_model, monkeypatch):
-    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: SimpleNamespace(names=set()))
+@pytest.mark.parametrize("installed", [[], [SimpleNamespace(name="cosyvoice", module="cosyvoice.moved_since")]])
+def test_a_missing_or_outdated_entry_point(small_model, monkeypatch, installed):
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: installed)
     with pytest.raises(EngineError, match="entry point"):
         CosyVoice2(small_model, use_vllm=True)
 

@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosyvoice import Voices
 from cosyvoice.audio.encode import audio_file
-from cosyvoice.checkpoint.folder import ModelFolder
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.flow import Flow
-from cosyvoice.models.common.hift import Vocoder
-from cosyvoice.models.common.qwen2 import BACKBONE, Decoder, embedding_tables
-from cosyvoice.voices.model_inputs import ModelInputs
+from cosyvoice.models.common.qwen2 import BACKBONE, Decoder
+from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from cosyvoice.voices.spk2info import info_from_voice, write_spk2info
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import RATE, at_level
@@ -53,18 +51,21 @@ def assemble(work: Path) -> None:
     config, folder = read_blueprint(work), work / "model"
     lm = _state(
         LmParameters(work, Examples(work)),
-        lambda weights: (embedding_tables(weights, config.lm), Decoder(weights, config.lm)),
+        lambda weights: (config.lm.embedding_tables(weights), Decoder(weights, config.lm)),
     )
     torch.save(lm | {"llm.model.lm_head.weight": lm[f"{BACKBONE}.embed_tokens.weight"]}, folder / "llm.pt")
-    torch.save(_state(FlowParameters(work), lambda weights: Flow(weights, config.flow)), folder / "flow.pt")
+    torch.save(
+        _state(FlowParameters(work), lambda weights: config.build_flow(weights, 1, compact_cache=False)),
+        folder / "flow.pt",
+    )
     vocoder = _state(VocoderParameters(work), lambda weights: Vocoder(weights, config.vocoder))
     torch.save(_with_weight_norm(vocoder), folder / "hift.pt")
     write_prompt_models(work, folder)
 
-    inputs = ModelInputs(ModelFolder(folder), torch.device("cpu"))
+    inputs = Voices(folder)
     clips = {voice: np.pad(at_level(np.load(work / f"prompt-{voice}.npy")), _MARGIN) for voice in VOICES}
     voices = {name: inputs.clone((clip, RATE), PROMPT_TEXT) for name, clip in clips.items()}
-    speakers = {name: info_from_voice(voice, inputs.tokenizer) for name, voice in voices.items()}
+    speakers = {name: info_from_voice(voice, inputs._tokenizer) for name, voice in voices.items()}
     write_spk2info(folder / "spk2info.pt", speakers)
     with audio_file(work / "default_voice.flac", RATE) as file:
         file.write(next(iter(clips.values())))

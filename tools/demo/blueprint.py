@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from cosyvoice.checkpoint.folder import read_json
 from cosyvoice.checkpoint.yaml_data import Section
-from cosyvoice.models.cosyvoice2.config import ModelConfig, read_config
+from cosyvoice.models.cosyvoice2 import CosyVoice2Config
 from cosyvoice.text.tags import CONTROL_TAGS
 from cosyvoice.text.tokenizer import WORD_PATTERN
 from tools.demo.speech_tokens import SpeechTokens
@@ -78,9 +78,9 @@ def write_blueprint(work: Path) -> None:
         (folder / BACKBONE / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n", "utf-8")
 
 
-def read_blueprint(work: Path) -> ModelConfig:
+def read_blueprint(work: Path) -> CosyVoice2Config:
     backbone = work / "model" / BACKBONE / "config.json"
-    return read_config(Section.from_yaml(work / "model/cosyvoice2.yaml"), Section(backbone, read_json(backbone)))
+    return CosyVoice2Config(Section.from_yaml(work / "model/cosyvoice2.yaml"), Section(backbone, read_json(backbone)))
 
 
 def read_tokenizer(work: Path) -> Tokenizer:

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from cosyvoice.listener.sentences import bundled_sentences
+from cosyvoice.listener.scoring import bundled_sentences
 from cosyvoice.text import TextFrontend
 
 

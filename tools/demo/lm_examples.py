@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from cosyvoice.llm.layout import IdSpace, interleaved_prompt, whole_prompt
+from cosyvoice.models.base import LmPrompt
 from cosyvoice.text.tags import CONTROL_TAGS
 from tools.demo.blueprint import read_blueprint, read_tokenizer, spellings
 from tools.demo.held_out import is_held_out
@@ -36,7 +36,6 @@ class _Step:
 class Examples:
     def __init__(self, work: Path) -> None:
         self.config, self.table, self._tokenizer = read_blueprint(work).lm, SpeechTokens(work), read_tokenizer(work)
-        self.ids = IdSpace(self.config)
         self.unit_of = {self._encode(piece)[0]: unit for piece, unit in spellings().items()}
 
     def _encode(self, text: str) -> list[int]:
@@ -54,9 +53,9 @@ class Examples:
         steps = self._speak(random, lead + text, len(lead), len(prompt), interleaved)
         speech = prompt + [step.token for step in steps[:-1]]
         if interleaved:
-            ids, _ = interleaved_prompt(self.config, lead + text, speech)
+            ids, _ = self.config.interleaved_layout(LmPrompt(), lead + text, speech)
         else:
-            ids = whole_prompt(self.config, lead, text, speech)
+            ids = self.config.whole_layout(LmPrompt(transcript=lead, speech=speech), text)
         return self._label(ids, steps, len(lead), len(prompt))
 
     def _text(self, random: Random, most_words: int, in_pieces: bool) -> list[int]:
@@ -115,20 +114,20 @@ class Examples:
                 steps += [_Step(first, said, spoken[said]), *map(_Step, others + pause)]
                 said += 1
             elif complete and steps[-1].token == rest[-1]:
-                return [*steps, _Step(self.ids.end, said)]
+                return [*steps, _Step(config.speech_vocab, said)]
             else:
                 steps += [_Step(rest[0], said), *map(_Step, rest[1:])]
 
     def _label(self, ids: list[int], steps: list[_Step], lead: int, prompt: int) -> Example:
-        space = self.ids
+        space = self.config
         targets, places, progress, pointers = ([IGNORED] * len(ids) for _ in range(4))
-        text = [position for position, token in enumerate(ids) if space.first_text <= token < space.start]
-        speech = [position for position, token in enumerate(ids) if token < space.first_text][prompt:]
+        text = [position for position, token in enumerate(ids) if space.outputs <= token < space.start]
+        speech = [position for position, token in enumerate(ids) if token < space.outputs][prompt:]
         task = ids.index(space.task)
-        for place, position in enumerate(p for p in text[lead:] if ids[p] - space.first_text in self.unit_of):
+        for place, position in enumerate(p for p in text[lead:] if ids[p] - space.outputs in self.unit_of):
             places[position] = place
         for position in speech:
-            if position < task and ids[position + 1] >= space.first_text:
+            if position < task and ids[position + 1] >= space.outputs:
                 targets[position] = self.config.outputs - 1  # FILL
         for position, step in zip([*speech, len(ids)], steps, strict=True):
             targets[position - 1], progress[position - 1] = step.token, step.said

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.flow import SpeakerProjection
-from cosyvoice.models.common.masks import chunk_mask
-from cosyvoice.models.cosyvoice2.encoder import Encoder, EncoderState
-from cosyvoice.models.cosyvoice2.estimator import Estimator, Past, time_biases
+from cosyvoice.models.common.attention import LayerCache, chunk_mask
+from cosyvoice.models.common.solver import SpeakerProjection
+from cosyvoice.models.cosyvoice2.encoder import ConformerEncoder
+from cosyvoice.models.cosyvoice2.estimator import UNet, time_biases
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import Take, load_takes
 from tools.demo.speech_tokens import CLOSE_TOKENS, SpeechTokens
@@ -34,7 +34,7 @@ def speaker_vectors(size: int) -> Tensor:
 class FlowParameters(Parameters):
     def __init__(self, work: Path) -> None:
         super().__init__(work / "flow.pt")
-        self._encoder_width = read_blueprint(work).flow.encoder.width
+        self._encoder_width = read_blueprint(work).encoder.width
         # (x, mu, speaker, prompt mel)
         features = tuple(torch.tensor(row).repeat_interleave(80) for row in ([-2.0, 0, 0, 0], [1.0, 1, 1, 5]))
         # Most of the time code turns far faster than the velocity changes.
@@ -95,7 +95,8 @@ def _example(random: Random, takes: list[Take], table: SpeechTokens, voice: int,
 
 
 def train_flow(work: Path, steps: int, seconds: float) -> bool:
-    config, takes, table = read_blueprint(work).flow, load_takes(work), SpeechTokens(work)
+    sizes, takes, table = read_blueprint(work), load_takes(work), SpeechTokens(work)
+    config = sizes.flow
     parameters, speakers = FlowParameters(work), speaker_vectors(config.speaker_size)
     weights, bins = Weights(parameters), config.mel_bins
 
@@ -109,14 +110,17 @@ def train_flow(work: Path, steps: int, seconds: float) -> bool:
         times = 1 - torch.cos((torch.randperm(rows) + torch.rand(rows)) / rows * 0.96 * math.pi / 2)
         noise = torch.randn_like(mel)
         guided = (torch.rand(rows) > 0.06)[:, None, None]
+        caches = {
+            name: LayerCache(chunk_mask(0, rate * length, rate * config.chunk_tokens if chunked else None, mel.device))
+            for name, rate in (("tokens", 1), ("frames", 2))
+        }
         with torch.autocast("cpu"):
-            mu, _ = Encoder(weights, config)(tokens, length, EncoderState(), chunked=chunked)
+            mu = ConformerEncoder(weights, config, sizes.encoder)(tokens, length, caches)
             speaker = SpeakerProjection(weights, config)(speakers[voices])[:, None].expand_as(mu)
             conditions = torch.cat([mu, speaker, prompt], dim=2) * guided
             features = torch.cat([noise.lerp(mel, times[:, None, None]), conditions], dim=2)
-            past = Past(chunk_mask(0, 2 * length, config.chunk_frames if chunked else None, mel.device))
-            biases = time_biases(weights / _ESTIMATOR, config, times)
-            velocity = Estimator(weights / _ESTIMATOR, config)(features, biases, past)
+            biases = time_biases(weights / _ESTIMATOR, sizes.estimator, times)
+            velocity = UNet(weights / _ESTIMATOR, sizes.estimator)(features, biases, caches["frames"])
         # A linear reading of mu for each voice gives the encoder a direct signal.
         readings = F.linear(mu.float(), parameters.leaf("reading.weight", len(takes) * bins, bins))
         reading = readings.unflatten(2, (-1, bins))[torch.arange(rows), :, voices] * 2 + _MEL_MEAN

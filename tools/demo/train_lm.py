@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.qwen2 import Decoder, embedding_tables, rotation_at
+from cosyvoice.models.common.qwen2 import Decoder, rotation_at
 from tools.demo.blueprint import read_tokenizer
 from tools.demo.lm_examples import IGNORED, Example, Examples
 from tools.demo.training import Losses, Parameters, train
@@ -35,7 +35,7 @@ class LmParameters(Parameters):
         units = [*examples.table.of.items(), ("END", [0]), ("unused", [0]), ("FILL", [0])]
         steps = [(unit, step, step == len(tokens) - 1) for unit, tokens in units for step in range(len(tokens))]
         tokenizer, text = read_tokenizer(work), []
-        for token in range(examples.config.text_vocab):
+        for token in range(examples.config.backbone.text_vocab):
             piece, unit = tokenizer.decode([token], skip_special_tokens=False), examples.unit_of.get(token)
             kind = unit or ("fragment" if piece.strip().isalpha() or not piece.isascii() else ("symbol", piece))
             start = piece[0] if piece[0] in " -'" else "letter" if piece[0].isalpha() else "mark"
@@ -77,7 +77,7 @@ def train_lm(work: Path, steps: int, seconds: float) -> bool:
     examples = Examples(work)
     config, parameters = examples.config, LmParameters(work, examples)
     weights = Weights(parameters)
-    kept_always = np.arange(examples.ids.size) >= config.speech_vocab
+    kept_always = np.arange(config.vocab_size) >= config.speech_vocab
     kept_always[[tokens[-1] for tokens in examples.table.of.values()]] = True
 
     @lru_cache(1)
@@ -110,14 +110,14 @@ def train_lm(work: Path, steps: int, seconds: float) -> bool:
         def attend(layer: int, *parts: Tensor) -> Tensor:
             """Written out, since the first head's scores are needed; it also trains faster than the fused kernel."""
             query, key, value = (part.unflatten(0, ids.shape).transpose(1, 2) for part in parts)
-            scores = query / math.sqrt(config.head_size) @ key.mT + future
+            scores = query / math.sqrt(config.backbone.head_size) @ key.mT + future
             if layer in _POINTING_LAYERS:
                 pointing.append(F.cross_entropy(scores[:, 0][choices], pointed))
             return (scores.softmax(dim=-1) @ value).transpose(1, 2).flatten(0, 1)
 
         decoder, scored = Decoder(weights, config), targets != IGNORED
-        x = F.embedding(ids.flatten().clamp(min=0), torch.cat(embedding_tables(weights, config)))
-        rotation = rotation_at(config, positions.flatten())
+        x = F.embedding(ids.flatten().clamp(min=0), torch.cat(config.embedding_tables(weights)))
+        rotation = rotation_at(config.backbone, positions.flatten())
         with torch.autocast("cpu"):
             for index, layer in enumerate(decoder.layers):
                 x = layer(x, rotation, attend)
@@ -126,7 +126,7 @@ def train_lm(work: Path, steps: int, seconds: float) -> bool:
             logits = decoder.head(x[scored.flatten()])
         surprise, counting = F.cross_entropy(logits, targets[scored], reduction="none"), 0
         for name, counts in [("places", places), ("progress", progress)]:
-            probe = parameters.leaf(f"{name}.weight", 2 * len(_COUNT_PERIODS), config.width)
+            probe = parameters.leaf(f"{name}.weight", 2 * len(_COUNT_PERIODS), config.backbone.width)
             known = counts != IGNORED
             counting += F.mse_loss(F.linear(counted[known], probe) / 2, _count_code(counts[known]))
         return {

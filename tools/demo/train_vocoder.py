@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.hift import Vocoder
-from cosyvoice.models.cosyvoice2.config import VocoderConfig
+from cosyvoice.models.common.hift import VocoderConfig
+from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from cosyvoice.voices.features import flow_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import FRAME, Take, load_takes

@@ -1,12 +1,11 @@
-"""`cosyvoice bench`."""
+"""`cosyvoice bench`: concurrent listeners against the library or a server. It needs no extra."""
 
 import argparse
 import json
 import math
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from cosyvoice.cli.model_options import add_model_options, load_model
@@ -38,6 +37,7 @@ def add_parser(commands: Any) -> None:
     add("--requests", type=whole, metavar="N", help="in each run (default: 4 a stream, 12 or more)")
     add("--seconds", type=_number(float, 0.1, 1e6), metavar="S", help="start requests for this long in each run")
     add("--disconnect", type=_number(float, 0, 1), default=0, metavar="SHARE", help="of clients that hang up early")
+    add("--beside", type=whole, metavar="N", help="keep speak_many of N long texts going meanwhile")
     add("--text", action="append", help="what to say; may be repeated (default: four short English texts)")
     add("--voice", default="default", help="a voice's name")
     add("--json", action="store_true", help="print JSON, not a table")
@@ -71,23 +71,13 @@ def _target(args: argparse.Namespace, held: ExitStack) -> "Target":
     if args.url is not None:
         if args.model or args.vllm or args.options:
             raise InputError("With --url, the server has the model: leave out --model, --vllm and --options.")
+        if args.beside:
+            raise InputError("--beside measures the library: leave out --url.")
         return Remote(args.url, args.voice, args.api_key or os.environ.get(API_KEY_VARIABLE))
-    if args.json:
-        held.enter_context(_stdout_to_stderr())
-    return Library(held.enter_context(load_model(args)), args.voice)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """vLLM's processes log to standard output, which would spoil the JSON."""
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
+    library = Library(held.enter_context(load_model(args)), args.voice)
+    if args.beside:
+        library.keep_busy([" ".join(_TEXTS * 3)] * args.beside)
+    return library
 
 
 def _warm_up(target: "Target", text: str) -> None:

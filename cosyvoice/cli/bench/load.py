@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-from cosyvoice._threads import in_thread
+from cosyvoice._concurrency import start_thread
 from cosyvoice.cli.bench.targets import OK, Failure, Target
 
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0  # the server's Retry-After
@@ -64,7 +64,7 @@ def run_load(target: Target, plan: Plan) -> Run:
         return time.perf_counter()
 
     leaving = int(plan.disconnect * plan.streams + 0.5)
-    clients = [in_thread(partial(client, index < leaving), "cosyvoice-bench") for index in range(plan.streams)]
+    clients = [start_thread(partial(client, index < leaving), "cosyvoice-bench") for index in range(plan.streams)]
     try:
         while True:
             done, running = wait(clients, _MEMORY_EVERY_SECONDS, FIRST_EXCEPTION)

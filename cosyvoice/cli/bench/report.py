@@ -8,9 +8,9 @@ import numpy as np
 
 from cosyvoice.cli.bench.load import Run
 from cosyvoice.cli.bench.targets import BUSY, OK
-from cosyvoice.engine.stages import STAGES
 
 _MEMORY_PERIODS = 10
+_STAGES = ("lm", "flow", "vocoder")
 _OVERALL_COLUMNS = (
     "streams",
     "requests",
@@ -23,7 +23,7 @@ _OVERALL_COLUMNS = (
     "peak MiB",
     "hung up",
 )
-_COLUMNS = (*_OVERALL_COLUMNS, *STAGES)
+_COLUMNS = (*_OVERALL_COLUMNS, *_STAGES)
 
 
 def gaps(arrivals: Sequence[tuple[float, float]]) -> list[float]:
@@ -84,7 +84,7 @@ def table_row(summary: dict[str, Any]) -> str:
         f"{summary['audio_seconds_per_second']:.2f}",
         figure("memory_mib", "peak"),
         summary["disconnected"],
-        *(figure("stage_real_time_factor", stage, 3) for stage in STAGES),
+        *(figure("stage_real_time_factor", stage, 3) for stage in _STAGES),
     )
     return _row(cells, ", ".join(f"{status}: {count}" for status, count in summary["statuses"].items()))
 

@@ -3,13 +3,15 @@
 import http.client
 import json
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
 import psutil
 
+from cosyvoice._concurrency import start_thread
 from cosyvoice.errors import BusyError, EngineError, InputError
 
 if TYPE_CHECKING:
@@ -47,6 +49,18 @@ class Library:
     def __init__(self, tts: "CosyVoice2", voice: str) -> None:
         self._tts, self._voice = tts, voice
 
+    def keep_busy(self, texts: Sequence[str]) -> None:
+        """Have these spoken again and again, until the model is closed."""
+
+        def speak() -> None:
+            while True:
+                self._tts.speak_many(texts, self._voice)
+
+        work = start_thread(speak, "cosyvoice-bench")
+        while not self._tts.status().open_requests:
+            if wait([work], 0.01).done:
+                work.result()
+
     def stream(self, text: str, seed: int) -> Generator[float, None, None]:
         try:
             with closing(self._tts.stream(text, self._voice, seed=seed)) as chunks:
@@ -62,7 +76,7 @@ class Library:
         return psutil.Process().memory_info().rss
 
     def busy_seconds(self) -> Mapping[str, float]:
-        return self._tts._engine.clock.seconds()
+        return self._tts.status().busy_seconds
 
 
 class Remote:

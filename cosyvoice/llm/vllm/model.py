@@ -16,23 +16,22 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from cosyvoice.checkpoint.folder import ModelFolder
 from cosyvoice.checkpoint.weights import WeightFile, Weights
 from cosyvoice.llm.base import CONTEXT_LENGTH
-from cosyvoice.llm.layout import IdSpace
-from cosyvoice.models.common.qwen2 import BACKBONE, embedding_tables
-from cosyvoice.models.cosyvoice2.config import LmConfig
+from cosyvoice.models.base import Family, LmSpec, Qwen2Config
+from cosyvoice.models.common.qwen2 import BACKBONE
+from cosyvoice.models.registry import open_folder
 
 # A parameter's name, its stored tensor, and which part of a fused parameter that is.
 _Assignment = tuple[str, Tensor, str | int | None]
 
 
-def model_folder(vllm_config: VllmConfig) -> ModelFolder:
-    return ModelFolder(Path(vllm_config.model_config.hf_config.cosyvoice_folder))
+def model_family(vllm_config: VllmConfig) -> Family:
+    return open_folder(Path(vllm_config.model_config.hf_config.cosyvoice_folder))
 
 
 class _Layer(nn.Module):
-    def __init__(self, vllm_config: VllmConfig, config: LmConfig, prefix: str) -> None:
+    def __init__(self, vllm_config: VllmConfig, config: Qwen2Config, prefix: str) -> None:
         super().__init__()
         width, size = config.width, config.head_size
 
@@ -66,8 +65,9 @@ class _Layer(nn.Module):
 class _Backbone(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        config = model_folder(vllm_config).config.lm
-        self.embedding = VocabParallelEmbedding(IdSpace(config).size, config.width)
+        spec = model_family(vllm_config).lm
+        config = spec.backbone
+        self.embedding = VocabParallelEmbedding(spec.vocab_size, config.width)
         self.layers = nn.ModuleList(_Layer(vllm_config, config, f"{prefix}.layers.{i}") for i in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -84,11 +84,11 @@ class SpeechLM(nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.folder = model_folder(vllm_config)
-        config = self.folder.config.lm
+        self.family = model_family(vllm_config)
+        spec = self.family.lm
         self.model = _Backbone(vllm_config=vllm_config, prefix=f"{prefix}.model".lstrip("."))
-        self.head = ParallelLMHead(config.outputs, config.width, bias=True)
-        self.to_logits = LogitsProcessor(config.outputs)
+        self.head = ParallelLMHead(spec.outputs, spec.backbone.width, bias=True)
+        self.to_logits = LogitsProcessor(spec.outputs)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embedding(input_ids)
@@ -107,11 +107,11 @@ class SpeechLM(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """vLLM's lazy `weights` are left unread: its reader neither maps the file nor unwraps fine-tuned ones."""
-        return WeightFile(self.folder.lm).build(self._load)
+        return WeightFile(self.family.folder.lm).build(self._load)
 
     def _load(self, weights: Weights) -> set[str]:
         parameters, loaded = dict(self.named_parameters()), set()
-        for name, tensor, part in _assignments(weights, self.folder.config.lm):
+        for name, tensor, part in _assignments(weights, self.family.lm):
             parameter = parameters[name]
             if hasattr(parameter, "weight_loader"):
                 parameter.weight_loader(parameter, tensor, *([] if part is None else [part]))
@@ -121,12 +121,13 @@ class SpeechLM(nn.Module):
         return loaded
 
 
-def _assignments(weights: Weights, config: LmConfig) -> Iterator[_Assignment]:
+def _assignments(weights: Weights, spec: LmSpec) -> Iterator[_Assignment]:
+    config, (head, head_bias) = spec.backbone, spec.head(weights)
     width, mlp_width, kv_width = config.width, config.mlp_width, config.kv_heads * config.head_size
-    yield "model.embedding.weight", torch.cat(embedding_tables(weights, config)), None
+    yield "model.embedding.weight", torch.cat(spec.embedding_tables(weights)), None
     yield "model.norm.weight", (weights / BACKBONE).stored("norm.weight", width), None
-    yield "head.weight", weights.stored("llm_decoder.weight", config.outputs, width), None
-    yield "head.bias", weights.stored("llm_decoder.bias", config.outputs), None
+    yield "head.weight", head, None
+    yield "head.bias", torch.zeros(spec.outputs) if head_bias is None else head_bias, None
     for index in range(config.layers):
         layer, stored = f"model.layers.{index}", (weights / BACKBONE / "layers" / index).stored
         yield f"{layer}.attention_norm.weight", stored("input_layernorm.weight", width), None

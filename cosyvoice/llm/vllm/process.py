@@ -1,119 +1,153 @@
-"""One life of the vLLM engine: starting its processes from any kind of program, and leaving none behind."""
+"""One life of the vLLM engine, seen from outside: starting its processes, talking to them, and leaving none behind."""
 
-import importlib
+import asyncio
+import itertools
 import json
-import multiprocessing
 import os
 import signal
+import socket
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.process import BaseProcess
+import threading
+import warnings
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from cosyvoice._environment import environment_defaults
-from cosyvoice._threads import in_thread
-from cosyvoice.errors import EngineError
-from cosyvoice.llm.vllm import child as vllm_child
-from cosyvoice.llm.vllm.settings import VllmSettings, warn_if_untested
+from cosyvoice._concurrency import off_loop
+from cosyvoice.errors import CosyVoiceWarning, EngineError
+from cosyvoice.llm.vllm import frontend
+from cosyvoice.llm.vllm.frontend import Abort, Died, Failed, Generate, Imported, Output, Started
+from cosyvoice.llm.vllm.settings import VllmSettings, untested_version
 
-_SHUTDOWN_SECONDS = 15
+_EXIT_SECONDS = 2
 
 
 class VllmProcess:
+    """All but `stop` is used on the engine's loop."""
+
     def __init__(self, settings: VllmSettings) -> None:
-        self.engine: Any = None  # vLLM's AsyncLLM
         self.version = ""
+        self.core_pids: list[int] = []
+        self.cause_of_death: str | None = None
+        self.died = asyncio.Event()
         self._settings = settings
-        self._config_folder = tempfile.TemporaryDirectory(prefix="cosyvoice-vllm-")
-        self._cores: list[BaseProcess] = []
-        self._cause: str | None = None
-        self._strangers: list[BaseProcess] | None = None  # while launching: the children that were there before
-        self.launched = in_thread(self._launch, "cosyvoice-vllm-start")
+        self._frontend: subprocess.Popen[bytes] | None = None
+        self._requests: dict[int, asyncio.Queue[Output | Failed | Died]] = {}
+        self._request_ids = itertools.count()
+        self._held, self._stopping = ExitStack(), threading.Lock()
 
-    def _launch(self) -> None:
-        settings = self._settings
-        Path(self._config_folder.name, "config.json").write_text(json.dumps(settings.model_config()))
-        variables = settings.environment() | {vllm_child.PARENT_VARIABLE: str(os.getpid())}
-        # Loaded before the variables are set, or the ones meant for vLLM's processes would configure it here too.
-        with environment_defaults({}):
-            importlib.import_module("torch._dynamo")
-        with environment_defaults(variables), _spawnable():
-            self._strangers = multiprocessing.active_children()
-            try:
-                import vllm
-                from vllm.engine.arg_utils import AsyncEngineArgs
-                from vllm.v1.engine.async_llm import AsyncLLM
+    async def start(self) -> None:
+        try:
+            folder = self._held.enter_context(
+                tempfile.TemporaryDirectory(prefix="cosyvoice-vllm-", ignore_cleanup_errors=True)
+            )
+            Path(folder, "config.json").write_text(json.dumps(self._settings.model_config()))
+            reader, self._writer = await asyncio.open_connection(sock=self._spawn())
+            self._listener = asyncio.create_task(self._listen(reader, started := asyncio.Event()))
+            frontend.send(self._writer, {"model": folder, **self._settings.arguments()})
+        except Exception as error:
+            self.die(f"it did not start: {error}")
+            raise EngineError(f"vLLM did not start: {error}") from error
+        await started.wait()
+        if self.version and (caution := untested_version(self.version)):
+            warnings.warn(caution, CosyVoiceWarning, stacklevel=1)
+        if self.cause_of_death:
+            raise EngineError(f"vLLM {self.version} did not start: {self.cause_of_death}")
 
-                self.version = vllm.__version__
-                warn_if_untested(self.version)
-                arguments = AsyncEngineArgs(model=self._config_folder.name, **settings.arguments())
-                # vLLM would load this at the first request, and its imports set a variable that nothing would undo.
-                importlib.import_module("cosyvoice.llm.vllm.sampler")
-                self.engine = AsyncLLM.from_engine_args(arguments)
-            except Exception as error:
-                raise EngineError(f"vLLM {self.version} did not start: {error} (its log is on stderr)") from error
-            finally:
-                self._cores, self._strangers = self.cores(), None
+    def _spawn(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        self._socket = self._held.enter_context(ours)
+        own = {frontend.HOST_VARIABLE: str(os.getpid()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        with theirs:
+            self._frontend = subprocess.Popen(
+                [sys.executable, "-P", "-m", frontend.__name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # the caller's standard output may be carrying audio or JSON
+                pass_fds=[theirs.fileno()],
+                env=self._settings.environment() | os.environ | own,
+                start_new_session=True,  # Ctrl-C is for the caller to handle, and one signal reaches all workers
+            )
+        return ours.dup()
 
-    def cores(self) -> list[BaseProcess]:
-        if (strangers := self._strangers) is None:
-            return self._cores
-        children = multiprocessing.active_children()
-        return [one for one in children if one not in strangers and one.name.startswith(vllm_child.ENGINE_PROCESS)]
+    async def _listen(self, reader: asyncio.StreamReader, started: asyncio.Event) -> None:
+        try:
+            while (message := await frontend.receive(reader)) is not None and not isinstance(message, Died):
+                if isinstance(message, Imported):
+                    self.version = message.version
+                elif isinstance(message, Started):
+                    self.core_pids = message.core_pids
+                    started.set()
+                elif queue := self._requests.get(message.request_id):
+                    queue.put_nowait(message)
+            self.die(message.cause if message else frontend.cause_of_death(await self._exit_code()))
+        finally:
+            self._writer.close()
+            self.die("it was stopped")
+            started.set()
 
-    def cause_of_death(self) -> str:
-        for core in self._cores:
-            core.join(1)
-            if core.exitcode is not None and core.exitcode < 0:
-                hint = ", as the system does when memory runs out" if core.exitcode == -signal.SIGKILL else ""
-                self._cause = self._cause or f"it was ended by {signal.Signals(-core.exitcode).name}{hint}"
-        return self._cause or "it failed; its log is on stderr"
+    async def _exit_code(self) -> int | None:
+        if (child := self._frontend) is None:
+            return None
+        with suppress(subprocess.TimeoutExpired):
+            await off_loop(lambda: child.wait(_EXIT_SECONDS))
+        return child.returncode
 
-    def kill(self) -> None:
-        for core in self.cores():
-            core.kill()
-            if core.pid is not None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(core.pid, signal.SIGKILL)
+    def die(self, cause: str) -> None:
+        """Fail the open requests, and any later one. Only the first cause counts."""
+        self.cause_of_death = self.cause_of_death or cause
+        self.died.set()
+        for queue in self._requests.values():
+            queue.put_nowait(Died(self.cause_of_death))
+
+    async def generate(
+        self, prompt: list[int], params: dict[str, Any], priority: int, patience: float
+    ) -> AsyncGenerator[Output, None]:
+        request_id, is_running = next(self._request_ids), True
+        queue = self._requests[request_id] = asyncio.Queue()
+        try:
+            if self.cause_of_death:
+                queue.put_nowait(Died(self.cause_of_death))
+            frontend.send(self._writer, Generate(request_id, prompt, params, priority))
+            while is_running:
+                async with asyncio.timeout(patience):
+                    message = await queue.get()
+                if isinstance(message, Died):
+                    raise EngineError(f"The vLLM engine died: {message.cause}.")
+                if isinstance(message, Failed):
+                    raise EngineError(f"vLLM failed the request: {message.reason}")
+                is_running = not message.is_last
+                yield message
+        except TimeoutError:
+            if not self.cause_of_death:
+                for pid in self.core_pids:  # or its orderly shutdown would be waited for in vain
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+            self.die(f"it produced nothing for {patience:g} s")
+            raise EngineError(f"vLLM produced nothing for {patience:g} s, so it is being restarted.") from None
+        finally:
+            del self._requests[request_id]
+            if is_running:
+                frontend.send(self._writer, Abort(request_id))
 
     def stop(self) -> None:
         """Blocks until every process is gone. A start that is under way is cut short."""
-        while not self.launched.done():
-            self.kill()
-            with suppress(TimeoutError):
-                self.launched.exception(0.2)
-        workers = []
-        for core in self._cores:
+        with self._stopping, self._held:
+            child, self._frontend = self._frontend, None
+            if child is None:
+                return
+            descendants = []
             with suppress(psutil.Error):
-                workers += psutil.Process(core.pid).children(recursive=True) if core.is_alive() else []
-        engine, self.engine = self.engine, None
-        try:
-            if engine is not None:
-                engine.shutdown(timeout=_SHUTDOWN_SECONDS)
-        finally:
-            self.kill()
-            cores, self._cores = self._cores, []
-            for core in cores:
-                core.join()
-            psutil.wait_procs(workers, timeout=2)
-            self._config_folder.cleanup()
-
-
-@contextmanager
-def _spawnable() -> Iterator[None]:
-    """Let vLLM spawn from a script with no `__main__` guard, and from a daemonic process.
-
-    A spawned child first imports what `__main__.__spec__` names, so that is pointed at a module of ours.
-    """
-    main, process = sys.modules["__main__"], multiprocessing.current_process()
-    spec, daemon = getattr(main, "__spec__", None), process.daemon
-    main.__spec__, process.daemon = vllm_child.__spec__, False
-    try:
-        yield
-    finally:
-        main.__spec__, process.daemon = spec, daemon
+                descendants = psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(frontend.SHUTDOWN_SECONDS + _EXIT_SECONDS if self.core_pids else 0)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            psutil.wait_procs(descendants, timeout=_EXIT_SECONDS)

@@ -12,8 +12,8 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as SlotInterface
 
 from cosyvoice.llm.base import CONTEXT_LENGTH
-from cosyvoice.llm.sampling import NOTHING, PLAN_COLUMNS, Draws, sample, sample_rows
-from cosyvoice.llm.vllm.model import model_folder
+from cosyvoice.llm.sampling import NOTHING, PLAN_COLUMNS, SamplingParams, sample, sample_rows
+from cosyvoice.llm.vllm.model import model_family
 
 try:
     from vllm.v1.sample.logits_processor import LogitsProcessor as RowInterface
@@ -22,10 +22,10 @@ except ImportError:
     RowInterface = type("RowInterface", (), {})
 
 
-def _draws_of(params: Any) -> Draws | None:
+def _params_of(vllm_params: Any) -> SamplingParams | None:
     """None for the requests that vLLM makes itself while warming up."""
-    fields = (params.extra_args or {}).get("draws")
-    return None if fields is None else Draws(**fields)
+    fields = (vllm_params.extra_args or {}).get("sampling")
+    return None if fields is None else SamplingParams(**fields)
 
 
 def _only(tokens: Tensor, like: Tensor) -> Tensor:
@@ -35,13 +35,13 @@ def _only(tokens: Tensor, like: Tensor) -> Tensor:
 class SpeechSampler(RowInterface, SlotInterface):
     def __init__(self, vllm_config: Any, req_states: Any, is_pin_memory: bool = False) -> None:
         """V1 passes a device where V2 passes `req_states`."""
-        config = model_folder(vllm_config).config.lm
+        config = model_family(vllm_config).lm
         self._sampling, self._end = config.sampling, config.speech_vocab
-        self._rows: dict[int, tuple[Draws, list[int]]] = {}
+        self._rows: dict[int, tuple[SamplingParams, list[int]]] = {}
         if hasattr(req_states, "all_token_ids"):
             slots, device = req_states.max_num_reqs, req_states.device
             self._states = req_states
-            self._staged: dict[int, Draws | None] = {}
+            self._staged: dict[int, SamplingParams | None] = {}
             self._ours = torch.zeros(slots, dtype=torch.bool, device=device)
             self._plans = torch.zeros(slots, CONTEXT_LENGTH, PLAN_COLUMNS, device=device)
             self._earlier = torch.full((slots, config.sampling.window), NOTHING, device=device)
@@ -56,7 +56,7 @@ class SpeechSampler(RowInterface, SlotInterface):
 
     def update_state(self, batch_update: Any) -> None:
         process_dict_updates(
-            self._rows, batch_update, lambda params, _, drawn: (draws, drawn) if (draws := _draws_of(params)) else None
+            self._rows, batch_update, lambda given, _, drawn: (params, drawn) if (params := _params_of(given)) else None
         )
 
     def _apply_to_rows(self, logits: Tensor) -> Tensor:
@@ -68,15 +68,15 @@ class SpeechSampler(RowInterface, SlotInterface):
     # V2
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._staged[req_idx] = _draws_of(sampling_params)
+        self._staged[req_idx] = _params_of(sampling_params)
         return self._staged[req_idx] is not None
 
     def apply_staged_writes(self) -> None:
-        for slot, draws in self._staged.items():
-            self._ours[slot].fill_(draws is not None)
-            if draws is not None:
-                self._plans[slot, : draws.count].copy_(draws.plan, non_blocking=True)
-                self._earlier[slot].copy_(torch.tensor(draws.window([], self._sampling.window)), non_blocking=True)
+        for slot, params in self._staged.items():
+            self._ours[slot].fill_(params is not None)
+            if params is not None:
+                self._plans[slot, : params.count].copy_(params.plan, non_blocking=True)
+                self._earlier[slot].copy_(torch.tensor(params.window([], self._sampling.window)), non_blocking=True)
         self._staged.clear()
 
     def _apply_to_slots(self, logits: Tensor, ctx: Any) -> Tensor:

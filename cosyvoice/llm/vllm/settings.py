@@ -5,19 +5,16 @@ import importlib.util
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from cosyvoice.checkpoint.folder import ModelFolder
-from cosyvoice.errors import CosyVoiceWarning, EngineError
-from cosyvoice.llm.base import CONTEXT_LENGTH
-from cosyvoice.llm.layout import IdSpace
-from cosyvoice.llm.vllm import ARCHITECTURE
-from cosyvoice.models.cosyvoice2.config import LmConfig
+from cosyvoice.errors import EngineError
+from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS
+from cosyvoice.llm.vllm import ARCHITECTURE, register
+from cosyvoice.models.base import Family, LmSpec
 
 SUPPORTED_VERSIONS = ((0, 32), (0, 35))
 PLUGIN_NAME = "cosyvoice"
@@ -27,7 +24,7 @@ _GPU_HEADROOM = 1 << 30  # activations, CUDA graphs and the sampler
 
 @dataclass(frozen=True)
 class VllmSettings:
-    folder: ModelFolder
+    family: Family
     device: torch.device
     dtype: torch.dtype
     max_batch: int
@@ -36,12 +33,12 @@ class VllmSettings:
 
     def model_config(self) -> dict[str, Any]:
         """A config.json of our own: the folder's names Qwen's end ids, which lie outside the speech head."""
-        config = self.folder.config.lm
+        config = self.family.lm.backbone
         return {
             "architectures": [ARCHITECTURE],
             "model_type": "qwen2",
-            "cosyvoice_folder": str(self.folder.path),
-            "vocab_size": IdSpace(config).size,
+            "cosyvoice_folder": str(self.family.folder.path),
+            "vocab_size": self.family.lm.vocab_size,
             "hidden_size": config.width,
             "intermediate_size": config.mlp_width,
             "num_hidden_layers": config.layers,
@@ -56,7 +53,7 @@ class VllmSettings:
         }
 
     def arguments(self) -> dict[str, Any]:
-        config = self.folder.config.lm
+        config = self.family.lm.backbone
         batch = self.overrides.get("max_num_seqs", self.max_batch)
         tokens = max(batch * _TOKENS_PER_SEQUENCE, 2 * CONTEXT_LENGTH)
         needed = tokens * config.layers * 2 * config.kv_heads * config.head_size * self.dtype.itemsize
@@ -69,12 +66,15 @@ class VllmSettings:
             "max_model_len": CONTEXT_LENGTH,
             "max_num_seqs": batch,
             "enable_prefix_caching": True,
+            "scheduling_policy": "priority",
+            "enable_chunked_prefill": True,
+            "long_prefill_token_threshold": PREFILL_TOKENS,
             "kv_cache_memory_bytes": cache_bytes,
             "disable_log_stats": True,
         }
         if self.device.type == "cuda":
             # vLLM refuses to start unless this share of the card is free, whatever the cache's size.
-            footprint = _parameters(config) * self.dtype.itemsize + cache_bytes + _GPU_HEADROOM
+            footprint = _parameters(self.family.lm) * self.dtype.itemsize + cache_bytes + _GPU_HEADROOM
             share = footprint / torch.cuda.get_device_properties(self.device).total_memory
             arguments["gpu_memory_utilization"] = self.gpu_memory_utilization or min(share, 0.95)
             if self.device.index:
@@ -110,9 +110,10 @@ class VllmSettings:
         return variables
 
 
-def _parameters(config: LmConfig) -> int:
+def _parameters(spec: LmSpec) -> int:
+    config = spec.backbone
     layer = 2 * config.width + 2 * config.kv_heads * config.head_size + 3 * config.mlp_width
-    return config.width * (config.layers * layer + IdSpace(config).size + config.outputs)
+    return config.width * (config.layers * layer + spec.vocab_size + spec.outputs)
 
 
 def require_vllm() -> None:
@@ -122,17 +123,19 @@ def require_vllm() -> None:
             "use_vllm=True needs vLLM, which is not installed. "
             "Install this package with its gpu extra (`pip install '.[gpu]'`), or run `pip install 'vllm>=0.32,<0.36'`."
         )
-    if PLUGIN_NAME not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+    installed = importlib.metadata.entry_points(group="vllm.general_plugins")
+    if not any(entry.name == PLUGIN_NAME and entry.module == register.__module__ for entry in installed):
         raise EngineError(
-            "vLLM finds our model through a `vllm.general_plugins` entry point, which is missing. "
-            "Install cosyvoice-engine with pip; having it on PYTHONPATH is not enough."
+            "vLLM finds our model through a `vllm.general_plugins` entry point, which is missing or out of date. "
+            "Install cosyvoice-engine with pip again; having it on PYTHONPATH is not enough."
         )
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and PLUGIN_NAME not in allowed.split(","):
         raise EngineError(f"VLLM_PLUGINS={allowed!r} keeps vLLM from loading our model. Add `{PLUGIN_NAME}` to it.")
 
 
-def warn_if_untested(version: str) -> None:
+def untested_version(version: str) -> str | None:
+    """What to tell the user, if it is one."""
     release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    if not SUPPORTED_VERSIONS[0] <= release <= SUPPORTED_VERSIONS[1]:
-        warnings.warn(f"vLLM {version} is untested; 0.32 to 0.35 are supported.", CosyVoiceWarning, stacklevel=2)
+    is_tested = SUPPORTED_VERSIONS[0] <= release <= SUPPORTED_VERSIONS[1]
+    return None if is_tested else f"vLLM {version} is untested; 0.32 to 0.35 are supported."

@@ -1,35 +1,115 @@
-"""The vocoder (HiFT): pitch from mel, a harmonic source from pitch, and audio from both."""
+"""What the families' vocoders (HiFT) share: pitch from mel, a harmonic source from pitch, and audio from both."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.layers import Conv, FrameConv, Linear
-from cosyvoice.models.cosyvoice2.config import VocoderConfig
-from cosyvoice.models.cosyvoice2.source import Source
+from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.models.base import Executor, MelConfig
+
+VOCODER = "vocoder"  # its name as a graph
 
 
-class Vocoder(nn.Module):
-    def __init__(self, weights: Weights, config: VocoderConfig) -> None:
+@dataclass(frozen=True)
+class VocoderConfig:
+    sample_rate: int
+    mel_bins: int
+    width: int
+    pitch_width: int
+    harmonics: int
+    sine_amplitude: float
+    voiced_noise: float
+    voiced_threshold: float
+    rates: tuple[int, ...]
+    rate_kernels: tuple[int, ...]
+    fft_size: int
+    fft_hop: int
+    block_kernels: tuple[int, ...]
+    block_dilations: tuple[tuple[int, ...], ...]
+    source_kernels: tuple[int, ...]
+    source_dilations: tuple[tuple[int, ...], ...]
+    slope: float
+    limit: float
+
+    @property
+    def frame_samples(self) -> int:
+        return math.prod(self.rates) * self.fft_hop
+
+    @classmethod
+    def read(cls, hift: Section) -> "VocoderConfig":
+        return cls(
+            sample_rate=hift.integer("sampling_rate"),
+            mel_bins=hift.integer("in_channels"),
+            width=hift.integer("base_channels"),
+            pitch_width=hift.section("f0_predictor").integer("cond_channels"),
+            harmonics=hift.integer("nb_harmonics") + 1,
+            sine_amplitude=hift.number("nsf_alpha"),
+            voiced_noise=hift.number("nsf_sigma"),
+            voiced_threshold=hift.number("nsf_voiced_threshold"),
+            rates=hift.sizes("upsample_rates"),
+            rate_kernels=hift.sizes("upsample_kernel_sizes"),
+            fft_size=hift.section("istft_params").integer("n_fft"),
+            fft_hop=hift.section("istft_params").integer("hop_len"),
+            block_kernels=hift.sizes("resblock_kernel_sizes"),
+            block_dilations=hift.sizes("resblock_dilation_sizes"),
+            source_kernels=hift.sizes("source_resblock_kernel_sizes"),
+            source_dilations=hift.sizes("source_resblock_dilation_sizes"),
+            slope=hift.number("lrelu_slope"),
+            limit=hift.number("audio_limit"),
+        )
+
+    def mel_config(self, features: Section, default_high_hz: float) -> MelConfig:
+        """The mel that this vocoder reads. `features` is the yaml's feature extractor."""
+        return MelConfig(
+            sample_rate=self.sample_rate,
+            fft_size=features.integer("n_fft", 4 * self.frame_samples),
+            hop=self.frame_samples,
+            bins=self.mel_bins,
+            low_hz=features.number("fmin", 0),
+            high_hz=features.number("fmax", self.sample_rate / 2 if "fmax" in features else default_high_hz),
+        )
+
+
+class VocoderState:
+    """What a vocoder carries from one piece of mel to the next. Never changed once made."""
+
+
+@dataclass(frozen=True)
+class VocoderTask:
+    mel: Tensor  # [new frames, mel bins]
+    state: VocoderState
+    first: bool = False
+    last: bool = False
+
+
+class Hift(nn.Module):
+    first_hold_back: int  # how many frames of a `first` task give no audio yet
+
+    def __init__(self, config: VocoderConfig) -> None:
         super().__init__()
         self.config = config
-        self.pitch = Pitch(weights / "f0_predictor", config)
-        self.source = Source(weights / "m_source", config)
-        self.body = Body(weights, config)
         self.window: Tensor
         self.register_buffer("window", torch.hann_window(config.fft_size))
 
-    def analyse(self, source: Tensor) -> Tensor:
-        """[batch, samples] to the body's [batch, real and imaginary bins, samples / hop + 1]."""
-        config = self.config
-        spectrum = torch.stft(source, config.fft_size, config.fft_hop, window=self.window, return_complex=True)
+    def blank_state(self, seed: int) -> VocoderState:
+        raise NotImplementedError
+
+    def vocode(self, executor: Executor | None, tasks: Sequence[VocoderTask]) -> list[tuple[Tensor, VocoderState]]:
+        """Each task's samples and next state."""
+        raise NotImplementedError
+
+    def analyse(self, source: Tensor, *, centred: bool = True) -> Tensor:
+        """[batch, samples] to [batch, real and imaginary bins, columns]."""
+        size, hop = self.config.fft_size, self.config.fft_hop
+        spectrum = torch.stft(source, size, hop, window=self.window, center=centred, return_complex=True)
         return torch.cat([spectrum.real, spectrum.imag], dim=1)
 
     def synthesise(self, output: Tensor) -> Tensor:
-        """The body's output to [batch, samples]."""
+        """[batch, log magnitudes then phases, columns] to [batch, samples]."""
         config = self.config
         log_magnitude, phase = output.chunk(2, dim=1)
         spectrum = torch.polar(log_magnitude.clamp(max=math.log(100)).exp(), phase.sin())
@@ -37,97 +117,7 @@ class Vocoder(nn.Module):
         return audio.clamp(-config.limit, config.limit)
 
 
-class Pitch(nn.Module):
-    def __init__(self, weights: Weights, config: VocoderConfig) -> None:
-        super().__init__()
-        width = config.pitch_width
-        self.convs = nn.ModuleList(
-            FrameConv(weights / "condnet" / (2 * i), width if i else config.mel_bins, width, 3) for i in range(5)
-        )
-        self.output = Linear.load(weights / "classifier", width, 1)
-
-    def forward(self, mel: Tensor) -> Tensor:
-        """[batch, frames, mel bins] to [batch, frames], in Hz."""
-        for conv in self.convs:
-            mel = F.elu(conv(F.pad(mel, (0, 0, 1, 1))))
-        return self.output(mel)[..., 0].abs()
-
-
-class Body(nn.Module):
-    """The convolutions, which are nearly all of the vocoder's work."""
-
-    def __init__(self, weights: Weights, config: VocoderConfig) -> None:
-        super().__init__()
-        self.input = Conv(weights / "conv_pre", config.mel_bins, config.width, 7)
-        self.stages = nn.ModuleList(_Stage(weights, config, index) for index in range(len(config.rates)))
-        self.output = Conv(weights / "conv_post", config.width >> len(config.rates), config.fft_size + 2, 7)
-
-    def forward(self, mel: Tensor, spectrum: Tensor) -> Tensor:
-        """`mel` is [batch, frames, mel bins]. The result, log magnitudes then phases, has the shape of `spectrum`."""
-        h = self.input(mel.transpose(1, 2))
-        for stage in self.stages:
-            h = stage(h, spectrum)
-        return self.output(F.leaky_relu(h, 0.01)).float()
-
-
-class _Stage(nn.Module):
-    def __init__(self, weights: Weights, config: VocoderConfig, index: int) -> None:
-        super().__init__()
-        width, stride = config.width >> (index + 1), math.prod(config.rates[index + 1 :])
-        self.slope, self.last = config.slope, index == len(config.rates) - 1
-        self.upsample = Conv(
-            weights / "ups" / index,
-            2 * width,
-            width,
-            config.rate_kernels[index],
-            stride=config.rates[index],
-            transposed=True,
-        )
-        self.source_input = Conv(
-            weights / "source_downs" / index,
-            config.fft_size + 2,
-            width,
-            1 if stride == 1 else 2 * stride,
-            stride=stride,
-        )
-        self.source_block = _Block(
-            weights / "source_resblocks" / index, width, config.source_kernels[index], config.source_dilations[index]
-        )
-        shapes = list(zip(config.block_kernels, config.block_dilations, strict=True))
-        self.blocks = nn.ModuleList(
-            _Block(weights / "resblocks" / number, width, *shape)
-            for number, shape in enumerate(shapes, start=index * len(shapes))
-        )
-
-    def forward(self, h: Tensor, spectrum: Tensor) -> Tensor:
-        h = self.upsample(F.leaky_relu(h, self.slope)).float()
-        if self.last:
-            h = torch.cat([h[:, :, 1:2], h], dim=2)  # one reflected sample: the spectrum has one more column
-        h = h + self.source_block(self.source_input(spectrum).float())
-        first, *others = (block(h) for block in self.blocks)
-        return sum(others, first) / len(self.blocks)
-
-
-class _Block(nn.Module):
-    def __init__(self, weights: Weights, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
-        super().__init__()
-        self.branches = nn.ModuleList(
-            nn.Sequential(
-                _Snake(weights / "activations1" / index, width),
-                Conv(weights / "convs1" / index, width, width, kernel, dilation=dilation),
-                _Snake(weights / "activations2" / index, width),
-                Conv(weights / "convs2" / index, width, width, kernel),
-            )
-            for index, dilation in enumerate(dilations)
-        )
-
-    def forward(self, h: Tensor) -> Tensor:
-        for branch in self.branches:
-            h = h + branch(h)
-        return h
-
-
-class _Snake(nn.Module):
+class Snake(nn.Module):
     def __init__(self, weights: Weights, width: int) -> None:
         super().__init__()
         self.alpha: Tensor

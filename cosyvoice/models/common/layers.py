@@ -1,6 +1,6 @@
 """Layers that the networks share. Each takes its tensors from `Weights` and holds them as buffers.
 
-A matrix product runs in its weights' type and everything else in float32, so casting only
+A matmul runs in its weights' type and everything else in float32, so casting only
 `Linear` and `Conv` to 16 bits leaves norms and residual sums at full precision.
 """
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
+from cosyvoice.models.common.attention import LayerCache
 
 
 class Linear(nn.Module):
@@ -18,6 +19,7 @@ class Linear(nn.Module):
         self.bias: Tensor | None
         self.register_buffer("weight", weight)  # [out, in]
         self.register_buffer("bias", bias)
+        self.is_read_directly = False  # by its owner, so that no back end may repack or quantise the weight
 
     @classmethod
     def load(cls, weights: Weights, inputs: int, outputs: int, *, bias: bool = True) -> "Linear":
@@ -25,7 +27,7 @@ class Linear(nn.Module):
 
     @classmethod
     def fuse(cls, weights: Weights, inputs: int, parts: dict[str, int], *, bias: bool = True) -> "Linear":
-        """Several layers on one input as a single product; `parts` gives each one's name and width."""
+        """Several layers on one input as a single matmul; `parts` gives each one's name and width."""
         weight = torch.cat([(weights / name).take("weight", width, inputs) for name, width in parts.items()])
         if not bias:
             return cls(weight, None)
@@ -36,17 +38,28 @@ class Linear(nn.Module):
 
 
 class FrameConv(nn.Module):
-    """An unpadded convolution over [batch, time, channels], as one matrix product, so no transposes surround it."""
+    """An unpadded convolution over [batch, time, channels], as one matmul, so no transposes surround it."""
 
     def __init__(self, weights: Weights, inputs: int, outputs: int, kernel: int) -> None:
         super().__init__()
         self.kernel = kernel
         weight = weights.take("weight", outputs, inputs, kernel).transpose(1, 2).reshape(outputs, kernel * inputs)
-        self.product = Linear(weight, weights.take("bias", outputs))
+        self.matmul = Linear(weight, weights.take("bias", outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         taps = [x[:, tap : (tap + 1 - self.kernel) or None] for tap in range(self.kernel)]
-        return self.product(torch.cat(taps, dim=2) if self.kernel > 1 else x)
+        return self.matmul(torch.cat(taps, dim=2) if self.kernel > 1 else x)
+
+
+class CausalConv(nn.Module):
+    """A `FrameConv` over each position and those before it."""
+
+    def __init__(self, weights: Weights, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__()
+        self.kernel, self.conv = kernel, FrameConv(weights, inputs, outputs, kernel)
+
+    def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
+        return self.conv(cache.with_last_inputs(x, self.kernel - 1))
 
 
 class Conv(nn.Module):
@@ -90,3 +103,9 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps)
+
+
+def cast_matmuls(network: nn.Module, dtype: torch.dtype) -> None:
+    for module in network.modules():
+        if isinstance(module, Linear | Conv):
+            module.to(dtype)

@@ -8,22 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
+from cosyvoice.models.base import LmSpec, Qwen2Config
 from cosyvoice.models.common.layers import Linear
-from cosyvoice.models.cosyvoice2.config import LmConfig
 
 BACKBONE = "llm.model.model"
 
 # (layer, query, key, value) to the attended values; each is [..., tokens, heads, head size]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-def embedding_tables(weights: Weights, config: LmConfig) -> list[Tensor]:
-    """The three stored tables, in the order of the id space."""
-    return [
-        weights.stored("speech_embedding.weight", config.outputs, config.width),
-        (weights / BACKBONE).stored("embed_tokens.weight", config.text_vocab, config.width),
-        weights.stored("llm_embedding.weight", 2, config.width),
-    ]
 
 
 @dataclass(frozen=True)
@@ -43,11 +34,11 @@ class Embedding:
 
 
 class Decoder(nn.Module):
-    def __init__(self, weights: Weights, config: LmConfig) -> None:
+    def __init__(self, weights: Weights, spec: LmSpec) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = spec.backbone
         self.layers = nn.ModuleList(Layer(weights, config, index) for index in range(config.layers))
-        self.head = Head(weights, config)
+        self.head = Head(weights, spec)
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """`x` is [..., tokens, width] and `positions` is [tokens]. `head` turns rows of the result into logits."""
@@ -57,7 +48,7 @@ class Decoder(nn.Module):
         return x
 
 
-def rotation_at(config: LmConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+def rotation_at(config: Qwen2Config, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The cosines and signed sines of the rotary embedding, each [tokens, 1, head size]."""
     exponents = torch.arange(0, config.head_size, 2, device=positions.device) / config.head_size
     angles = positions[:, None, None] * (1 / config.rope_theta**exponents)
@@ -71,7 +62,7 @@ def attend_causally(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Te
 
 
 class Layer(nn.Module):
-    def __init__(self, weights: Weights, config: LmConfig, index: int) -> None:
+    def __init__(self, weights: Weights, config: Qwen2Config, index: int) -> None:
         super().__init__()
         weights = weights / BACKBONE / "layers" / index
         width, kv_width, mlp_width = config.width, config.kv_heads * config.head_size, config.mlp_width
@@ -97,17 +88,17 @@ class Layer(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, weights: Weights, config: LmConfig) -> None:
+    def __init__(self, weights: Weights, spec: LmSpec) -> None:
         super().__init__()
-        self.norm = _RmsNorm(weights / BACKBONE / "norm", config)
-        self.output = Linear.load(weights / "llm_decoder", config.width, config.outputs)
+        self.norm = _RmsNorm(weights / BACKBONE / "norm", spec.backbone)
+        self.output = Linear(*spec.head(weights))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.norm(x)).float()
 
 
 class _RmsNorm(nn.Module):
-    def __init__(self, weights: Weights, config: LmConfig) -> None:
+    def __init__(self, weights: Weights, config: Qwen2Config) -> None:
         super().__init__()
         self.weight: Tensor
         self.register_buffer("weight", weights.take("weight", config.width))

@@ -1,89 +1,175 @@
-"""Tokens to mel for a batch of requests, each continuing from its own saved state."""
+"""The flow: speech tokens to mel for a batch of requests, each continuing from its own pages."""
 
-from collections.abc import Callable, Generator, Sequence
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from cosyvoice.models.common.flow import Flow
-from cosyvoice.models.common.paged_cache import BRANCHES, BlockPast, FlowState, History, StateLayout
-from cosyvoice.models.cosyvoice2.config import FRAMES_PER_TOKEN, FlowConfig
-from cosyvoice.models.cosyvoice2.encoder import EncoderState
+from cosyvoice.checkpoint.weights import Weights
+from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
+from cosyvoice.models.common.attention import LayerCache
+from cosyvoice.models.common.layers import Linear
+from cosyvoice.models.common.paged_cache import CacheBatch, CacheSpec, PagedCache, PageSpan
 
-# (features [rows, new, 4 * mel bins], solver step, history) to velocity [rows, new, mel bins]
-Velocity = Callable[[Tensor, int, History], Tensor]
+MAX_FRAMES = 15000  # the length of the fixed noise
+BRANCHES = 2  # of classifier-free guidance; a request's rows in a batch are 2i, guided, and 2i + 1
+ESTIMATOR = "estimator"  # its name as a graph, and as a stack in the cache
+
+# (features [rows, new, 4 * mel bins], solver step, the estimator's cache) to velocity [rows, new, mel bins]
+Velocity = Callable[[Tensor, int, CacheBatch], Tensor]
 
 
 @dataclass(frozen=True)
-class FlowTask:
-    """Compute the frames of `tokens[state.tokens : stop]`."""
+class FlowConfig:
+    speech_vocab: int
+    speaker_size: int
+    mel_bins: int
+    chunk_tokens: int
+    lookahead: int
+    cfg_rate: float
 
-    tokens: Sequence[int]  # the prompt's, then the new ones; any past `stop` are look-ahead
-    stop: int
-    prompt_mel: Tensor  # [frames, mel bins]
-    speaker: Tensor
-    state: FlowState
-    keep: bool  # return a state that includes the new frames; `stop` must then be a chunk boundary
+    @classmethod
+    def read(cls, flow: Section, chunk_tokens: int) -> "FlowConfig":
+        return cls(
+            speech_vocab=flow.integer("vocab_size"),
+            speaker_size=flow.integer("spk_embed_dim"),
+            mel_bins=flow.integer("output_size"),
+            chunk_tokens=chunk_tokens,
+            lookahead=flow.integer("pre_lookahead_len", 3),
+            cfg_rate=flow.section("decoder").section("cfm_params").section("content").number("inference_cfg_rate"),
+        )
 
-
-def shareable_tokens(config: FlowConfig, prompt_tokens: int) -> int:
-    """How much of a prompt has the same state in every request: whole chunks whose look-ahead is in the prompt too."""
-    return max(prompt_tokens - config.encoder.lookahead, 0) // config.chunk_tokens * config.chunk_tokens
-
-
-def state_layout(flow: Flow, compact: bool, dtype: torch.dtype) -> StateLayout:
-    estimator = flow.estimator
-    return StateLayout(
-        steps=len(flow.step_sizes),
-        layers=estimator.attention_layers,
-        memory_width=estimator.memory_width(compact),
-        tail_width=estimator.tail_width,
-        compact=compact,
-        dtype=dtype,
-        device=flow.noise.device,
-    )
+    @property
+    def chunk_frames(self) -> int:
+        return self.chunk_tokens * FRAMES_PER_TOKEN
 
 
-def eager_velocity(flow: Flow, features: Tensor, step: int, history: History) -> Tensor:
-    past = BlockPast(history, step)
-    velocity = flow.estimator(features, flow.time_biases[step : step + 1], past)
-    history.tails[step] = past.new_tails()
-    return velocity
+class Encoder(nn.Module):
+    """Speech tokens to `mu`, the mel-shaped guide of the solver.
+
+    `forward(tokens, count, caches)` takes [batch, count + up to `lookahead`], with -1 past an utterance's end, and a
+    `LayerCache` for each of `cache_specs`. It returns [batch, 2 * count, mel bins].
+    """
+
+    cache_specs: Mapping[str, CacheSpec]
 
 
-def solve(
-    flow: Flow, layout: StateLayout, velocity: Velocity, tasks: Sequence[FlowTask], *, chunked: bool
-) -> Generator[None, None, list[tuple[Tensor, FlowState]]]:
-    """Return each task's mel [frames, mel bins] and next state. Pauses after each step, so that others can cut in."""
-    bins, guidance = flow.config.mel_bins, flow.config.guidance
-    starts, encoder_states = zip(*(_start(flow, task, chunked) for task in tasks), strict=True)
-    frames = [len(start) for start in starts]
-    chunk = flow.config.chunk_frames if chunked else None
-    history = History(layout, [task.state for task in tasks], frames, [task.keep for task in tasks], chunk)
+class Estimator(nn.Module):
+    """The velocity that carries noise towards mel.
 
-    features = pad_sequence(list(starts), batch_first=True)[:, None].repeat(1, BRANCHES, 1, 1)
-    features[:, 1, :, bins:] = 0  # the unguided branch sees x alone
-    x = features[..., :bins]  # [tasks, branches, new, mel bins], advanced in place
-    for step, size in enumerate(flow.step_sizes):
-        both = velocity(features.flatten(0, 1), step, history).unflatten(0, (-1, BRANCHES))
-        x += size * ((1 + guidance) * both[:, :1] - guidance * both[:, 1:])
-        yield
-    return [
-        (x[index, 0, :count].clone(), history.state_after(index, encoder_states[index]))
-        for index, count in enumerate(frames)
-    ]
+    `forward(features, time, cache)` takes [rows, new, (x, mu, speaker, prompt mel)], one row of the time table or one
+    for each row, and a `LayerCache`.
+    """
+
+    layers: int
+    kv_width: int
+    conv_positions: int
+    conv_width: int
+    kv_dtype = torch.float32
+
+    def int8_parts(self) -> list[nn.Module]:
+        raise NotImplementedError
 
 
-def _start(flow: Flow, task: FlowTask, chunked: bool) -> tuple[Tensor, EncoderState]:
-    """The estimator's input at the first step: [new, (noise, mu, speaker, prompt mel)]."""
-    state, device = task.state, flow.noise.device
-    tokens = torch.tensor([task.tokens[state.tokens : task.stop + flow.encoder.lookahead]], device=device)
-    mu, encoder_state = flow.encoder(tokens, task.stop - state.tokens, state.encoder, chunked=chunked)
-    frames = slice(state.frames, task.stop * FRAMES_PER_TOKEN)
-    noise, known = flow.noise[frames], task.prompt_mel[frames]
-    prompt = torch.zeros_like(noise)
-    prompt[: len(known)] = known
-    speaker = flow.speaker(task.speaker.to(device)[None]).expand_as(noise)
-    return torch.cat([noise, mu[0], speaker, prompt], dim=1), encoder_state
+class Flow(nn.Module):
+    def __init__(
+        self,
+        weights: Weights,
+        config: FlowConfig,
+        encoder: Encoder,
+        estimator: Estimator,
+        time_table: Callable[[Tensor], Tensor],
+        steps: int,
+    ) -> None:
+        """`time_table` gives all that the estimator needs to know of each time. It is asked once, here."""
+        super().__init__()
+        self.config, self.encoder, self.estimator = config, encoder, estimator
+        self.speaker = SpeakerProjection(weights, config)
+        times = 1 - torch.cos(torch.linspace(0, math.pi / 2, steps + 1))
+        self.step_sizes: list[float] = times.diff().tolist()
+        self.time_table: Tensor
+        self.noise: Tensor
+        self.register_buffer("time_table", time_table(times[:-1]))
+        noise = torch.randn(config.mel_bins, MAX_FRAMES, generator=torch.Generator().manual_seed(0))
+        self.register_buffer("noise", noise.T.contiguous())  # [frames, mel bins]
+
+    def cache_specs(self) -> dict[str, CacheSpec]:
+        estimator = self.estimator
+        spec = CacheSpec(
+            steps=len(self.step_sizes),
+            branches=BRANCHES,
+            layers=estimator.layers,
+            positions=self.config.chunk_frames,
+            kv_width=estimator.kv_width,
+            conv_positions=estimator.conv_positions,
+            conv_width=estimator.conv_width,
+            kv_dtype=estimator.kv_dtype,
+        )
+        return {**self.encoder.cache_specs, ESTIMATOR: spec}
+
+    def velocity(self, features: Tensor, step: int, batch: CacheBatch) -> Tensor:
+        """A `Velocity` on eager PyTorch."""
+        cache = batch.layer_cache(step)
+        velocity = self.estimator(features, self.time_table[step : step + 1], cache)
+        batch.conv_state[step] = cache.next_conv_state()
+        return velocity
+
+    def solve(
+        self, velocity: Velocity, tasks: Sequence[ChunkTask], cache: PagedCache, *, chunked: bool
+    ) -> Generator[None, None, list[Tensor]]:
+        """Return each task's mel [frames, mel bins] from its `start` on. Pauses after each Euler step."""
+        bins, cfg_rate = self.config.mel_bins, self.config.cfg_rate
+        ranges = [range(task.cached * self.config.chunk_tokens, task.stop) for task in tasks]
+        spans = [PageSpan(task.block_table, task.cached, len(own)) for task, own in zip(tasks, ranges, strict=True)]
+        batches = cache.batch(spans, chunked=chunked)
+        features = self._features(tasks, ranges, batches)[:, None].repeat(1, BRANCHES, 1, 1)
+        features[:, 1, :, bins:] = 0  # the unguided branch sees x alone
+        x = features[..., :bins]  # [tasks, branches, new, mel bins], advanced in place
+        for step, size in enumerate(self.step_sizes):
+            both = velocity(features.flatten(0, 1), step, batches[ESTIMATOR]).unflatten(0, (-1, BRANCHES))
+            x += size * ((1 + cfg_rate) * both[:, :1] - cfg_rate * both[:, 1:])
+            yield
+        for batch in batches.values():
+            batch.commit()
+        return [
+            mel[(task.start - own.start) * FRAMES_PER_TOKEN : len(own) * FRAMES_PER_TOKEN].clone()
+            for task, own, mel in zip(tasks, ranges, x[:, 0], strict=True)
+        ]
+
+    def _features(self, tasks: Sequence[ChunkTask], ranges: list[range], batches: dict[str, CacheBatch]) -> Tensor:
+        """The estimator's input at the first step: [tasks, new, (noise, mu, speaker, prompt mel)]."""
+        device, count = self.noise.device, max(map(len, ranges))
+        tokens, prompt = [], torch.zeros(len(tasks), count * FRAMES_PER_TOKEN, self.config.mel_bins)
+        for task, own, row in zip(tasks, ranges, prompt, strict=True):
+            tokens.append(torch.tensor(task.tokens[own.start : own.stop + self.config.lookahead]))
+            if len(known := task.prompt_mel[own.start * FRAMES_PER_TOKEN : own.stop * FRAMES_PER_TOKEN]):
+                row[: len(known)] = known
+
+        caches: dict[str, LayerCache] = {name: batches[name].layer_cache(0) for name in self.encoder.cache_specs}
+        mu = self.encoder(pad_sequence(tokens, batch_first=True, padding_value=-1).to(device), count, caches)
+        for name, cache in caches.items():
+            batches[name].conv_state[0] = cache.next_conv_state()
+        frames = batches[ESTIMATOR].past_lengths[::BRANCHES, None] + torch.arange(mu.shape[1], device=device)
+        noise = self.noise[frames.clamp(max=MAX_FRAMES - 1)]
+        speaker = self.speaker(torch.stack([task.speaker for task in tasks]).to(device))[:, None].expand_as(mu)
+        return torch.cat([noise, mu, speaker, prompt.to(device)], dim=2)
+
+
+class SpeakerProjection(nn.Module):
+    def __init__(self, weights: Weights, config: FlowConfig) -> None:
+        super().__init__()
+        self.linear = Linear.load(weights / "spk_embed_affine_layer", config.speaker_size, config.mel_bins)
+
+    def forward(self, speaker: Tensor) -> Tensor:
+        return self.linear(F.normalize(speaker, dim=-1))
+
+
+def time_code(times: Tensor, half: int) -> Tensor:
+    """[times, 2 * half]: sines, then cosines."""
+    angles = 1000 * times[:, None] * torch.exp(torch.arange(half) * (-math.log(1e4) / (half - 1)))
+    return torch.cat([angles.sin(), angles.cos()], dim=1)

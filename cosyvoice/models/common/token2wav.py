@@ -1,86 +1,85 @@
-"""What a worker does with a batch: tokens to mel to samples."""
+"""A `Token2Wav` of any family's flow and vocoder: tokens to mel to samples."""
 
+import math
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from cosyvoice.backends.device import finish_work
-from cosyvoice.backends.kernels import Kernels
-from cosyvoice.engine.scheduler import Steps
 from cosyvoice.errors import EngineError
-from cosyvoice.models.common.paged_cache import FlowState
-from cosyvoice.models.common.solver import FlowTask, solve
+from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkResult, ChunkTask, Executors, Graph, Stage, StreamState
+from cosyvoice.models.common.estimator_graph import EstimatorGraph
+from cosyvoice.models.common.hift import VOCODER, Hift, VocoderState, VocoderTask
+from cosyvoice.models.common.paged_cache import PagedCache
+from cosyvoice.models.common.solver import ESTIMATOR, Flow
 from cosyvoice.models.common.speed import Stretch
-from cosyvoice.models.cosyvoice2.vocoder import HOLD_BACK, MAX_NEW_FRAMES, VocoderState, VocoderTask, vocode
+
+_WINDOW_FRAMES = 400  # the most new frames in one call of the vocoder
 
 
 @dataclass(frozen=True)
-class RenderTask:
-    flow: FlowTask
-    skip: int  # leading frames that are the prompt's, or were rendered before
-    stretch: Stretch
-    vocoder: VocoderState
-    hold_back: int  # 0 ends the utterance
-
-
-@dataclass(frozen=True)
-class Rendered:
-    samples: np.ndarray
-    flow: FlowState
+class _State(StreamState):
     stretch: Stretch
     vocoder: VocoderState
 
 
-def render_chunked(kernels: Kernels, tasks: list[RenderTask]) -> Steps:
-    return _render(kernels, tasks, chunked=True)
+class FlowAndVocoder:
+    def __init__(self, flow: Flow, estimator_graph: EstimatorGraph, vocoder: Hift, vocoder_graph: Graph) -> None:
+        self.flow, self.vocoder, self.estimator_graph = flow, vocoder, estimator_graph
+        self.network: nn.Module = nn.ModuleList([flow, vocoder])
+        self.graphs: Sequence[Graph] = (estimator_graph, vocoder_graph)
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(spec.page_bytes for spec in self.flow.cache_specs().values())
+
+    def new_cache(self, pages: int) -> PagedCache:
+        return PagedCache(self.flow.cache_specs(), self.flow.config.chunk_tokens, pages, self.flow.noise.device)
+
+    def blank_state(self, seed: int, speed: float) -> StreamState:
+        return _State(Stretch(speed), self.vocoder.blank_state(seed))
+
+    def first_chunk_tokens(self, seconds: float, speed: float) -> int:
+        config = self.vocoder.config
+        frames = max(math.ceil(round(seconds * config.sample_rate) / config.frame_samples), 1)
+        source_frames = (frames + self.vocoder.first_hold_back) * speed + (speed < 1)  # interpolating needs the next
+        return math.ceil(source_frames / FRAMES_PER_TOKEN)
+
+    def step(
+        self, executors: Executors, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
+    ) -> Generator[Stage | None, None, list[ChunkResult | EngineError]]:
+        velocity = partial(self.estimator_graph.velocity, executors.get(ESTIMATOR))
+        mels = yield from self.flow.solve(velocity, tasks, cache, chunked=chunked)
+        windows, stretches, states = [], [], []
+        for task, mel in zip(tasks, mels, strict=True):
+            assert isinstance(task.state, _State)
+            stretched, stretch = task.state.stretch.advance(mel, last=task.last)
+            windows.append(stretched.split(_WINDOW_FRAMES))  # which bounds memory, and lets urgent work in between
+            stretches.append(stretch)
+            states.append(task.state.vocoder)
+
+        pieces: list[list[Tensor]] = [[] for _ in tasks]
+        for turn in range(max(map(len, windows))):
+            yield "vocoder"
+            due = {
+                i: VocoderTask(own[turn], states[i], task.first and is_final, task.last and is_final)
+                for i, (task, own) in enumerate(zip(tasks, windows, strict=True))
+                if turn < len(own)
+                for is_final in [turn == len(own) - 1]
+            }
+            for i, (audio, state) in zip(
+                due, self.vocoder.vocode(executors.get(VOCODER), [*due.values()]), strict=True
+            ):
+                pieces[i].append(audio)
+                states[i] = state
+        return list(map(_result, pieces, stretches, states))
 
 
-def render_whole(kernels: Kernels, tasks: list[RenderTask]) -> Steps:
-    return _render(kernels, tasks, chunked=False)
-
-
-def _render(kernels: Kernels, tasks: list[RenderTask], *, chunked: bool) -> Steps:
-    networks = kernels.networks
-    solved = yield from solve(
-        networks.flow, networks.layout, kernels.velocity, [t.flow for t in tasks], chunked=chunked
-    )
-    finish_work(networks.layout.device)  # or a GPU's flow would be timed as the vocoder, which waits for it anyway
-    stretched = [
-        task.stretch.advance(mel[task.skip :], last=not task.hold_back)
-        for task, (mel, _) in zip(tasks, solved, strict=True)
-    ]
-
-    # Long mels go through in windows, which bounds memory and lets urgent work in between.
-    windows = [mel.split(MAX_NEW_FRAMES) for mel, _ in stretched]
-    states = [task.vocoder for task in tasks]
-    pieces: list[list[torch.Tensor]] = [[] for _ in tasks]
-    for turn in range(max(map(len, windows))):
-        yield "vocoder"
-        due = {
-            i: VocoderTask(own[turn], HOLD_BACK if own[turn + 1 :] else tasks[i].hold_back, states[i])
-            for i, own in enumerate(windows)
-            if turn < len(own)
-        }
-        for i, (audio, state) in zip(due, vocode(networks.vocoder, kernels.vocoder_body, [*due.values()]), strict=True):
-            pieces[i].append(audio)
-            states[i] = state
-
-    results: list[Rendered | Exception] = []
-    for own_pieces, (_, flow_state), (_, stretch), state in zip(pieces, solved, stretched, states, strict=True):
-        samples = torch.cat(own_pieces).cpu().numpy()
-        if np.isfinite(samples).all():
-            results.append(Rendered(samples, flow_state, stretch, state))
-        else:
-            results.append(EngineError("The audio is not finite. Check the voice and the weights, or turn fp16 off."))
-    return results
-
-
-def warm_up(kernels: Kernels) -> None:
-    """Render one chunk, so that the first request does not pay for loading kernels."""
-    networks = kernels.networks
-    config = networks.flow.config
-    prompt, speaker = torch.zeros(0, config.mel_bins), torch.ones(config.speaker_size)
-    flow = FlowTask([0] * config.chunk_tokens, config.chunk_tokens, prompt, speaker, FlowState(), keep=False)
-    for _ in render_chunked(kernels, [RenderTask(flow, 0, Stretch(1), VocoderState.blank(networks.vocoder, 0), 0)]):
-        pass
+def _result(pieces: list[Tensor], stretch: Stretch, vocoder: VocoderState) -> ChunkResult | EngineError:
+    samples = torch.cat(pieces).cpu().numpy()
+    if not np.isfinite(samples).all():
+        return EngineError("The audio is not finite. Check the voice and the weights, or turn fp16 off.")
+    return ChunkResult(samples, _State(stretch, vocoder))

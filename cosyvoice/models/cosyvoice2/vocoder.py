@@ -1,79 +1,128 @@
-"""Mel to audio, piece by piece. The vocoder is not causal, so each window has context on both sides."""
+"""CosyVoice2's mel to audio, piece by piece. The vocoder is not causal, so each window has context on both sides."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cosyvoice.models.common.hift import Vocoder
-from cosyvoice.models.cosyvoice2.source import source_noise
+from cosyvoice.checkpoint.weights import Weights
+from cosyvoice.models.base import Executor, Port, Sizes
+from cosyvoice.models.common.estimator_graph import MIN_SIZE
+from cosyvoice.models.common.hift import VOCODER, Hift, VocoderConfig, VocoderState, VocoderTask
+from cosyvoice.models.common.layers import cast_matmuls
+from cosyvoice.models.cosyvoice2.hift import Body, Pitch, Source, source_noise
 
-LEFT_CONTEXT = 16
-HOLD_BACK = 20
-FIRST_HOLD_BACK = 12
-MAX_NEW_FRAMES = 400  # in one window
-
-VocoderBody = Callable[[Tensor, Tensor], Tensor]
+_LEFT_CONTEXT = 16
+_HOLD_BACK = 20
+_PROBE_FRAMES = 24
 
 
 @dataclass(frozen=True)
-class VocoderState:
+class _Window(VocoderState):
     seed: int
-    mel: Tensor  # [frames, mel bins]: the left context, then the frames held back
+    mel: Tensor  # [frames, mel bins]: the left context, then the frames that have given no audio yet
     f0: Tensor  # the left context's pitch, as it was sent
     phase: Tensor  # [harmonics], before the first frame of `mel`
     start: int  # the position of that frame in the utterance
 
-    @classmethod
-    def blank(cls, vocoder: Vocoder, seed: int) -> "VocoderState":
-        config, like = vocoder.config, vocoder.window
-        phase = torch.zeros(config.harmonics, dtype=torch.float64)
-        return cls(seed, like.new_zeros(0, config.mel_bins), like.new_zeros(0), phase, 0)
+
+class Vocoder(Hift):
+    first_hold_back = 12
+
+    def __init__(self, weights: Weights, config: VocoderConfig) -> None:
+        super().__init__(config)
+        self.pitch = Pitch(weights / "f0_predictor", config)
+        self.source = Source(weights / "m_source", config)
+        self.body = Body(weights, config)
+
+    def blank_state(self, seed: int) -> VocoderState:
+        phase = torch.zeros(self.config.harmonics, dtype=torch.float64)
+        return _Window(seed, self.window.new_zeros(0, self.config.mel_bins), self.window.new_zeros(0), phase, 0)
+
+    def vocode(self, executor: Executor | None, tasks: Sequence[VocoderTask]) -> list[tuple[Tensor, VocoderState]]:
+        """Windows of equal length run as one batch."""
+        results: dict[int, tuple[Tensor, VocoderState]] = {}
+        by_length: dict[int, dict[int, tuple[_Window, int]]] = defaultdict(dict)
+        for index, task in enumerate(tasks):
+            assert isinstance(task.state, _Window)
+            window = replace(task.state, mel=torch.cat([task.state.mel, task.mel]))
+            ready = len(window.mel) - (0 if task.last else self.first_hold_back if task.first else _HOLD_BACK)
+            if ready > len(window.f0):
+                by_length[len(window.mel)][index] = window, ready
+            else:
+                results[index] = window.mel.new_zeros(0), window
+        for batch in by_length.values():
+            results.update(zip(batch, self._vocode_alike(executor, [*batch.values()]), strict=True))
+        return [results[index] for index in range(len(tasks))]
+
+    def _vocode_alike(
+        self, executor: Executor | None, batch: list[tuple[_Window, int]]
+    ) -> list[tuple[Tensor, _Window]]:
+        """Each window comes with the number of its frames whose audio is final."""
+        windows, size = [window for window, _ in batch], self.config.frame_samples
+        mel = torch.stack([window.mel for window in windows])
+        f0 = self.pitch(mel)
+        for row, window in enumerate(windows):
+            f0[row, : len(window.f0)] = window.f0
+        noise = torch.stack([source_noise(window.seed, window.start * size, mel.shape[1] * size) for window in windows])
+        source, phases = self.source(f0, torch.stack([window.phase for window in windows]), noise.to(mel.device))
+        audio = self.synthesise(self.run_body(executor, mel, self.analyse(source)))
+
+        results = []
+        for row, (window, ready) in enumerate(batch):
+            cut = max(ready - _LEFT_CONTEXT, 0)
+            phase = phases[row, cut - 1] if cut else window.phase
+            after = _Window(window.seed, mel[row, cut:].clone(), f0[row, cut:ready].clone(), phase, window.start + cut)
+            results.append((audio[row, len(window.f0) * size : ready * size], after))
+        return results
+
+    def run_body(self, executor: Executor | None, mel: Tensor, spectrum: Tensor) -> Tensor:
+        call = executor.bind(tuple(mel.shape[:2])) if executor and mel.shape[1] >= MIN_SIZE else None
+        if call is None:
+            # A CPU gains nothing from a batch, and oneDNN would build and keep kernels for each size of it.
+            rows = 1 if mel.device.type == "cpu" else len(mel)
+            return torch.cat([self.body(*part) for part in zip(mel.split(rows), spectrum.split(rows), strict=True)])
+        call.tensors["mel"].copy_(mel)
+        call.tensors["spectrum"].copy_(spectrum)
+        call.run()
+        return call.tensors["output"]
 
 
-@dataclass(frozen=True)
-class VocoderTask:
-    mel: Tensor  # new frames
-    hold_back: int  # 0 at the end of the utterance
-    state: VocoderState
+class BodyGraph:
+    """The convolutions as a `Graph` of sizes (rows, frames). Pitch and source are cheap, and too sensitive for it."""
 
+    name = VOCODER
+    outputs: tuple[str, ...] = ("output",)
+    smallest: Sizes = (1, MIN_SIZE)
+    typical: Sizes = (1, 86)
+    largest: tuple[Sizes, ...] = ((16, 140), (4, 440))
 
-def vocode(vocoder: Vocoder, body: VocoderBody, tasks: Sequence[VocoderTask]) -> list[tuple[Tensor, VocoderState]]:
-    """Return each task's samples and next state. Windows of equal length run as one batch."""
-    results: dict[int, tuple[Tensor, VocoderState]] = {}
-    by_length: dict[int, dict[int, Tensor]] = defaultdict(dict)
-    for index, task in enumerate(tasks):
-        state = task.state
-        mel = torch.cat([state.mel, task.mel])
-        if len(mel) - task.hold_back > len(state.f0):
-            by_length[len(mel)][index] = mel
-        else:
-            results[index] = mel.new_zeros(0), VocoderState(state.seed, mel, state.f0, state.phase, state.start)
-    for windows in by_length.values():
-        rendered = _render(vocoder, body, torch.stack(list(windows.values())), [tasks[index] for index in windows])
-        results.update(zip(windows, rendered, strict=True))
-    return [results[index] for index in range(len(tasks))]
+    def __init__(self, vocoder: Vocoder, key: tuple[object, ...]) -> None:
+        self._vocoder, self.key = vocoder, key
+        self.network: nn.Module = vocoder.body
 
+    def ports(self, sizes: Sizes) -> dict[str, Port]:
+        (rows, frames), config = sizes, self._vocoder.config
+        spectrum = Port((rows, config.fft_size + 2, frames * config.frame_samples // config.fft_hop + 1))
+        return {"mel": Port((rows, frames, config.mel_bins)), "spectrum": spectrum, "output": spectrum}
 
-def _render(
-    vocoder: Vocoder, body: VocoderBody, mel: Tensor, tasks: list[VocoderTask]
-) -> list[tuple[Tensor, VocoderState]]:
-    frames, size = mel.shape[1], vocoder.config.frame_samples
-    states = [task.state for task in tasks]
-    f0 = vocoder.pitch(mel)
-    for row, state in enumerate(states):
-        f0[row, : len(state.f0)] = state.f0
-    noise = torch.stack([source_noise(state.seed, state.start * size, frames * size) for state in states])
-    source, phases = vocoder.source(f0, torch.stack([state.phase for state in states]), noise.to(mel.device))
-    audio = vocoder.synthesise(body(mel, vocoder.analyse(source)))
+    def buckets(self) -> list[Sizes]:
+        return []
 
-    results = []
-    for row, (task, state) in enumerate(zip(tasks, states, strict=True)):
-        sent = frames - task.hold_back
-        cut = max(sent - LEFT_CONTEXT, 0)
-        phase = phases[row, cut - 1] if cut else state.phase
-        after = VocoderState(state.seed, mel[row, cut:].clone(), f0[row, cut:sent].clone(), phase, state.start + cut)
-        results.append((audio[row, len(state.f0) * size : sent * size], after))
-    return results
+    def function(self, *, portable: bool) -> nn.Module:
+        return self.network
+
+    def cast(self, dtype: torch.dtype) -> None:
+        cast_matmuls(self.network, dtype)
+
+    def int8_parts(self) -> list[nn.Module]:
+        return []
+
+    def probe(self, executor: Executor | None) -> dict[str, Tensor]:
+        vocoder, generator = self._vocoder, torch.Generator().manual_seed(0)
+        config, device = vocoder.config, vocoder.window.device
+        source = 0.05 * torch.randn(1, _PROBE_FRAMES * config.frame_samples, generator=generator)
+        mel = torch.randn(1, _PROBE_FRAMES, config.mel_bins, generator=generator) - 4
+        return {"vocoder": vocoder.run_body(executor, mel.to(device), vocoder.analyse(source.to(device))).cpu()}

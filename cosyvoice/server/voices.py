@@ -5,10 +5,9 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from cosyvoice.api.synthesizer import Synthesizer
-from cosyvoice.api.voices import DEFAULT_NAME
+from cosyvoice import CosyVoice2, Voice
 from cosyvoice.server.problems import Problem
-from cosyvoice.voices.voice import Voice
+from cosyvoice.server.schemas import DEFAULT_VOICE
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
@@ -18,8 +17,8 @@ _CLONES_AT_ONCE = 2
 _CLONES_KEPT = 32
 
 
-class VoiceDesk:
-    def __init__(self, tts: Synthesizer, aliases: Mapping[str, str]) -> None:
+class ServedVoices:
+    def __init__(self, tts: CosyVoice2, aliases: Mapping[str, str]) -> None:
         self._tts, self._voices, self._aliases = tts, tts.voices, aliases
         # A pool of its own, so that a burst of uploads delays no stream.
         self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
@@ -53,11 +52,11 @@ class VoiceDesk:
         self._cloning.shutdown(cancel_futures=True)
 
     def _exists(self, name: str) -> bool:
-        return name in self._voices._in_memory or name in self._voices._store
+        return name in self._tts.frontend.spk2info or name in self._voices.saved
 
     def _find(self, name: str) -> Voice:
         name = self._aliases.get(name, name)
-        return self._voices.get(DEFAULT_NAME if name in OPENAI_VOICES and not self._exists(name) else name)
+        return self._voices.get(DEFAULT_VOICE if name in OPENAI_VOICES and not self._exists(name) else name)
 
     def _save(self, name: str, voice: Voice) -> None:
         if name in self._aliases or self._exists(name):

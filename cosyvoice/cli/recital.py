@@ -1,18 +1,17 @@
-"""Speaking a list of sentences, with a clock running."""
+"""Speaking a list of sentences with a clock running, and the report of `cosyvoice eval`."""
 
 import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from statistics import median
+from typing import Any, Literal
 
 import numpy as np
 
-from cosyvoice.api.results import Audio
-
-if TYPE_CHECKING:
-    from cosyvoice import CosyVoice2
+from cosyvoice import Audio, CosyVoice2
+from cosyvoice.listener.scoring import Score, Unit, error_rate
 
 Mode = Literal["whole", "stream", "interleave"]
 
@@ -35,7 +34,7 @@ class Recital:
 
 
 def recite(
-    tts: "CosyVoice2", sentences: Sequence[str], *, mode: Mode = "whole", at_once: int = 1, seed: int = 0, **speech: Any
+    tts: CosyVoice2, sentences: Sequence[str], *, mode: Mode = "whole", at_once: int = 1, seed: int = 0, **speech: Any
 ) -> Recital:
     """Sentence i gets `seed + i`, whatever the mode. `speech` holds keywords of `speak` and `stream`."""
 
@@ -49,7 +48,7 @@ def recite(
     return Recital(takes, time.perf_counter() - started)
 
 
-def _take(tts: "CosyVoice2", text: str, mode: Mode, **speech: Any) -> Take:
+def _take(tts: CosyVoice2, text: str, mode: Mode, **speech: Any) -> Take:
     started = time.perf_counter()
     if mode == "whole":
         return Take(tts.speak(text, **speech), time.perf_counter() - started)
@@ -60,3 +59,24 @@ def _take(tts: "CosyVoice2", text: str, mode: Mode, **speech: Any) -> Take:
     cut = any(chunk.finish_reason == "length" for chunk, _ in arrivals)
     first = next((when for chunk, when in arrivals if len(chunk.samples)), time.perf_counter())
     return Take(Audio(samples, tts.sample_rate, "length" if cut else "stop"), first - started)
+
+
+def report(scores: Sequence[Score], unit: Unit, recital: Recital | None) -> dict[str, Any]:
+    """The result as JSON. Recordings made elsewhere have no `recital`, and so no runaways or timing."""
+    summary: dict[str, Any] = {
+        "unit": unit,
+        "error_rate": error_rate(scores),
+        "errors": sum(each.errors for each in scores),
+        "length": sum(each.length for each in scores),
+    }
+    sentences = [dict(vars(each)) for each in scores]
+    if recital:
+        for sentence, take in zip(sentences, recital.takes, strict=True):
+            sentence.update(runaway=take.runaway, audio_s=take.audio.duration, first_audio_s=take.first_audio_s)
+        summary.update(
+            runaways=sum(take.runaway for take in recital.takes),
+            audio_s=sum(take.audio.duration for take in recital.takes),
+            wall_s=recital.wall_s,
+            median_first_audio_s=median(take.first_audio_s for take in recital.takes),
+        )
+    return summary | {"sentences": sentences}

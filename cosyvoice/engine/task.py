@@ -1,0 +1,220 @@
+"""One request on the engine's loop: the LM writes each segment's tokens while the one before is turned into audio."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from cosyvoice._concurrency import together
+from cosyvoice.engine.block_manager import BlockManager, BlockTable
+from cosyvoice.engine.channel import Channel, Output
+from cosyvoice.engine.feeder import Feeder
+from cosyvoice.engine.options import Options
+from cosyvoice.engine.request import Request
+from cosyvoice.engine.scheduler import Job
+from cosyvoice.engine.status import Meters
+from cosyvoice.engine.workers import Workers
+from cosyvoice.llm.base import LanguageModel
+from cosyvoice.llm.generation import Generation, SpeechTokens
+from cosyvoice.models.base import ChunkGeometry, ChunkResult, ChunkTask, LmPrompt, Samples, StreamState, Token2Wav
+from cosyvoice.text import Segment
+
+MAX_CHUNKS_PER_STEP = 4
+_SECONDS_AHEAD_PER_CHUNK = 2.0
+_FIRST_TRY, _SECOND_TRY, _SOURCE_NOISE = range(3)  # each has a seed of its own
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Parts:
+    """What all requests share."""
+
+    options: Options
+    geometry: ChunkGeometry
+    lm: LanguageModel
+    token2wav: Token2Wav
+    workers: Workers
+    blocks: BlockManager
+    meters: Meters
+    contended: Callable[[], bool]  # whether several requests are open
+
+    def __post_init__(self) -> None:
+        # One for each attention mode, since jobs share a batch only if they share their procedure.
+        cache = self.blocks.cache
+        self.steps = {chunked: partial(self.token2wav.step, cache=cache, chunked=chunked) for chunked in (False, True)}
+
+
+@dataclass
+class _Speech:
+    """A segment under way. Positions count tokens from the start of the voice's prompt."""
+
+    segment: Segment
+    state: StreamState
+    spoken: int  # how far it has gone to the vocoder
+    computed: int = 0  # how far the flow has been for it
+    tokens: SpeechTokens = field(default_factory=SpeechTokens)
+
+
+class RequestTask:
+    def __init__(self, parts: Parts, request: Request, feeder: Feeder, channel: Channel) -> None:
+        self._parts, self._request, self._feeder, self._channel = parts, request, feeder, channel
+        self._prompt_tokens, self._playhead = len(request.voice.tokens), request.playhead
+        self._speeches: asyncio.Queue[_Speech | None] = asyncio.Queue(maxsize=1)
+
+    async def run(self) -> None:
+        await together(self._write(), self._speak())
+
+    # Text to speech tokens
+
+    async def _write(self) -> None:
+        request = self._request
+        for index in count():
+            while (segment := await self._feeder.next()) is not None and not segment.ids:
+                pass
+            if segment is None:
+                break
+            state = self._parts.token2wav.blank_state(request.seed_for(index, _SOURCE_NOISE), request.speed)
+            await self._speeches.put(speech := _Speech(segment, state, self._prompt_tokens))
+            if request.prompt is None:
+                speech.tokens.extend(segment.ids)
+                speech.tokens.finish("stop")
+            elif request.interleaved:
+                await self._generation(request.prompt, index, _FIRST_TRY, speech.tokens).from_pieces(self._rest(speech))
+            elif request.retry_runaways:
+                await self._generate_with_retry(request.prompt, index, speech)
+            else:
+                await self._generation(request.prompt, index, _FIRST_TRY, speech.tokens).from_text(segment.ids)
+        await self._speeches.put(None)
+
+    def _generation(self, prompt: LmPrompt, index: int, attempt: int, output: SpeechTokens) -> Generation:
+        return Generation(
+            self._parts.lm, prompt, self._request.seed_for(index, attempt), self._playhead.urgency, output
+        )
+
+    async def _generate_with_retry(self, prompt: LmPrompt, index: int, speech: _Speech) -> None:
+        for attempt in (_FIRST_TRY, _SECOND_TRY):
+            trial = SpeechTokens()
+            await self._generation(prompt, index, attempt, trial).from_text(speech.segment.ids)
+            if trial.finish_reason == "stop":
+                break
+        speech.tokens.extend(trial.tokens)
+        speech.tokens.finish(trial.finish_reason or "length")
+
+    async def _rest(self, speech: _Speech) -> AsyncIterator[Sequence[int]]:
+        """The ids of an interleaved segment, part by part."""
+        yield speech.segment.ids
+        while not (so_far := speech.segment).is_complete and (part := await self._feeder.next()) is not None:
+            text, source, ids = so_far.text + part.text, so_far.source + part.source, so_far.ids + part.ids
+            speech.segment = replace(part, text=text, source=source, ids=ids)
+            yield part.ids
+
+    # Speech tokens to audio
+
+    async def _speak(self) -> None:
+        blocks, geometry = self._parts.blocks, self._parts.geometry
+        # Whole chunks whose look-ahead is in the prompt too are the same in every request.
+        shareable = max(self._prompt_tokens - geometry.lookahead, 0) // geometry.chunk
+        while (speech := await self._speeches.get()) is not None:
+            if not self._request.streaming:
+                await speech.tokens.wait_for(math.inf)
+                samples = await self._step(speech, BlockTable(), 0, self._known(speech), last=True)
+                await self._emit(speech, samples, last=True)
+                continue
+            with blocks.voice(self._request.voice.key) as voice:
+                async with voice.filling:
+                    cached = len(voice.pages)
+                    blocks.grow(voice, shareable)
+                    if len(voice.pages) > cached:
+                        await self._step(speech, voice, cached, len(voice.pages) * geometry.chunk)
+                with blocks.stream(voice) as table:
+                    await self._stream(speech, table)
+
+    async def _stream(self, speech: _Speech, table: BlockTable) -> None:
+        parts, chunk = self._parts, self._parts.geometry.chunk
+        needed = parts.token2wav.first_chunk_tokens(parts.options.first_chunk_ms / 1000, self._request.speed)
+        stop = reach = math.ceil((self._prompt_tokens + needed) / chunk) * chunk
+        for index in count():
+            await speech.tokens.wait_for(reach + parts.geometry.lookahead - self._prompt_tokens)
+            if index and reach == stop:
+                stop = reach = stop + chunk * self._extra_chunks(speech, stop)
+            last, cached = speech.tokens.finish_reason is not None and self._known(speech) <= reach, len(table.pages)
+            if last:
+                stop = self._known(speech)
+            else:
+                parts.blocks.grow(table, stop // chunk)
+            samples = await self._step(speech, table, cached, stop, first=index == 0, last=last)
+            if last or len(samples):
+                with parts.blocks.idle(table):
+                    await self._emit(speech, samples, last)
+            if last:
+                return
+            # What has no pages must be computed again, so the hop is at least as long, and an end within a further hop
+            # is taken along. Each such step is then twice the one before, and all cost under 7/3 of computing it once.
+            uncached = stop - len(table.pages) * chunk
+            stop += max(uncached, chunk)
+            reach = stop + uncached
+
+    def _known(self, speech: _Speech) -> int:
+        return self._prompt_tokens + len(speech.tokens.tokens)
+
+    def _extra_chunks(self, speech: _Speech, stop: int) -> int:
+        """Larger steps are cheaper per frame, but depend on timing; a stream that runs alone stays bit-repeatable."""
+        if not self._parts.contended():
+            return 0
+        geometry = self._parts.geometry
+        spare = self._known(speech) - stop - (0 if speech.tokens.finish_reason else geometry.lookahead)
+        affordable = int(self._playhead.seconds_ahead() / _SECONDS_AHEAD_PER_CHUNK)
+        return max(min(spare // geometry.chunk, affordable, MAX_CHUNKS_PER_STEP - 1), 0)
+
+    async def _step(
+        self, speech: _Speech, table: BlockTable, cached: int, stop: int, *, first: bool = False, last: bool = False
+    ) -> Samples:
+        """Compute from the end of the table's first `cached` pages up to `stop`, and fill its other pages."""
+        if last and not speech.tokens.tokens:
+            return np.zeros(0, np.float32)
+        parts, voice, pages = self._parts, self._request.voice, tuple(table.pages)
+        tokens, begin = [*voice.tokens, *speech.tokens.tokens], cached * parts.geometry.chunk
+        task = ChunkTask(
+            tokens, voice.mel, voice.speaker, speech.state, speech.spoken, stop, pages, cached, first, last
+        )
+        self._count_recomputed(speech.computed - begin)
+        # A GPU runs a batch as fast as one chunk; on a CPU, company would only delay a first chunk.
+        alone = self._playhead.urgency().is_starting and parts.options.device.type == "cpu"
+        job = Job(parts.steps[self._request.streaming], task, self._playhead.urgency, 0 if alone else stop - begin)
+        # If this request is cancelled, its batch goes on for the others, and goes on writing to these pages.
+        parts.blocks.retain(pages)
+        job.release = partial(_call_on, asyncio.get_running_loop(), partial(parts.blocks.release, pages))
+        try:
+            result: ChunkResult = await parts.workers.run(job)
+        except BaseException:
+            parts.blocks.shrink(table, cached)
+            raise
+        speech.state, speech.spoken, speech.computed = result.state, max(stop, speech.spoken), stop
+        return result.samples
+
+    def _count_recomputed(self, tokens: int) -> None:
+        meters, geometry = self._parts.meters, self._parts.geometry
+        if tokens > 0:
+            if not meters.recomputed_seconds:
+                logger.warning(
+                    "The flow's cache is full, so some frames are computed again and chunks grow longer. "
+                    "Raise state_memory_mb, or serve fewer streams at once."
+                )
+            meters.recomputed_seconds += tokens * geometry.token_samples / geometry.sample_rate
+
+    async def _emit(self, speech: _Speech, samples: Samples, last: bool) -> None:
+        output = Output(samples, self._playhead.samples, speech.segment, speech.tokens.finish_reason if last else None)
+        self._playhead.advance(len(samples), self._parts.geometry.sample_rate)
+        await self._channel.put(output)
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # the engine has closed
+        loop.call_soon_threadsafe(callback)

@@ -1,0 +1,267 @@
+"""The seam: all that the engine, the LM engines and the back ends know of a model family."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from cosyvoice.checkpoint.folder import Manifest, ModelFolder
+from cosyvoice.checkpoint.weights import Weights
+from cosyvoice.errors import EngineError
+from cosyvoice.models.common.paged_cache import PagedCache
+
+FRAMES_PER_TOKEN = 2  # of mel, for each speech token
+Samples = NDArray[np.float32]
+Stage = Literal["lm", "flow", "vocoder"]
+
+# The LM
+
+
+@dataclass(frozen=True)
+class Qwen2Config:
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    mlp_width: int
+    rope_theta: float
+    norm_eps: float
+    text_vocab: int
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    top_p: float
+    top_k: int
+    window: int
+    repeat_share: float
+
+
+@dataclass(frozen=True)
+class LmPrompt:
+    """What the LM reads besides the text."""
+
+    preamble: Sequence[int] = ()  # text ids of an instruction, or of what the model wants in its place
+    transcript: Sequence[int] = ()  # text ids of what `speech` says
+    speech: Sequence[int] = ()
+
+
+class LmSpec(Protocol):
+    """vLLM's processes rebuild this from the folder. All inputs share one id space, which starts with the outputs."""
+
+    @property
+    def backbone(self) -> Qwen2Config: ...
+
+    @property
+    def sampling(self) -> SamplingConfig: ...
+
+    @property
+    def speech_vocab(self) -> int:
+        """Ids below this are speech. Any other output ends it."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int:
+        """The size of the id space."""
+
+    @property
+    def interleaves_preamble(self) -> bool:
+        """Whether the interleaved layout has a place for one."""
+
+    def embedding_tables(self, weights: Weights) -> list[Tensor]:
+        """As they are stored, in the order of the id space."""
+
+    def head(self, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        """The weight [outputs, width], and the bias."""
+
+    def instruction_preamble(self, instruction: str) -> str:
+        """Empty if the instruction asks for nothing."""
+
+    def split_preamble(self, text: str) -> tuple[str, str]:
+        """The preamble that a caller wrote at the head of a text or transcript, if any, and the rest."""
+
+    @property
+    def default_preamble(self) -> str: ...
+
+    def whole_layout(self, prompt: LmPrompt, text: Sequence[int]) -> list[int]: ...
+
+    def interleaved_layout(self, prompt: LmPrompt, text: Sequence[int], drawn: Sequence[int]) -> tuple[list[int], int]:
+        """Groups of text and speech up to the first speech slot that is empty, and how many are empty in that group.
+
+        If none are, the ids go on as they must when the text is complete.
+        """
+
+    def is_spoken(self, drawn: Sequence[int]) -> bool:
+        """Whether the last of a segment's tokens so far goes to the flow. The LM reads it back either way."""
+
+
+# Graphs
+
+Sizes = tuple[int, ...]  # the sizes that change from call to call
+
+
+class Port(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Call:
+    """Fill the input tensors, `run`, and read the outputs before the executor's next call."""
+
+    sizes: Sizes  # may exceed those asked for
+    tensors: dict[str, Tensor]
+    run: Callable[[], None]
+
+
+class Executor(Protocol):
+    """What a back end makes of one graph, for one worker."""
+
+    def bind(self, sizes: Sizes) -> Call | None:
+        """None if the sizes are out of its range."""
+
+
+Executors = Mapping[str, Executor]  # by the graph's name; a graph that has none runs eagerly
+
+
+class Graph(Protocol):
+    """A heavy part as a function of plain tensors, which is how ONNX, TensorRT and CUDA graphs take it."""
+
+    name: str
+    network: nn.Module
+    key: tuple[object, ...]  # differs whenever the function does, its precision aside
+    outputs: tuple[str, ...]
+    smallest: Sizes
+    typical: Sizes
+    largest: tuple[Sizes, ...]  # where a back end needs bounds; a call that fits none of them runs eagerly
+
+    def ports(self, sizes: Sizes) -> dict[str, Port]:
+        """The inputs in their order, then the outputs."""
+
+    def buckets(self) -> list[Sizes]:
+        """Rising sizes that a call may be padded to; none if padding would change the result."""
+
+    def function(self, *, portable: bool) -> nn.Module:
+        """`portable` asks for only such operations as other runtimes have."""
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Put the parts that tolerate it into `dtype`, in place."""
+
+    def int8_parts(self) -> list[nn.Module]: ...
+
+    def probe(self, executor: Executor | None) -> dict[str, Tensor]:
+        """The results of short fixed jobs, on the CPU, by which a back end is judged."""
+
+
+# Speech tokens to audio
+
+
+@dataclass(frozen=True)
+class ChunkGeometry:
+    """In speech tokens, counted from the start of the voice's prompt."""
+
+    chunk: int  # one page of the cache
+    lookahead: int  # a chunk can be computed once so many tokens past its end are known
+    longest: int
+    sample_rate: int
+    token_samples: int
+
+
+class StreamState:
+    """What a segment carries from step to step besides its cache. It is small, never dropped and never changed."""
+
+
+@dataclass(frozen=True)
+class ChunkTask:
+    """Compute from the end of the `cached` pages up to `stop`, and give the audio from `start` on."""
+
+    tokens: Sequence[int]  # the prompt's, then the new ones; any past `stop` are look-ahead
+    prompt_mel: Tensor  # [frames, mel bins]
+    speaker: Tensor
+    state: StreamState
+    start: int
+    stop: int
+    block_table: tuple[int, ...] = ()  # the pages that are filled, then those that this step is to fill
+    cached: int = 0
+    first: bool = False  # its audio is wanted as soon as can be
+    last: bool = False
+
+
+class ChunkResult(NamedTuple):
+    samples: Samples
+    state: StreamState
+
+
+class Token2Wav(Protocol):
+    """The flow and the vocoder. It holds weights only, and so serves any number of workers."""
+
+    network: nn.Module
+    graphs: Sequence[Graph]
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def new_cache(self, pages: int) -> PagedCache: ...
+
+    def blank_state(self, seed: int, speed: float) -> StreamState: ...
+
+    def first_chunk_tokens(self, seconds: float, speed: float) -> int:
+        """How many new tokens a `first` task needs to give that much audio."""
+
+    def step(
+        self, executors: Executors, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
+    ) -> Generator[Stage | None, None, list[ChunkResult | EngineError]]:
+        """Run a batch. It pauses so that others can cut in, naming the stage where a new one begins.
+
+        Only the pages to be filled are written, so a step that failed can be run again.
+        """
+
+
+# The family
+
+
+@dataclass(frozen=True)
+class MelConfig:
+    sample_rate: int
+    fft_size: int
+    hop: int
+    bins: int
+    low_hz: float
+    high_hz: float
+
+
+@dataclass(frozen=True)
+class PromptFeatures:
+    """What a voice must be like."""
+
+    mel: MelConfig
+    speaker_size: int
+    speech_vocab: int
+
+
+class Family(Protocol):
+    """One generation of the model, opened on a folder. That reads its configuration, but no weights."""
+
+    manifest: ClassVar[Manifest]
+    flow_class: ClassVar[str]  # in the yaml, which tells the generation
+    tags: ClassVar[tuple[str, ...]]  # in the order of their text ids
+
+    folder: ModelFolder
+    lm: LmSpec
+    geometry: ChunkGeometry
+    prompt_features: PromptFeatures
+
+    def __init__(self, folder: ModelFolder) -> None: ...
+
+    def token2wav(self, solver_steps: int, compact_cache: bool) -> Token2Wav:
+        """Read the weights, in float32 on the CPU."""
