@@ -12,6 +12,8 @@ from tests.support.surface import surface
 
 RELEASES = sorted(DATA.glob("released-*.json"))
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
 
 @pytest.fixture(scope="module")
 def demo():

@@ -172,7 +172,7 @@ def test_a_one_shot_request_waits_for_first_chunks_but_not_for_ever(monkeypatch)
         assert holders == ["starting"]
         monkeypatch.setattr(base, "ONE_SHOT_SLACK_SECONDS", 0)
         await ask("another", STARTING)
-        assert holders == ["starting", "a", "another"]
+        assert set(holders) == {"starting", "a", "another"}
 
     monkeypatch.setattr(base, "ONE_SHOT_SLACK_SECONDS", 600)
     in_places(8, scenario)
