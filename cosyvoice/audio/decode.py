@@ -5,15 +5,17 @@ import numbers
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from cosyvoice.audio.containers import decoded_frames
-from cosyvoice.errors import InputError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +31,12 @@ _MIN_RATE, _MAX_RATE = 4_000, 192_000
 _MAX_CHANNELS = 64
 _SILENT_PEAK = 1e-3  # -60 dB
 _UNSCALED_PEAK = 100.0  # float recordings may overshoot 1, but not by this much
-_PIPE_BYTES_PER_SECOND = _MAX_RATE * 2 * 4  # stereo float32
+_PIPE_BYTES_PER_SECOND = 48_000 * 2 * 4  # stereo float32
+_MAX_SECONDS_WITH_SILENCE = 120.0
+_FRAME_SECONDS = 0.02
+_MARGIN_SECONDS = 0.25  # of silence, kept at each end of a prompt that has to be trimmed
+_MAX_PADDING = 4096  # samples: an encoder's delay and its last frame
+_MIN_SPEECH_SECONDS = 0.5
 
 
 class MissingAudioError(InputError, FileNotFoundError):
@@ -48,8 +55,14 @@ class Clip:
         return self.samples.size / self.rate
 
 
-def read_audio(source: AudioSource, *, max_seconds: float | None = None) -> Clip:
-    """Read a path, bytes, a binary file, samples at 16 kHz or `(samples, rate)`, averaging the channels."""
+def read_audio(source: AudioSource) -> Clip:
+    """Read a path, bytes, a binary file, samples at 16 kHz or `(samples, rate)`, and mix the channels."""
+    return _read(source, None)[0]
+
+
+def _read(source: AudioSource, max_seconds: float | None) -> tuple[Clip, bool]:
+    """The audio, and whether a codec may have padded it."""
+    is_padded = False
     if isinstance(source, Clip):
         clip = _from_samples(source.samples, source.rate, max_seconds)
     elif isinstance(source, tuple) and len(source) == 2:
@@ -60,17 +73,17 @@ def read_audio(source: AudioSource, *, max_seconds: float | None = None) -> Clip
         clip = _from_samples(source, BARE_SAMPLES_RATE, max_seconds)
     else:
         with _seekable_file(source, max_seconds) as file:
-            clip = _from_file(file, max_seconds)
+            clip, is_padded = _from_file(file, max_seconds)
     if not np.isfinite(clip.samples).all():
         raise InputError("The audio holds samples that are not finite (NaN or infinity). Record or export it again.")
     if (peak := np.abs(clip.samples).max()) > _UNSCALED_PEAK:
         raise InputError(f"The audio's samples reach {peak:g}. Scale them to between -1 and 1, or pass them as int16.")
-    return clip
+    return clip, is_padded
 
 
 def read_prompt(source: AudioSource) -> Clip:
     """Read a recording to take a voice from, refusing one that cannot give a voice."""
-    clip = read_audio(source, max_seconds=MAX_PROMPT_SECONDS)
+    clip, is_padded = _read(source, _MAX_SECONDS_WITH_SILENCE)
     if clip.seconds < MIN_PROMPT_SECONDS:
         raise InputError(
             f"The prompt audio is too short: {clip.seconds:.3g} s, under the minimum of {MIN_PROMPT_SECONDS} s. "
@@ -78,7 +91,32 @@ def read_prompt(source: AudioSource) -> Clip:
         )
     if np.abs(clip.samples - clip.samples.mean()).max() < _SILENT_PEAK:
         raise InputError("The prompt audio is silent. Check the microphone, and use 3 to 10 s of clear speech.")
+    levels, frame = _levels(clip)
+    floor, peak = np.percentile(levels, 10), levels.max()
+    sounding = np.flatnonzero(levels >= np.clip(3 * floor, peak / 100, peak / 10))
+    if clip.seconds > MAX_PROMPT_SECONDS:
+        end = clip.samples.size if sounding[-1] == len(levels) - 1 else (sounding[-1] + 1) * frame
+        clip = _trimmed(clip, sounding[0] * frame, end, _MAX_PADDING * is_padded)
+    is_steady = peak < 2 * floor and clip.seconds >= 1
+    if is_steady or sounding.size * _FRAME_SECONDS < min(_MIN_SPEECH_SECONDS, len(levels) * _FRAME_SECONDS / 2):
+        cause = "only steady noise" if is_steady else f"only {sounding.size * _FRAME_SECONDS:.1f} s of sound"
+        message = f"The prompt audio holds almost no speech: {cause}. Use 3 to 10 s of clear speech."
+        warnings.warn(message, CosyVoiceWarning, stacklevel=2)
     return clip
+
+
+def _levels(clip: Clip) -> tuple[np.ndarray, int]:
+    """The loudness of each whole frame, and a frame's size."""
+    frame = round(clip.rate * _FRAME_SECONDS)
+    return clip.samples[: clip.samples.size // frame * frame].reshape(-1, frame).std(axis=1), frame
+
+
+def _trimmed(clip: Clip, start: int, end: int, padding: int) -> Clip:
+    limit = int(MAX_PROMPT_SECONDS * clip.rate)
+    if end - start > limit + padding:
+        raise _too_long()
+    margin = int(np.clip((limit - (end - start)) // 2, 0, _MARGIN_SECONDS * clip.rate))
+    return Clip(clip.samples[max(start - margin, 0) : end + margin][:limit].copy(), clip.rate)
 
 
 def _from_samples(samples: Any, rate: Any, max_seconds: float | None) -> Clip:
@@ -119,25 +157,34 @@ def _full_scale(samples: np.ndarray) -> np.ndarray:
 
 
 def _mono(channels: np.ndarray) -> np.ndarray:
+    """The channels' average, or the loudest if they cancel, as when one is wired the wrong way round."""
     with np.errstate(invalid="ignore", over="ignore"):  # non-finite samples are refused later, with a message
-        return (channels[0] if len(channels) == 1 else channels.mean(0, np.float64)).astype(np.float32)
+        if len(channels) == 1:
+            return channels[0].astype(np.float32)
+        average, powers = channels.mean(0, np.float64), np.array([channel.var(dtype=float) for channel in channels])
+        # Unrelated channels add up to the sum of their powers.
+        cancel = average.var() * len(channels) ** 2 < powers.sum() / 4
+        return (channels[powers.argmax()] if cancel else average).astype(np.float32)
 
 
-def _from_file(file: IO[bytes], max_seconds: float | None) -> Clip:
+def _from_file(file: IO[bytes], max_seconds: float | None) -> tuple[Clip, bool]:
     pieces: list[np.ndarray] = []
     count = rate = 0
+    is_padded = False
     with closing(decoded_frames(file)) as frames:
-        for channels, frame_rate in frames:
+        for channels, frame_rate, padded in frames:
             rate = rate or _checked_rate(frame_rate)
             if frame_rate != rate:
                 raise InputError("The audio changes its sample rate midway. Export it again as one recording.")
             # Counted while decoding, since a header's duration can be missing, estimated or false.
             count += channels.shape[1]
             _check_length(count, rate, max_seconds)
-            pieces.append(_mono(channels))
+            pieces.append(channels)
+            is_padded = padded
     if count == 0:
         raise _empty()
-    return Clip(np.concatenate(pieces), rate)
+    parts = (_mono(np.concatenate(list(part), axis=1)) for _, part in groupby(pieces, key=len))
+    return Clip(np.concatenate(list(parts)), rate), is_padded
 
 
 @contextmanager
@@ -188,7 +235,7 @@ def _copy_pipe(pipe: IO[bytes], copy: IO[bytes], max_seconds: float | None) -> N
     while block := pipe.read(1 << 16):
         copy.write(block)
         if copy.tell() > (max_seconds + 1) * _PIPE_BYTES_PER_SECOND:
-            raise _too_long(max_seconds)
+            raise _too_long()
 
 
 def _checked_rate(rate: Any) -> int:
@@ -201,11 +248,12 @@ def _checked_rate(rate: Any) -> int:
 
 def _check_length(count: int, rate: int, max_seconds: float | None) -> None:
     if max_seconds is not None and count > max_seconds * rate:
-        raise _too_long(max_seconds)
+        raise _too_long()
 
 
-def _too_long(max_seconds: float) -> InputError:
-    return InputError(f"The audio is too long: over the limit of {max_seconds:g} s. Trim it to a shorter part.")
+def _too_long() -> InputError:
+    limit = f"{MAX_PROMPT_SECONDS:g} s, or {_MAX_SECONDS_WITH_SILENCE:g} s with its silent ends"
+    return InputError(f"The audio is too long: over the limit of {limit}. Trim it to a shorter part.")
 
 
 def _empty() -> InputError:

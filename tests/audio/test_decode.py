@@ -1,8 +1,10 @@
 import io
 import os
+import re
 import subprocess
 import sys
 import threading
+import warnings
 
 import av
 import numpy as np
@@ -11,9 +13,11 @@ import soundfile
 import torch
 
 from cosyvoice.audio.decode import read_audio, read_prompt
-from cosyvoice.errors import InputError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.utils.file_utils import load_wav
 from tests.support.signals import snr, voice_like
+
+pytestmark = pytest.mark.filterwarnings("error::cosyvoice.errors.CosyVoiceWarning")
 
 VOICE = voice_like(1, 16000, 140)
 
@@ -168,7 +172,10 @@ REFUSALS = {
     "text": (b"This is not a recording.\n" * 100, "not audio"),
     "random": (np.random.default_rng(0).bytes(50000), "not audio"),
     "cut-header": (by_soundfile()[:30], "not audio"),
-    "other-codec": (by_ffmpeg("matroska", "ac3", VOICE, 48000), "codec"),
+    "other-codec": (by_ffmpeg("matroska", "ac3", VOICE, 48000), r"codec \(ac3\)"),
+    "wma": (by_ffmpeg("asf", "pcm_s16le", VOICE, 44100), "WMA"),
+    "long-between-silences": (np.pad(np.resize(VOICE, 31 * 16000), 16000), "too long.*30 s"),
+    "long-m4a": (by_ffmpeg("ipod", "aac", np.resize(VOICE, 488000), 16000), "too long.*30 s"),
     "two-rates": (b"".join(by_ffmpeg("adts", "aac", VOICE, rate) for rate in (16000, 32000)), "changes its"),
     "file-rate": (by_soundfile(rate=100), "sample rate"),
     "zero-rate": ((VOICE, 0), "sample rate"),
@@ -195,6 +202,51 @@ def test_refusals(case):
 @pytest.mark.parametrize("count", [4800, 480000])
 def test_the_limits_themselves_are_allowed(count):
     assert read_prompt(by_soundfile(np.resize(VOICE, count))).samples.size == count
+
+
+@pytest.mark.parametrize(("container", "codec"), [("ipod", "aac"), ("adts", "aac"), ("mp3", "libmp3lame")])
+def test_a_codecs_padding_does_not_count_against_the_limit(container, codec):
+    data = by_ffmpeg(container, codec, np.resize(VOICE, 480000), 16000, write_xing="0")
+    assert read_audio(data).seconds > 30 >= read_prompt(data).seconds > 29.9
+
+
+def test_silent_ends_are_trimmed_only_from_a_prompt_over_the_limit():
+    speech = np.resize(VOICE, 11 * 16000)
+    long = np.pad(speech, (22 * 16000, 8000))
+    long += np.random.default_rng(0).normal(0, 0.002, long.size).astype(np.float32)
+    np.testing.assert_array_equal(read_prompt(by_soundfile(long)).samples, long[22 * 16000 - 4000 : -4000])
+    np.testing.assert_array_equal(read_prompt(long[-480000:]).samples, long[-480000:])
+
+
+@pytest.mark.parametrize("gain", [1, 0.7])
+def test_channels_that_cancel_are_not_averaged(gain):
+    stereo = np.stack([VOICE, -gain * VOICE], 1)
+    for source in (by_soundfile(stereo), stereo):
+        np.testing.assert_array_equal(read_prompt(source).samples, VOICE)
+
+
+@pytest.mark.parametrize(
+    ("samples", "cause"),
+    [(np.random.default_rng(0).normal(0, 0.002, 80000), "steady noise"), (np.pad(VOICE[:3200], 78400), "0.2 s")],
+    ids=["noise", "brief"],
+)
+def test_a_prompt_with_almost_no_speech_gives_a_warning(samples, cause):
+    with pytest.warns(CosyVoiceWarning, match=f"almost no speech.*{cause}"):
+        assert read_prompt(samples).samples.size == samples.size
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("ogg", "libopus"), ("webm", "libopus"), ("flac", "flac"), ("mp3", "libmp3lame"), ("adts", "aac")],
+)
+def test_sound_lost_from_the_middle_gives_a_warning(container, codec):
+    data = bytearray(by_ffmpeg(container, codec, voice_like(8, 48000, 140), 48000))
+    assert read_prompt(data).seconds >= 8
+    third = len(data) // 3
+    data[third : 2 * third] = bytes(third)
+    with pytest.warns(CosyVoiceWarning, match="damaged") as caught:
+        seconds = read_prompt(data).seconds
+    assert seconds + float(re.search(r"about (\S+) s", str(caught[0].message))[1]) == pytest.approx(8, abs=0.5)
 
 
 def test_only_prompts_must_be_short_and_audible():
@@ -258,6 +310,7 @@ def test_damaged_files_give_audio_or_an_input_error(capfd):
     files += [by_ffmpeg(c, k, VOICE, 16000) for c, k in [("ipod", "aac"), ("webm", "libopus"), ("mp3", "libmp3lame")]]
     random = np.random.default_rng(0)
     refused = 0
+    warnings.simplefilter("ignore", CosyVoiceWarning)
     for data in files * 40:
         damaged = np.frombuffer(data, np.uint8).copy()
         damaged[random.integers(random.choice([64, len(data)]), size=6)] = random.integers(256, size=6)
