@@ -1,3 +1,5 @@
+import re
+
 import av
 import pytest
 
@@ -28,6 +30,17 @@ def test_ffmpeg_finds_the_same_cues_whatever_they_say(tmp_path, name):
     write_subtitles(tmp_path / name, iter(cues))
     with av.open(tmp_path / name) as file:
         assert [(packet.pts, packet.duration) for packet in file.demux() if packet.size] == [(500, 1500), (2000, 1)]
+
+
+@pytest.mark.parametrize("name", ["out.srt", "out.vtt"])
+def test_what_looks_like_a_style_stays_text(tmp_path, name):
+    text = r'{\an8}Use <font color="red">, <b>, {y:i} or C:\new'
+    write_subtitles(tmp_path / name, [Cue(0, 1, f"<strong>{text}</strong>")])
+    with av.open(tmp_path / name) as file:
+        (shown,) = next(file.demux()).decode()
+    event = shown.ass.decode().split(",,", 2)[2]
+    assert not re.search(r"(?<!\\)\{\\|\\n", event)
+    assert re.sub(r"\u2060|\\(?=[{}])|\{\}", "", event).replace("{}", "") == text
 
 
 @pytest.mark.parametrize(("name", "message"), [("out.txt", r"\.srt or \.vtt"), ("absent/out.srt", "does not exist")])

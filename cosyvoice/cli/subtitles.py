@@ -33,7 +33,7 @@ def write_subtitles(path: str | os.PathLike[str], cues: Iterable[Cue]) -> None:
     """Write the cues that have text, as UTF-8, in the format of the path's suffix."""
     check_subtitle_path(path)
     path = Path(os.path.expanduser(path))
-    shown = [cue for cue in cues if cue.text.strip()]
+    shown = [cue for cue in cues if _lines(cue.text)]
     if path.suffix.lower() == ".vtt":
         content = "WEBVTT\n\n" + "".join(map(_vtt_block, shown))
     else:
@@ -47,16 +47,22 @@ def write_subtitles(path: str | os.PathLike[str], cues: Iterable[Cue]) -> None:
 
 
 def _vtt_block(cue: Cue) -> str:
-    return f"{_span(cue, '.')}\n{html.escape(_lines(cue.text), quote=False)}\n\n"
+    return f"{_span(cue, '.')}\n{_inert(html.escape(_lines(cue.text), quote=False))}\n\n"
 
 
 def _srt_block(number: int, cue: Cue) -> str:
     # SRT has no escapes, and readers take a line with the long arrow for the start of a cue.
-    return f"{number}\n{_span(cue, ',')}\n{re.sub('-{2,}>', '->', _lines(cue.text))}\n\n"
+    return f"{number}\n{_span(cue, ',')}\n{_inert(re.sub('-{2,}>', '->', _lines(cue.text)))}\n\n"
+
+
+def _inert(text: str) -> str:
+    """Put a word joiner, which is not seen, into whatever a player would take for a tag, a style or an escape."""
+    return re.sub(r"<(?=[^<>]*>)|\{(?=\\|\w:)|\\(?=[Nnh])", "\\g<0>\u2060", text)
 
 
 def _lines(text: str) -> str:
-    """The text without blank lines, which would end the cue."""
+    """The text without the model's markers, or blank lines, which would end the cue."""
+    text = re.sub(r"</?(?:strong|laughter)>|<\|\w+\|>", "", text)
     return "\n".join(line.strip() for line in text.splitlines() if line.strip())
 
 
