@@ -1,4 +1,5 @@
 import io
+import itertools
 import signal
 import subprocess
 import sys
@@ -42,20 +43,61 @@ def test_say_with_a_recording(cli, tts, prompt_wav):
     assert snr(soundfile.read("a.flac")[0], tts.speak("Hi.", tts.clone(prompt_wav, PROMPT_TEXT), speed=2).samples) > 55
 
 
-def test_ordinary_variants_of_a_file_sound_the_same(cli, tmp_path):
-    variants = [
-        STORY.encode(),
-        STORY.replace("\n", "\r\n").encode("utf-8-sig"),
-        STORY.encode("utf-16"),
-        STORY.encode("gb18030"),
-    ]
-    audio = set()
-    for content in variants:
-        (tmp_path / "in.txt").write_bytes(content)
-        assert cli("say", "-f", "in.txt", "--speed", 4, "--sample-rate", 8000)[0] == 0
-        audio.add((tmp_path / "speech.wav").read_bytes())
-    assert len(audio) == 1
+@pytest.mark.parametrize(
+    ("text", "encodings"),
+    [
+        (STORY, ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030"]),
+        ("Café’s open.\nGo.\n", ["utf-8", "cp1252", "utf-16-le"]),
+        ("ありがとう。\nはい。\n", ["utf-8", "shift_jis", "euc_jp"]),
+        ("날씨가 좋아요.\n네.\n", ["utf-8", "cp949"]),
+        ("這是一段中文。\n好。\n", ["utf-8", "big5"]),
+    ],
+    ids=["zh", "western", "ja", "ko", "zh-tw"],
+)
+def test_a_text_sounds_the_same_in_any_encoding_and_line_ending(cli, tmp_path, text, encodings):
+    said, batches = set(), []
+    for encoding, line_end in zip(encodings, itertools.cycle(["\n", "\r\n", "\r"])):
+        (tmp_path / "in.txt").write_bytes(text.replace("\n", line_end).encode(encoding))
+        options = ("--speed", 4, "--sample-rate", 8000, "--seed", 1, "--options", '{"flow_steps": 1}')
+        assert cli("say", "-f", "in.txt", *options)[0] == cli("batch", "in.txt", "-o", encoding, *options)[0] == 0
+        said.add((tmp_path / "speech.wav").read_bytes())
+        batches.append(np.concatenate([soundfile.read(f"{encoding}/0000{line}.wav")[0] for line in (1, 2)]))
+    assert len(said) == 1
+    for batch in batches:  # lines that are computed together differ by rounding from run to run
+        np.testing.assert_allclose(batch, batches[0], rtol=0, atol=2 / 2**15)
     assert soundfile.info("speech.wav").samplerate == 8000
+
+
+def test_an_unclear_encoding_is_refused_until_it_is_named(cli, tmp_path):
+    (tmp_path / "in.txt").write_bytes("Привет, друг.".encode("cp1251"))
+    status, _, errors = cli("say", "-f", "in.txt")
+    assert (status, "--encoding" in errors) == (2, True)
+    assert cli("say", "-f", "in.txt", "--encoding", "cp1251", "--subtitles", "a.srt", "--speed", 4)[0] == 0
+    assert "Привет, друг." in (tmp_path / "a.srt").read_text(encoding="utf-8")
+    with pytest.raises(SystemExit, match="2"):
+        cli("say", "-f", "in.txt", "--encoding", "hex")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.md", "---\ntitle: T\n---\n# One\n\n<!-- No.\nNo. -->\n[Two][a] **go**.\n\n[a]: /b\n"),
+        ("a.html", "<html><style>\np {}\n</style>\n<h1>One</h1>\n\n\n\n<p>Two go.</p>\n</html>"),
+    ],
+)
+def test_a_marked_up_file_is_read_for_its_words(cli, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert cli("say", "-f", name, "--subtitles", "a.vtt", "--speed", 4)[0] == 0
+    assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["One", "Two go."]
+    assert cli("batch", name, "-o", "out", "--speed", 4)[0] == 0
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav"]
+
+
+def test_the_audio_is_kept_when_the_subtitles_cannot_be_written(cli, tmp_path):
+    (tmp_path / "a.srt").symlink_to("/dev/full")
+    status, _, errors = cli("say", "Hi.", "--subtitles", "a.srt")
+    assert (status, "The audio was written" in errors) == (1, True)
+    assert soundfile.info("speech.wav").duration > 0
 
 
 def test_subtitles_keep_the_original_wording(cli, tmp_path):
@@ -116,6 +158,15 @@ def test_batch(cli, tts, tmp_path):
     assert (status, sorted(path.name for path in (tmp_path / "out").iterdir())) == (0, ["00001.flac", "00003.flac"])
     assert "2/2" in errors
     assert np.allclose(soundfile.read("out/00003.flac")[0], tts.speak("Three.").samples, atol=0.01)
+
+
+def test_batch_names_a_bad_line_and_makes_the_rest(cli, tmp_path):
+    (tmp_path / "lines.txt").write_text(f"One.\n\fTwo.\n{'word ' * 1000}\nFour.\n")
+    status, _, errors = cli("batch", "lines.txt", "-o", "out", "--no-text-frontend", "--speed", 4)
+    assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["00001", "00002", "00004"]
+    assert (status, "lines.txt, line 3: The text has" in errors) == (2, True)
+    status, _, errors = cli("batch", "lines.txt", "-o", "out", "--speed", 9)
+    assert (status, errors.count("error:"), "line 1" in errors) == (2, 1, False)
 
 
 def test_voices(cli, prompt_wav):

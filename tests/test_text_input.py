@@ -126,9 +126,8 @@ def test_older_encodings_are_told_or_named(encoding, text):
 def test_a_named_encoding_is_obeyed_and_checked():
     assert text_of("Zażółć".encode("cp1250"), encoding="cp1250") == "Zażółć"
     assert text_of("лл".encode("utf-8-sig"), 1, "utf-8") == "лл"
-    for encoding, message in [("klingon", "not known"), ("hex", "not known"), ("ascii", "ASCII but is damaged")]:
-        with pytest.raises(InputError, match=message):
-            text_of(b"caf\xe9", encoding=encoding)
+    with pytest.raises(InputError, match="ASCII but is damaged"):
+        text_of(b"caf\xe9", encoding="ascii")
 
 
 @pytest.mark.parametrize(

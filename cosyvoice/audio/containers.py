@@ -68,7 +68,7 @@ class _Heard:
         self._by_bytes = container.format.name in ("mp3", "aac")
         self._bytes = 0
         self._start: float | None = None
-        self._end = float(container.size if container.format.name == "aac" else 0)
+        self._end = float(container.size or 0) if container.format.name == "aac" else 0.0
         if container.format.name in ("flac", "matroska,webm") and len(container.streams) == 1:
             self._end = (container.duration or 0) / 1e6  # elsewhere it is a guess, or that of a video
 

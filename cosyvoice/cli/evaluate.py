@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.cli.model_options import add_model_options, chosen_voice, load_model
-from cosyvoice.cli.say import read_text_file
+from cosyvoice.cli.text_input import add_encoding_flag, read_text_file
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("eval", help="measure how well Whisper understands a model")
     parser.add_argument("-f", "--file", help="a text file with a sentence a line (default: 50 English announcements)")
+    add_encoding_flag(parser)
     parser.add_argument("--limit", type=_positive, metavar="N", help="take only the first N sentences")
     parser.add_argument("--whisper", default="openai/whisper-small", help="a hub id or folder (default: %(default)s)")
     parser.add_argument("--language", help="of the sentences, as Whisper's code (default: en without --file)")
@@ -62,7 +63,8 @@ def _sentences(args: argparse.Namespace) -> list[str]:
     from cosyvoice.listener.normalise import comparable_words
     from cosyvoice.listener.scoring import bundled_sentences, split_sentences
 
-    sentences = (split_sentences(read_text_file(args.file)) if args.file else bundled_sentences())[: args.limit]
+    sentences = split_sentences(read_text_file(args.file, args.encoding)) if args.file else bundled_sentences()
+    sentences = sentences[: args.limit]
     if not any(map(comparable_words, sentences)):
         raise InputError(f"{args.file} holds no words. Write one sentence on each line.")
     return sentences

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model, speech_keywords
-from cosyvoice.errors import CosyVoiceWarning, InputError
+from cosyvoice.cli.text_input import add_encoding_flag, read_document, read_text
+from cosyvoice.errors import CosyVoiceError, CosyVoiceWarning, InputError
 
 STANDARD_STREAM = "-"
 _WORD_LIST = "words.txt"
@@ -22,7 +23,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("say", help="turn text into speech")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("text", nargs="?", help="what to say (default, or -: standard input, as it arrives)")
-    source.add_argument("-f", "--file", help="a text file to read")
+    source.add_argument("-f", "--file", help="a text, Markdown, HTML or subtitle file to read")
+    add_encoding_flag(parser)
     parser.add_argument("-o", "--output", default="speech.wav", help="a file, or - for a pipe (default: %(default)s)")
     parser.add_argument("--subtitles", type=Path, metavar="FILE", help="also write .srt or .vtt, a cue a sentence")
     parser.add_argument("--stream", action="store_true", help="write audio as it is made, not a segment at a time")
@@ -59,8 +61,11 @@ def run(args: argparse.Namespace) -> None:
         progress.update(total - progress.n if total else 0)
         if not cues:
             warnings.warn("The text holds nothing to say.", CosyVoiceWarning, stacklevel=1)
-        if args.subtitles:
+    if args.subtitles:  # only now, when a failure can no longer cost the audio
+        try:
             write_subtitles(args.subtitles, cues)
+        except (OSError, InputError) as error:
+            raise CosyVoiceError(f"The audio was written, but {args.subtitles} was not: {error}") from error
 
 
 def word_checker(model: Path) -> Callable[[str], None]:
@@ -78,16 +83,6 @@ def word_checker(model: Path) -> Callable[[str], None]:
     return check
 
 
-def read_text_file(path: str) -> str:
-    from cosyvoice.cli.text_input import read_text
-
-    try:
-        with open(path, "rb") as file:
-            return "".join(read_text(file))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-
-
 def _text(args: argparse.Namespace) -> str | Iterable[str]:
     """A plain file is read whole, so that a fault in it is found before any speech is made."""
     if args.text not in (None, STANDARD_STREAM):
@@ -95,16 +90,15 @@ def _text(args: argparse.Namespace) -> str | Iterable[str]:
     if args.file in (None, STANDARD_STREAM):
         if sys.stdin.isatty():
             print("Reading text from the terminal; Ctrl-D ends it.", file=sys.stderr)
-        return _arriving(os.dup(sys.stdin.fileno()))
-    return _arriving(args.file) if Path(args.file).is_fifo() else read_text_file(args.file)
+        return _arriving(os.dup(sys.stdin.fileno()), args.encoding)
+    read = _arriving if Path(args.file).is_fifo() else read_document
+    return read(args.file, args.encoding)
 
 
-def _arriving(source: int | str) -> Iterator[str]:
-    from cosyvoice.cli.text_input import read_text
-
+def _arriving(source: int | str, encoding: str | None) -> Iterator[str]:
     # Not sys.stdin itself: a thread that is blocked in it would abort the interpreter's exit.
     with open(source, "rb") as file:
-        yield from read_text(file)
+        yield from read_text(file, encoding)
 
 
 def _destination(args: argparse.Namespace, held: ExitStack) -> tuple[Path, str]:

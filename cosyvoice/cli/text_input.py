@@ -1,5 +1,6 @@
 """Reading text as it arrives, in the encodings that editors and shells produce."""
 
+import argparse
 import codecs
 import csv
 import io
@@ -63,6 +64,18 @@ _ACROSS_LINES = re.compile(
 )
 
 
+def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", type=_known_encoding, help="of the text, such as cp1252 (default: told from it)")
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # unlike a look-up, this refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not known; give one such as cp1252, shift_jis or big5") from None
+    return name
+
+
 def read_text_file(path: str, encoding: str | None = None) -> str:
     """A file's whole text, with `\\n` for its line ends."""
     try:
@@ -76,6 +89,7 @@ def read_text_file(path: str, encoding: str | None = None) -> str:
 
 
 def read_document(path: str, encoding: str | None = None) -> str:
+    """The text for the frontend, which reads markup but cannot know that a file's line ends are only HTML's layout."""
     text = read_text_file(path, encoding)
     is_html = Path(path).suffix.lower() in _HTML and "<pre" not in text.lower()
     return text.replace("\n", " ") if is_html else text
@@ -101,17 +115,8 @@ def _only_column(path: str, text: str) -> str:
     return "\n".join(" ".join("".join(row).split()) for row in tables[0])
 
 
-def check_encoding(encoding: str) -> None:
-    try:
-        "a".encode(encoding)  # unlike a look-up, this refuses codecs that are not for text
-    except (LookupError, ValueError):
-        raise InputError(f"--encoding {encoding} is not known. Give one such as cp1252, shift_jis or big5.") from None
-
-
 def read_text(stream: BinaryIO, encoding: str | None = None) -> Iterator[str]:
     """Yield the text of some bytes. UTF-8, UTF-16, GB18030 and a named encoding do not wait for more of them."""
-    if encoding is not None:
-        check_encoding(encoding)
     blocks = iter(partial(getattr(stream, "read1", stream.read), 1 << 16), b"")
     held, position = b"", 0
     for block in blocks:
