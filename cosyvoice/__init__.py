@@ -1,4 +1,4 @@
-"""CosyVoice2 text-to-speech. The public names are these and the ones in docs/api.md; all else is private."""
+"""CosyVoice text-to-speech. The public names are these and the ones in docs/api.md; all else is private."""
 
 import logging
 from importlib import import_module
@@ -7,13 +7,27 @@ from typing import TYPE_CHECKING, Any
 from cosyvoice.errors import BusyError, CosyVoiceError, CosyVoiceWarning, EngineError, InputError, ModelError
 
 if TYPE_CHECKING:
-    from cosyvoice.api import Audio, Chunk, CosyVoice2, Status, Voice, Voices, VoiceStore, check_installation, download
+    from cosyvoice.api import (
+        Audio,
+        AutoModel,
+        Chunk,
+        CosyVoice2,
+        CosyVoice3,
+        Status,
+        Voice,
+        Voices,
+        VoiceStore,
+        check_installation,
+        download,
+    )
 
 __all__ = [
     "Audio",
+    "AutoModel",
     "BusyError",
     "Chunk",
     "CosyVoice2",
+    "CosyVoice3",
     "CosyVoiceError",
     "CosyVoiceWarning",
     "EngineError",

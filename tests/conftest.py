@@ -47,6 +47,14 @@ def endless_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small3_model(tmp_path_factory):
+    """The same for CosyVoice3. Its LM makes runs of silent tokens, and its vocoder's noise is on."""
+    path = tmp_path_factory.mktemp("small3")
+    make("small3", path)
+    return path
+
+
+@pytest.fixture(scope="session")
 def family(small_model):
     return open_folder(small_model)
 

@@ -13,19 +13,26 @@ from cosyvoice.checkpoint import hub as hubs
 from cosyvoice.checkpoint.folder import MODELS_FOLDER, Hub
 from cosyvoice.errors import EngineError
 from cosyvoice.llm.vllm.settings import require_vllm, untested_version
-from cosyvoice.models.registry import MANIFESTS
+from cosyvoice.models.registry import is_family_name, manifests
 
 _COMPANIONS = ("torchvision", "torchaudio", "torchcodec")  # vLLM imports whichever are installed
 
 
-def download(model: str | None = None, folder: str | os.PathLike[str] | None = None, hub: Hub | None = None) -> Path:
+def download(
+    model: str | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    hub: Hub | None = None,
+    *,
+    lm_file: str | None = None,
+) -> Path:
     """Fetch the files of a model that inference needs. A transfer that was broken off resumes.
 
     Args:
-        model: A hub id. By default the published CosyVoice2.
-        folder: Where. By default `pretrained_models/` and the model's name. A file there that differs from the hub's
-            is replaced, and kept under another name; a `spk2info.pt` is left alone.
+        model: A hub id, "cosyvoice2" or "cosyvoice3". By default the published CosyVoice2.
+        folder: Where. By default under `pretrained_models/`, where a published model is then found. A file there that
+            differs from the hub's is replaced, and kept under another name; a `spk2info.pt` is left alone.
         hub: "huggingface" or "modelscope". By default ModelScope for `iic/` ids, and otherwise Hugging Face.
+        lm_file: The LM's weights, in place of "llm.pt".
 
     Returns:
         The folder.
@@ -33,8 +40,10 @@ def download(model: str | None = None, folder: str | os.PathLike[str] | None = N
     Raises:
         ModelError: The hub cannot be reached, it has no complete model of that id, or the folder cannot be written.
     """
-    model = model or MANIFESTS[0].hub_ids["huggingface"]
-    return hubs.download(MANIFESTS, model, Path(folder or MODELS_FOLDER / model.rpartition("/")[2]), hub)
+    found = manifests(model, lm_file)
+    model_id = found[0].hub_ids["huggingface"] if model is None or is_family_name(model) else model
+    usual = (one.default_folder for one in found if model_id in one.hub_ids.values())
+    return hubs.download(found, model_id, Path(folder or next(usual, MODELS_FOLDER / model_id.rpartition("/")[2])), hub)
 
 
 def check_installation() -> list[str]:

@@ -17,6 +17,7 @@ from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Pace, Request
 from cosyvoice.engine.segmenter import TextOptions
 from cosyvoice.errors import InputError
+from cosyvoice.models.registry import open_model
 from cosyvoice.text import Segment, TextFrontend
 from cosyvoice.voices.spk2info import SpeakerInfo, info_from_voice, voice_from_info, write_spk2info
 from cosyvoice.voices.voice import Voice
@@ -44,20 +45,8 @@ def _older_calls_too(spk_id_position: int | None = None) -> Callable[[_Method], 
     return decorate
 
 
-class CosyVoice2(Synthesizer):
-    """The CosyVoice2 model, ready to speak. One instance serves any number of threads and tasks.
-
-        with CosyVoice2() as tts:
-            voice = tts.clone("me.flac", "What I say in that recording.")
-            tts.speak("Hello.", voice).save("hello.mp3")
-
-    `help(CosyVoice2.__init__)` describes the arguments.
-
-    Attributes:
-        voices: Its `Voices`.
-        sample_rate: Of its speech, in Hz.
-        model_dir: The folder that it was loaded from.
-    """
+class CosyVoiceModel(Synthesizer):
+    """What `CosyVoice2` and `CosyVoice3` share, which is all of their calls."""
 
     @cached_property
     def frontend(self) -> "_Frontend":
@@ -230,9 +219,61 @@ class CosyVoice2(Synthesizer):
                     yield {"tts_speech": torch.from_numpy(chunk.samples)[None]}
 
 
-def AutoModel(model_dir: str | os.PathLike[str] | None = None, **options: Any) -> CosyVoice2:
-    """Load the model in `model_dir`. The keywords and errors are those of `CosyVoice2`."""
-    return CosyVoice2(model_dir, **options)
+class CosyVoice2(CosyVoiceModel):
+    """The CosyVoice2 model, ready to speak. One instance serves any number of threads and tasks.
+
+        with CosyVoice2() as tts:
+            voice = tts.clone("me.flac", "What I say in that recording.")
+            tts.speak("Hello.", voice).save("hello.mp3")
+
+    `help(CosyVoice2.__init__)` describes the arguments.
+
+    Attributes:
+        voices: Its `Voices`.
+        sample_rate: Of its speech, in Hz.
+        model_dir: The folder that it was loaded from.
+    """
+
+    _generation = "CosyVoice2"
+
+
+class CosyVoice3(CosyVoiceModel):
+    """The CosyVoice3 model, with the calls and attributes of `CosyVoice2`.
+
+    It needs a preamble before all text, and supplies one. To give your own, end it with `<|endofprompt|>` at the head
+    of an instruction, a text or a transcript. Tags such as `[HH][AH0][L][OW1]` or `[h][áng]` fix a pronunciation.
+    """
+
+    _generation = "CosyVoice3"
+
+    def __init__(
+        self,
+        model_dir: str | os.PathLike[str] | None = None,
+        load_trt: bool = False,
+        load_vllm: bool = False,
+        fp16: bool = False,
+        trt_concurrent: int = 1,
+        **options: Any,
+    ) -> None:
+        """Load a model: by default the published CosyVoice3, fetched once.
+
+        Every argument and error of `CosyVoice2.__init__` applies; only the positional order differs.
+        """
+        super().__init__(
+            model_dir, load_trt=load_trt, load_vllm=load_vllm, fp16=fp16, trt_concurrent=trt_concurrent, **options
+        )
+
+
+def AutoModel(model_dir: str | os.PathLike[str] | None = None, **options: Any) -> CosyVoiceModel:
+    """Load whichever generation `model_dir` holds, as a `CosyVoice2` or a `CosyVoice3`.
+
+    `model_dir` is a folder, a hub id, "demo", "cosyvoice2" (the default) or "cosyvoice3". The keywords and errors are
+    those of `CosyVoice2.__init__`.
+    """
+    if model_dir is None:
+        return CosyVoice2(**options)
+    folder = open_model(model_dir, options.get("lm_file")).folder
+    return {kind._generation: kind for kind in (CosyVoice2, CosyVoice3)}[folder.manifest.name](folder.path, **options)
 
 
 class _Frontend:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, 
 from contextlib import ExitStack, closing
 from copy import copy
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ Chunks = Generator[Chunk, None, None]
 
 
 class Synthesizer:
+    _generation: ClassVar[str]  # the name of the model family that it loads
+
     def __init__(
         self,
         model_dir: str | os.PathLike[str] | None = None,
@@ -64,6 +66,7 @@ class Synthesizer:
         stall_timeout_s: float = 300,
         pronunciations: Mapping[str, str] | None = None,
         voices_dir: str | os.PathLike[str] | None = None,
+        lm_file: str | None = None,
     ) -> None:
         """Load a model. `close()`, or the end of a `with` block, frees it.
 
@@ -84,11 +87,12 @@ class Synthesizer:
             quantize: "int8", on a CPU.
             first_chunk_ms: The least audio in a stream's first chunk.
             state_memory_mb: The budget of the flow's cache. By default a share of the free memory.
-            compact_state: Cache less, for more arithmetic. By default on CUDA.
+            compact_state: Cache less, for more arithmetic. By default for CosyVoice2 on CUDA.
             max_requests: Calls in progress past this get `BusyError`.
             stall_timeout_s: How long one LM token or solver step may take.
             pronunciations: What to say in place of certain words.
             voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
+            lm_file: The LM's weights in the folder, in place of "llm.pt": CosyVoice3 has "llm.rl.pt" too.
 
         Raises:
             InputError: An argument cannot be used.
@@ -115,19 +119,19 @@ class Synthesizer:
             workers=trt_concurrent,
             first_chunk_ms=first_chunk_ms,
             state_memory_mb=state_memory_mb,
-            compact_state=on_gpu if compact_state is None else compact_state,
+            compact_state=compact_state,
             max_requests=max_requests,
             stall_timeout_s=stall_timeout_s,
         )
         if not isinstance(pronunciations, Mapping | None):
             raise InputError(f"pronunciations must map words to words, not be a {type(pronunciations).__name__}.")
         saved = VoiceStore(voices_dir)
-        self._family = family = open_model(model_dir)
+        self._family = family = open_model(model_dir, lm_file, self._generation)
         self.model_dir = str(family.folder.path)
         self.sample_rate = family.geometry.sample_rate
         self.voices = Voices._of(saved, family, chosen)
         self._tokenizer = tokenizer = self.voices._tokenizer
-        self._text = TextFrontend(lambda text: len(tokenizer.encode(text)), pronunciations)
+        self._text = TextFrontend(lambda text: len(tokenizer.encode(text)), pronunciations, family.tags)
         self.voices._encoder.load()  # a damaged file is reported now, and the first clone is as quick as the others
         self._text.warm_up()
         self._engine = Engine(family, options)

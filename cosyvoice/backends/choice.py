@@ -39,7 +39,7 @@ class BackendOptions:
     torch_compile: bool
     quantize: str | None
     flow_steps: int
-    compact_state: bool
+    compact_state: bool | None
 
     @property
     def on_gpu(self) -> bool:
@@ -89,7 +89,9 @@ class Backend:
         return self._start(*last, start_workers)
 
     def _read(self) -> Token2Wav:
-        return self._family.token2wav(self._options.flow_steps, self._options.compact_state)
+        family, options = self._family, self._options
+        compact = options.on_gpu and family.compact_on_gpu if options.compact_state is None else options.compact_state
+        return family.token2wav(options.flow_steps, compact)
 
     def _place(self) -> None:
         """Cast, move to the device and, on a CPU, repack."""

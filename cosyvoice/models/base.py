@@ -108,6 +108,7 @@ class LmSpec(Protocol):
 # Graphs
 
 Sizes = tuple[int, ...]  # the sizes that change from call to call
+MIN_SIZE = 2  # of frames in a call, since tracers take a size of 1 for a constant
 
 
 class Port(NamedTuple):
@@ -255,6 +256,7 @@ class Family(Protocol):
     manifest: ClassVar[Manifest]
     flow_class: ClassVar[str]  # in the yaml, which tells the generation
     tags: ClassVar[tuple[str, ...]]  # in the order of their text ids
+    compact_on_gpu: ClassVar[bool]  # whether a GPU gains by the compact cache
 
     folder: ModelFolder
     lm: LmSpec

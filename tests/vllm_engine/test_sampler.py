@@ -22,7 +22,11 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
 
     history, lengths = torch.full((4, 64), 1, dtype=torch.int32), torch.tensor([3, 20, 7, 5], dtype=torch.int32)
     buffers = [SimpleNamespace(gpu=tensor) for tensor in (history, lengths, lengths, lengths)]
-    config = SimpleNamespace(model_config=SimpleNamespace(hf_config=SimpleNamespace(cosyvoice_folder=endless_model)))
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(
+            hf_config=SimpleNamespace(cosyvoice_folder=endless_model, cosyvoice_lm_file="llm.pt")
+        )
+    )
     sampler = SpeechSampler(config, LogitsProcRequestState(torch.device("cpu"), 4, 7078, *buffers))
 
     def add(slot, draws):

@@ -27,7 +27,8 @@ _Assignment = tuple[str, Tensor, str | int | None]
 
 
 def model_family(vllm_config: VllmConfig) -> Family:
-    return open_folder(Path(vllm_config.model_config.hf_config.cosyvoice_folder))
+    config = vllm_config.model_config.hf_config
+    return open_folder(Path(config.cosyvoice_folder), config.cosyvoice_lm_file)
 
 
 class _Layer(nn.Module):

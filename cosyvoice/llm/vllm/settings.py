@@ -38,6 +38,7 @@ class VllmSettings:
             "architectures": [ARCHITECTURE],
             "model_type": "qwen2",
             "cosyvoice_folder": str(self.family.folder.path),
+            "cosyvoice_lm_file": self.family.folder.lm.name,
             "vocab_size": self.family.lm.vocab_size,
             "hidden_size": config.width,
             "intermediate_size": config.mlp_width,

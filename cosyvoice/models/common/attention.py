@@ -68,7 +68,10 @@ class LayerCache:
     def next_conv_state(self) -> Tensor:
         return torch.cat(self._next_conv_state, dim=2)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """All are [rows, heads, positions, size]; key and value may have one head, shared by all."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, large_scores: bool = False) -> Tensor:
+        """All are [rows, heads, positions, size]; key and value may have one head, shared by all.
+
+        `large_scores` must be held in float32, as PyTorch's kernels do anyway.
+        """
         key, value = (part.expand(-1, query.shape[1], -1, -1) for part in (key, value))
         return F.scaled_dot_product_attention(query, key, value, self.mask, scale=scale)

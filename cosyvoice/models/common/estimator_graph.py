@@ -7,13 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from cosyvoice.models.base import Executor, Port, Sizes
+from cosyvoice.models.base import MIN_SIZE, Executor, Port, Sizes
 from cosyvoice.models.common.attention import LayerCache, batch_mask
 from cosyvoice.models.common.layers import cast_matmuls
 from cosyvoice.models.common.paged_cache import CacheBatch, PagedCache, PageSpan
 from cosyvoice.models.common.solver import BRANCHES, ESTIMATOR, Estimator, Flow
 
-MIN_SIZE = 2  # tracers take a size of 1 for a constant; shorter inputs are padded and masked
 _ROW_BUCKETS = (2, 4, 8, 16, 32)
 _CHUNK_BUCKETS = (1, 2, 4)
 _PAST_BUCKETS = (256, 512, 1024, 2048)
@@ -130,10 +129,12 @@ class _TensorLayerCache(LayerCache):
 class _PortableLayerCache(_TensorLayerCache):
     """Attention in the form that TensorRT fuses and float16 survives: the query scaled first, and a finite mask."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, large_scores: bool = False) -> Tensor:
         assert self.mask is not None
-        scores = torch.where(self.mask, (query * scale) @ key.transpose(2, 3), -1e4)
-        return scores.softmax(dim=3) @ value
+        if large_scores:
+            query, key = query.float(), key.float()
+        scores = torch.where(self.mask, (query * scale) @ key.transpose(2, 3), -1e9 if large_scores else -1e4)
+        return scores.softmax(dim=3).to(value.dtype) @ value
 
 
 class _Step(nn.Module):

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
-from cosyvoice.models.base import Executor, MelConfig
+from cosyvoice.models.base import MIN_SIZE, Executor, MelConfig, Sizes
+from cosyvoice.models.common.layers import cast_matmuls
 
 VOCODER = "vocoder"  # its name as a graph
+PROBE_FRAMES = 24
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class VocoderTask:
 
 class Hift(nn.Module):
     first_hold_back: int  # how many frames of a `first` task give no audio yet
+    body: nn.Module  # the convolutions
 
     def __init__(self, config: VocoderConfig) -> None:
         super().__init__()
@@ -102,6 +105,19 @@ class Hift(nn.Module):
         """Each task's samples and next state."""
         raise NotImplementedError
 
+    def run_body(self, executor: Executor | None, sizes: Sizes, *inputs: Tensor) -> list[Tensor]:
+        """The body's outputs, which an executor's next call may overwrite."""
+        if call := executor and sizes[1] >= MIN_SIZE and executor.bind(sizes):
+            tensors = [*call.tensors.values()]
+            for tensor, given in zip(tensors, inputs, strict=False):
+                tensor.copy_(given)
+            call.run()
+            return tensors[len(inputs) :]
+        # A CPU gains nothing from a batch, and oneDNN would build and keep kernels for each size of it.
+        rows = 1 if inputs[0].device.type == "cpu" else sizes[0]
+        results = [self.body(*part) for part in zip(*(given.split(rows) for given in inputs), strict=True)]
+        return [torch.cat(results)] if isinstance(results[0], Tensor) else [*map(torch.cat, zip(*results, strict=True))]
+
     def analyse(self, source: Tensor, *, centred: bool = True) -> Tensor:
         """[batch, samples] to [batch, real and imaginary bins, columns]."""
         size, hop = self.config.fft_size, self.config.fft_hop
@@ -115,6 +131,37 @@ class Hift(nn.Module):
         spectrum = torch.polar(log_magnitude.clamp(max=math.log(100)).exp(), phase.sin())
         audio = torch.istft(spectrum, config.fft_size, config.fft_hop, window=self.window)
         return audio.clamp(-config.limit, config.limit)
+
+
+class BodyGraph:
+    """Most of a `Graph`, of sizes (rows, frames). Pitch and source are cheap, and too sensitive for 16 bits."""
+
+    name = VOCODER
+    outputs: tuple[str, ...]
+    smallest: Sizes = (1, MIN_SIZE)
+    largest: tuple[Sizes, ...]
+
+    def __init__(self, vocoder: Hift, key: tuple[object, ...]) -> None:
+        self.vocoder, self.network, self.key = vocoder, vocoder.body, key
+
+    def buckets(self) -> list[Sizes]:
+        return []
+
+    def function(self, *, portable: bool) -> nn.Module:
+        return self.network
+
+    def cast(self, dtype: torch.dtype) -> None:
+        cast_matmuls(self.network, dtype)
+
+    def int8_parts(self) -> list[nn.Module]:
+        return []
+
+    def probe_inputs(self, lookahead: int = 0) -> tuple[Tensor, Tensor]:
+        """Mel and the source's spectrum."""
+        config, device, generator = self.vocoder.config, self.vocoder.window.device, torch.Generator().manual_seed(0)
+        source = 0.05 * torch.randn(1, PROBE_FRAMES * config.frame_samples, generator=generator)
+        mel = torch.randn(1, PROBE_FRAMES + lookahead, config.mel_bins, generator=generator) - 4
+        return mel.to(device), self.vocoder.analyse(source.to(device))
 
 
 class Snake(nn.Module):

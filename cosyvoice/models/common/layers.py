@@ -63,7 +63,7 @@ class CausalConv(nn.Module):
 
 
 class Conv(nn.Module):
-    """A zero-padded convolution over [batch, channels, time]."""
+    """A convolution over [batch, channels, time]. If `padded`, zeros on both sides keep its length."""
 
     def __init__(
         self,
@@ -74,21 +74,29 @@ class Conv(nn.Module):
         *,
         stride: int = 1,
         dilation: int = 1,
+        groups: int = 1,
         transposed: bool = False,
+        padded: bool = True,
     ) -> None:
         super().__init__()
         self.weight: Tensor
         self.bias: Tensor
-        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        shape = (inputs, outputs) if transposed else (outputs, inputs // groups)
         self.register_buffer("weight", weights.take("weight", *shape, kernel))
         self.register_buffer("bias", weights.take("bias", outputs))
-        self.stride, self.dilation, self.transposed = stride, dilation, transposed
-        self.padding = (kernel - stride) * dilation // 2
+        self.stride, self.dilation, self.groups, self.transposed = stride, dilation, groups, transposed
+        self.padding = (kernel - stride) * dilation // 2 if padded else 0
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = F.conv_transpose1d if self.transposed else F.conv1d
         return convolve(
-            x.to(self.weight.dtype), self.weight, self.bias, self.stride, self.padding, dilation=self.dilation
+            x.to(self.weight.dtype),
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
         )
 
 

@@ -10,14 +10,33 @@ import torch
 from torch import Tensor, nn
 
 from cosyvoice.errors import EngineError
-from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkResult, ChunkTask, Executors, Graph, Stage, StreamState
+from cosyvoice.models.base import (
+    FRAMES_PER_TOKEN,
+    ChunkGeometry,
+    ChunkResult,
+    ChunkTask,
+    Executors,
+    Graph,
+    Stage,
+    StreamState,
+)
 from cosyvoice.models.common.estimator_graph import EstimatorGraph
-from cosyvoice.models.common.hift import VOCODER, Hift, VocoderState, VocoderTask
+from cosyvoice.models.common.hift import VOCODER, Hift, VocoderConfig, VocoderState, VocoderTask
 from cosyvoice.models.common.paged_cache import PagedCache
-from cosyvoice.models.common.solver import ESTIMATOR, Flow
+from cosyvoice.models.common.solver import ESTIMATOR, MAX_FRAMES, Flow, FlowConfig
 from cosyvoice.models.common.speed import Stretch
 
 _WINDOW_FRAMES = 400  # the most new frames in one call of the vocoder
+
+
+def chunk_geometry(flow: FlowConfig, vocoder: VocoderConfig) -> ChunkGeometry:
+    return ChunkGeometry(
+        chunk=flow.chunk_tokens,
+        lookahead=flow.lookahead,
+        longest=MAX_FRAMES // FRAMES_PER_TOKEN,
+        sample_rate=vocoder.sample_rate,
+        token_samples=vocoder.frame_samples * FRAMES_PER_TOKEN,
+    )
 
 
 @dataclass(frozen=True)

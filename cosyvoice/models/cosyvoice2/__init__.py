@@ -10,15 +10,15 @@ from cosyvoice.checkpoint.derived import file_identity
 from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder
 from cosyvoice.checkpoint.weights import WeightFile, Weights
 from cosyvoice.checkpoint.yaml_data import Section
-from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkGeometry, LmSpec, PromptFeatures
+from cosyvoice.models.base import LmSpec, PromptFeatures
 from cosyvoice.models.common.estimator_graph import EstimatorGraph
 from cosyvoice.models.common.hift import VocoderConfig
 from cosyvoice.models.common.lm_spec import CONTROL_TAGS, END_OF_PROMPT, Qwen2LmSpec
-from cosyvoice.models.common.solver import MAX_FRAMES, Flow, FlowConfig
-from cosyvoice.models.common.token2wav import FlowAndVocoder
+from cosyvoice.models.common.solver import Flow, FlowConfig
+from cosyvoice.models.common.token2wav import FlowAndVocoder, chunk_geometry
 from cosyvoice.models.cosyvoice2.encoder import ConformerEncoder, EncoderConfig
 from cosyvoice.models.cosyvoice2.estimator import UNet, UNetConfig, time_biases
-from cosyvoice.models.cosyvoice2.vocoder import BodyGraph, Vocoder
+from cosyvoice.models.cosyvoice2.vocoder import Vocoder, WindowGraph
 
 
 class CosyVoice2Lm(Qwen2LmSpec):
@@ -91,23 +91,20 @@ class CosyVoice2Family:
     )
     flow_class: ClassVar[str] = "CausalMaskedDiffWithXvec"
     tags: ClassVar[tuple[str, ...]] = CONTROL_TAGS
+    compact_on_gpu: ClassVar[bool] = True
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
         self.config = config = CosyVoice2Config(folder.yaml, folder.backbone)
         self.lm: LmSpec = config.lm
         self.prompt_features = PromptFeatures(config.mel, config.flow.speaker_size, config.flow.speech_vocab)
-        self.geometry = ChunkGeometry(
-            chunk=config.flow.chunk_tokens,
-            lookahead=config.flow.lookahead,
-            longest=MAX_FRAMES // FRAMES_PER_TOKEN,
-            sample_rate=config.vocoder.sample_rate,
-            token_samples=config.vocoder.frame_samples * FRAMES_PER_TOKEN,
-        )
+        self.geometry = chunk_geometry(config.flow, config.vocoder)
 
     def token2wav(self, solver_steps: int, compact_cache: bool) -> FlowAndVocoder:
         folder, config = self.folder, self.config
         flow = WeightFile(folder.flow).build(lambda weights: config.build_flow(weights, solver_steps, compact_cache))
         vocoder = WeightFile(folder.vocoder).build(lambda weights: Vocoder(weights, config.vocoder))
         step = EstimatorGraph(flow, (file_identity(folder.flow), config.estimator, compact_cache))
-        return FlowAndVocoder(flow, step, vocoder, BodyGraph(vocoder, (file_identity(folder.vocoder), config.vocoder)))
+        return FlowAndVocoder(
+            flow, step, vocoder, WindowGraph(vocoder, (file_identity(folder.vocoder), config.vocoder))
+        )

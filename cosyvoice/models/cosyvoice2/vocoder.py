@@ -5,18 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.base import Executor, Port, Sizes
-from cosyvoice.models.common.estimator_graph import MIN_SIZE
-from cosyvoice.models.common.hift import VOCODER, Hift, VocoderConfig, VocoderState, VocoderTask
-from cosyvoice.models.common.layers import cast_matmuls
+from cosyvoice.models.common.hift import PROBE_FRAMES, BodyGraph, Hift, VocoderConfig, VocoderState, VocoderTask
 from cosyvoice.models.cosyvoice2.hift import Body, Pitch, Source, source_noise
 
 _LEFT_CONTEXT = 16
 _HOLD_BACK = 20
-_PROBE_FRAMES = 24
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class Vocoder(Hift):
             f0[row, : len(window.f0)] = window.f0
         noise = torch.stack([source_noise(window.seed, window.start * size, mel.shape[1] * size) for window in windows])
         source, phases = self.source(f0, torch.stack([window.phase for window in windows]), noise.to(mel.device))
-        audio = self.synthesise(self.run_body(executor, mel, self.analyse(source)))
+        audio = self.synthesise(*self.run_body(executor, tuple(mel.shape[:2]), mel, self.analyse(source)))
 
         results = []
         for row, (window, ready) in enumerate(batch):
@@ -78,51 +75,16 @@ class Vocoder(Hift):
             results.append((audio[row, len(window.f0) * size : ready * size], after))
         return results
 
-    def run_body(self, executor: Executor | None, mel: Tensor, spectrum: Tensor) -> Tensor:
-        call = executor.bind(tuple(mel.shape[:2])) if executor and mel.shape[1] >= MIN_SIZE else None
-        if call is None:
-            # A CPU gains nothing from a batch, and oneDNN would build and keep kernels for each size of it.
-            rows = 1 if mel.device.type == "cpu" else len(mel)
-            return torch.cat([self.body(*part) for part in zip(mel.split(rows), spectrum.split(rows), strict=True)])
-        call.tensors["mel"].copy_(mel)
-        call.tensors["spectrum"].copy_(spectrum)
-        call.run()
-        return call.tensors["output"]
 
-
-class BodyGraph:
-    """The convolutions as a `Graph` of sizes (rows, frames). Pitch and source are cheap, and too sensitive for it."""
-
-    name = VOCODER
-    outputs: tuple[str, ...] = ("output",)
-    smallest: Sizes = (1, MIN_SIZE)
+class WindowGraph(BodyGraph):
+    outputs = ("output",)
     typical: Sizes = (1, 86)
-    largest: tuple[Sizes, ...] = ((16, 140), (4, 440))
-
-    def __init__(self, vocoder: Vocoder, key: tuple[object, ...]) -> None:
-        self._vocoder, self.key = vocoder, key
-        self.network: nn.Module = vocoder.body
+    largest = ((16, 140), (4, 440))
 
     def ports(self, sizes: Sizes) -> dict[str, Port]:
-        (rows, frames), config = sizes, self._vocoder.config
+        (rows, frames), config = sizes, self.vocoder.config
         spectrum = Port((rows, config.fft_size + 2, frames * config.frame_samples // config.fft_hop + 1))
         return {"mel": Port((rows, frames, config.mel_bins)), "spectrum": spectrum, "output": spectrum}
 
-    def buckets(self) -> list[Sizes]:
-        return []
-
-    def function(self, *, portable: bool) -> nn.Module:
-        return self.network
-
-    def cast(self, dtype: torch.dtype) -> None:
-        cast_matmuls(self.network, dtype)
-
-    def int8_parts(self) -> list[nn.Module]:
-        return []
-
     def probe(self, executor: Executor | None) -> dict[str, Tensor]:
-        vocoder, generator = self._vocoder, torch.Generator().manual_seed(0)
-        config, device = vocoder.config, vocoder.window.device
-        source = 0.05 * torch.randn(1, _PROBE_FRAMES * config.frame_samples, generator=generator)
-        mel = torch.randn(1, _PROBE_FRAMES, config.mel_bins, generator=generator) - 4
-        return {"vocoder": vocoder.run_body(executor, mel.to(device), vocoder.analyse(source.to(device))).cpu()}
+        return {"vocoder": self.vocoder.run_body(executor, (1, PROBE_FRAMES), *self.probe_inputs())[0].cpu()}

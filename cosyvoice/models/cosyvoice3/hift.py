@@ -1,0 +1,191 @@
+"""CosyVoice3's vocoder networks. Their convolutions are causal, so each can carry its last inputs on."""
+
+import math
+import threading
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cosyvoice.checkpoint.weights import Weights
+from cosyvoice.models.common.attention import LayerCache
+from cosyvoice.models.common.hift import Snake, VocoderConfig
+from cosyvoice.models.common.layers import CausalConv, Conv, FrameConv, Linear
+
+PITCH_LOOKAHEAD = 3
+_NOISE_BLOCK = 240_000
+
+
+class Pitch(nn.Module):
+    def __init__(self, weights: Weights, config: VocoderConfig) -> None:
+        super().__init__()
+        width = config.pitch_width
+        self.ahead = FrameConv(weights / "condnet.0", config.mel_bins, width, PITCH_LOOKAHEAD + 1)
+        self.convs = nn.ModuleList(CausalConv(weights / "condnet" / i, width, width, 3) for i in (2, 4, 6, 8))
+        self.output = Linear.load(weights / "classifier", width, 1)
+        self.state_shape = 2, len(self.convs) * width
+
+    def forward(self, mel: Tensor, cache: LayerCache) -> Tensor:
+        """[batch, frames + look-ahead, mel bins] to [batch, frames], in Hz."""
+        h = F.elu(self.ahead(mel))
+        for conv in self.convs:
+            h = F.elu(conv(h, cache))
+        return self.output(h)[..., 0].abs()
+
+
+class Source(nn.Module):
+    """The excitation: harmonics whose phase is held for each frame, plus one fixed table of uniform noise."""
+
+    def __init__(self, weights: Weights, config: VocoderConfig, skipped_noise: int) -> None:
+        """The table is what a generator seeded 0 gives after `skipped_noise` values."""
+        super().__init__()
+        self.config = config
+        self.mix: Tensor
+        self.bias: Tensor
+        self.register_buffer("mix", weights.take("l_linear.weight", 1, config.harmonics)[0])
+        self.register_buffer("bias", weights.take("l_linear.bias", 1))
+        self._generator, self._drawing = torch.Generator().manual_seed(0), threading.Lock()
+        torch.rand(skipped_noise, generator=self._generator)
+        self._noise: list[Tensor] = []
+
+    def noise(self, start: int, count: int) -> Tensor:
+        """The harmonics' noise, mixed. It is the same for every utterance, and drawn as far as any has needed it."""
+        blocks = slice(start // _NOISE_BLOCK, math.ceil((start + count) / _NOISE_BLOCK))
+        with self._drawing:
+            while len(self._noise) < blocks.stop:
+                table = torch.rand(_NOISE_BLOCK, self.config.harmonics, generator=self._generator)
+                self._noise.append((table @ self.mix.cpu()).to(self.mix.device))
+        return torch.cat(self._noise[blocks])[start % _NOISE_BLOCK :][:count]
+
+    def forward(self, f0: Tensor, start_phase: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the source [batch, samples] and the fundamental's phase in each frame [batch, frames].
+
+        Phases are in turns, wrapped, and summed in float64 on the CPU: Apple GPUs have none.
+        """
+        config = self.config
+        turns = f0.cpu().double() * (config.frame_samples / config.sample_rate)
+        phases = (start_phase[:, None] + turns.cumsum(dim=1)) % 1
+        harmonics = (phases[:, :, None] * torch.arange(1, config.harmonics + 1) % 1).float().to(f0.device)
+        tone = config.sine_amplitude * torch.sin(2 * math.pi * harmonics) @ self.mix
+        hiss, voiced = noise.unflatten(1, (-1, config.frame_samples)), (f0 > config.voiced_threshold)[:, :, None]
+        wave = torch.where(voiced, tone[:, :, None] + config.voiced_noise * hiss, config.sine_amplitude / 3 * hiss)
+        return torch.tanh(wave + self.bias).flatten(1), phases
+
+
+class _Carry:
+    """All convolutions' last inputs, as one vector a row. It serves one pass, whose layers call it in their order."""
+
+    def __init__(self, state: Tensor) -> None:
+        self._state, self._used = state, 0
+        self.next: list[Tensor] = []
+
+    def before(self, x: Tensor, count: int, spare: int = 0) -> Tensor:
+        """[rows, channels, new] behind the `count` inputs before it. The next pass begins `spare` before its end."""
+        size = x.shape[1] * count
+        earlier = self._state[:, self._used : self._used + size].unflatten(1, (x.shape[1], count))
+        joined = torch.cat([earlier, x.float()], dim=2)
+        self._used += size
+        self.next.append(joined[:, :, -count - spare : -spare or None].flatten(1))
+        return joined
+
+
+class _CarryingConv(nn.Module):
+    def __init__(self, weights: Weights, inputs: int, outputs: int, kernel: int, dilation: int = 1) -> None:
+        super().__init__()
+        self.conv = Conv(weights, inputs, outputs, kernel, dilation=dilation, padded=False)
+        self.reach = (kernel - 1) * dilation
+        self.carried = inputs * self.reach
+
+    def forward(self, x: Tensor, carry: _Carry) -> Tensor:
+        return self.conv(carry.before(x, self.reach)).float()
+
+
+class Body(nn.Module):
+    """The convolutions, which are nearly all of the vocoder's work."""
+
+    def __init__(self, weights: Weights, config: VocoderConfig, lookahead: int) -> None:
+        super().__init__()
+        self.input = Conv(weights / "conv_pre", config.mel_bins, config.width, lookahead + 1, padded=False)
+        self.stages = nn.ModuleList(_Stage(weights, config, index) for index in range(len(config.rates)))
+        self.output = _CarryingConv(weights / "conv_post", config.width >> len(config.rates), config.fft_size + 2, 7)
+        self.state_size = sum(part.carried for part in self.modules() if isinstance(part, _CarryingConv | _Stage))
+
+    def forward(self, mel: Tensor, spectrum: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log magnitudes and phases [rows, bins, columns], and the next state.
+
+        `mel` is [rows, frames + look-ahead, mel bins]. `spectrum` has those frames' columns and one more. `starts` is
+        1 for the rows that begin an utterance.
+        """
+        h, carry = self.input(mel.transpose(1, 2)).float(), _Carry(state)
+        for stage in self.stages:
+            h = stage(h, spectrum, starts, carry)
+        return self.output(F.leaky_relu(h, 0.01), carry), torch.cat(carry.next, dim=1)
+
+
+class _Stage(nn.Module):
+    def __init__(self, weights: Weights, config: VocoderConfig, index: int) -> None:
+        super().__init__()
+        width, bins = config.width >> (index + 1), config.fft_size + 2
+        self.slope, self.rate, self.stride = config.slope, config.rates[index], math.prod(config.rates[index + 1 :])
+        self.upsample = _upsampling(weights / "ups" / index, width, config.rate_kernels[index], self.rate)
+        kernel = 1 if self.stride == 1 else 2 * self.stride
+        self.source_input = Conv(
+            weights / "source_downs" / index, bins, width, kernel, stride=self.stride, padded=False
+        )
+        self.source_block = _Block(
+            weights / "source_resblocks" / index, width, config.source_kernels[index], config.source_dilations[index]
+        )
+        shapes = list(zip(config.block_kernels, config.block_dilations, strict=True))
+        self.blocks = nn.ModuleList(
+            _Block(weights / "resblocks" / number, width, *shape)
+            for number, shape in enumerate(shapes, start=index * len(shapes))
+        )
+        self.carried = width if self.stride == 1 else bins * (self.stride - 1)
+
+    def forward(self, h: Tensor, spectrum: Tensor, starts: Tensor, carry: _Carry) -> Tensor:
+        h = self.upsample(F.leaky_relu(h, self.slope), carry).unflatten(1, (-1, self.rate)).mT.flatten(2)
+        if self.stride == 1:  # the last stage runs a column behind: an utterance begins with a copy of its second
+            late = carry.before(h, 1)
+            h = torch.cat([torch.where(starts[:, None, None] > 0, h[:, :, 1:2], late[:, :, :1]), h[:, :, :-1]], dim=2)
+            spectrum = spectrum[:, :, :-1]
+        else:
+            spectrum = carry.before(spectrum, self.stride - 1, spare=1)
+        h = h + self.source_block(self.source_input(spectrum).float(), carry)
+        first, *others = (block(h, carry) for block in self.blocks)
+        return sum(others, first) / len(self.blocks)
+
+
+def _upsampling(weights: Weights, width: int, kernel: int, rate: int) -> _CarryingConv:
+    """Repeating each input `rate` times and then convolving, as a short convolution with `rate` outputs a channel."""
+    taps = math.ceil((kernel - 1) / rate) + 1
+    # Which input each tap of the long kernel reads, for each of the outputs: [rate, kernel]
+    read = (torch.arange(rate)[:, None] + torch.arange(1 - kernel, 1)) // rate + taps - 1
+    weight = torch.einsum(
+        "oik,rkt->orit", weights.take("weight", width, 2 * width, kernel), F.one_hot(read, taps).float()
+    )
+    folded = {"weight": weight.flatten(0, 1).contiguous(), "bias": weights.take("bias", width).repeat_interleave(rate)}
+    return _CarryingConv(Weights(lambda name, shape: folded[name]), 2 * width, rate * width, taps)
+
+
+class _Block(nn.Module):
+    def __init__(self, weights: Weights, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(
+            _Branch(weights, index, width, kernel, dilation) for index, dilation in enumerate(dilations)
+        )
+
+    def forward(self, h: Tensor, carry: _Carry) -> Tensor:
+        for branch in self.branches:
+            h = h + branch(h, carry)
+        return h
+
+
+class _Branch(nn.Module):
+    def __init__(self, weights: Weights, index: int, width: int, kernel: int, dilation: int) -> None:
+        super().__init__()
+        self.first_snake, self.second_snake = (Snake(weights / f"activations{n}" / index, width) for n in (1, 2))
+        self.first = _CarryingConv(weights / "convs1" / index, width, width, kernel, dilation)
+        self.second = _CarryingConv(weights / "convs2" / index, width, width, kernel)
+
+    def forward(self, h: Tensor, carry: _Carry) -> Tensor:
+        return self.second(self.second_snake(self.first(self.first_snake(h), carry)), carry)
