@@ -90,7 +90,8 @@ class Flow(nn.Module):
         super().__init__()
         self.config, self.encoder, self.estimator = config, encoder, estimator
         self.speaker = SpeakerProjection(weights, config)
-        times = 1 - torch.cos(torch.linspace(0, math.pi / 2, steps + 1))
+        # Rounded in this order, as in the model's own code: the time code multiplies a last digit by a thousand.
+        times = 1 - torch.cos(torch.arange(steps + 1) / steps * (math.pi / 2))
         self.step_sizes: list[float] = times.diff().tolist()
         self.time_table: Tensor
         self.noise: Tensor
