@@ -4,7 +4,7 @@ import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping, Sized
 from contextlib import ExitStack, closing
 from copy import copy
 from functools import partial
@@ -355,7 +355,8 @@ class Synthesizer:
         found = self.voices._resolve(voice)
         cut = Segmenter(self._family, self._tokenizer, self._text, text, found, options)
         seed, speed = choose_seed(seed), check_speed(speed)
-        return Request(cut.segments, cut.prompt, found._prompt, seed, speed, streaming, cut.interleaved, retry)
+        arrives = not isinstance(text, Sized)
+        return Request(cut.segments, cut.prompt, found._prompt, seed, speed, streaming, cut.interleaved, retry, arrives)
 
     def _read(self, request: Request) -> Chunks:
         """The request starts at the first `next`, so a generator that is never read costs nothing."""

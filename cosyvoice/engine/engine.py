@@ -55,6 +55,7 @@ class Engine:
         self._trim_is_due = False
         self._admitted: set[object] = set()  # what counts against max_requests: a channel, or a call with several
         self._running: set[Channel] = set()
+        self._tasks: dict[object, RequestTask] = {}
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._text_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._held = ExitStack()
@@ -124,7 +125,7 @@ class Engine:
                 totals,
                 alive=lm.alive,
                 ready=lm.ready,
-                open_requests=len(self._admitted),
+                open_requests=self._places_taken(),
                 queued_jobs=self.parts.workers.scheduler.waiting + lm.waiting,
                 state_bytes=blocks.used_bytes,
                 state_budget_bytes=blocks.cache.pages * blocks.cache.page_bytes,
@@ -150,9 +151,14 @@ class Engine:
         if os.getpid() != self._owner:
             raise EngineError("This model was loaded before a fork, which threads do not survive. Load it after.")
 
+    def _places_taken(self) -> int:
+        """A stream that waits for text takes none. When the text comes it goes on, even past the limit."""
+        tasks = [self._tasks.get(holder) for holder in tuple(self._admitted)]
+        return sum(not (task and task.is_resting) for task in tasks)
+
     def _admit(self, holder: object) -> None:
-        if len(self._admitted) >= self.options.max_requests:
-            raise BusyError(f"{len(self._admitted)} requests are open, which is max_requests. Try again shortly.")
+        if (taken := self._places_taken()) >= self.options.max_requests:
+            raise BusyError(f"{taken} requests are open, which is max_requests. Try again shortly.")
         self._admitted.add(holder)
 
     @contextmanager
@@ -188,12 +194,14 @@ class Engine:
         try:
             with Feeder(request.segments, partial(self.making_way, own_requests=1), channel.has_ended) as feeder:
                 self._text_threads.add(feeder.thread)
-                await RequestTask(self.parts, request, feeder, channel).run()
+                self._tasks[channel] = RequestTask(self.parts, request, feeder, channel)
+                await self._tasks[channel].run()
             outcome = feeder.failure
         except Exception as error:
             outcome = _as_engine_error("The request", error)
         finally:
             self._forget(channel)  # before the reader can start another
+            self._tasks.pop(channel, None)
             channel.end(outcome)
             self._trim_soon()
 

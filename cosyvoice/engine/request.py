@@ -33,6 +33,7 @@ class Request:
     streaming: bool  # chunked attention and early audio; otherwise a chunk is a whole segment
     interleaved: bool = False
     retry_runaways: bool = False
+    text_arrives: bool = False  # from an iterator, which may keep it waiting
 
     @cached_property
     def playhead(self) -> "Playhead":

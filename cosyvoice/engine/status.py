@@ -19,7 +19,7 @@ class Status:
     Attributes:
         alive: False once it is closed, or vLLM has been given up on.
         ready: False too while vLLM restarts.
-        open_requests: Calls in progress, of the `max_requests` allowed.
+        open_requests: Calls in progress, of the `max_requests` allowed. A stream that only waits for text is not one.
         queued_jobs: Pieces of their work that wait for the LM or for a worker.
         state_bytes: The flow's cache that voices and streams hold.
         state_budget_bytes: The most that they may hold.

@@ -67,6 +67,12 @@ class RequestTask:
         self._parts, self._request, self._feeder, self._channel = parts, request, feeder, channel
         self._prompt_tokens, self._playhead = len(request.voice.tokens), request.playhead
         self._speeches: asyncio.Queue[_Speech | None] = asyncio.Queue(maxsize=1)
+        self._wants_text, self._unspoken = False, 0
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether all is spoken but what waits for more of the caller's text."""
+        return self._request.text_arrives and self._wants_text and not self._unspoken
 
     async def run(self) -> None:
         await together(self._write(), self._speak())
@@ -76,10 +82,13 @@ class RequestTask:
     async def _write(self) -> None:
         request = self._request
         for index in count():
+            self._wants_text = True
             while (segment := await self._feeder.next()) is not None and not segment.ids:
                 pass
+            self._wants_text = False
             if segment is None:
                 break
+            self._unspoken += 1
             state = self._parts.token2wav.blank_state(request.seed_for(index, _SOURCE_NOISE), request.speed)
             await self._speeches.put(speech := _Speech(segment, state, self._prompt_tokens))
             if request.prompt is None:
@@ -213,6 +222,7 @@ class RequestTask:
         output = Output(samples, self._playhead.samples, speech.segment, speech.tokens.finish_reason if last else None)
         self._playhead.advance(len(samples), self._parts.geometry.sample_rate)
         await self._channel.put(output)
+        self._unspoken -= last
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
