@@ -1,4 +1,4 @@
-"""Web addresses, e-mail addresses, file names and IP addresses."""
+"""Web addresses, e-mail addresses, file names, IP addresses and numbers that are partly masked."""
 
 import re
 
@@ -56,3 +56,9 @@ def _ip_address(found: Match, say: Numerals) -> str | None:
     signs = _SIGNS[say.language]
     words = [say.digits(part) or signs[part] for part in re.findall(r"\d+|.", found[0])]
     return (" " if say.language == "en" else "").join(words)
+
+
+@RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))|(?<=[xX]{3}-)\d+")
+def _masked_number(found: Match, say: Numerals) -> str:
+    groups = [say.digits(group) for group in re.findall(r"\d+", found[0])]
+    return "，".join(groups).replace("一", "幺") if say.language == "zh" else ", ".join(groups)

@@ -21,14 +21,14 @@ _MEASURE_WORD = (
 _COUNTED = rf"{_GAP}(?:[多余餘]|{_MEASURE_WORD}|{UNIT}{WORD_END})"
 _CODE_CUE = (
     r"(?:[验驗][证證]?[码碼]|[密代编編条條件号號餐货态误认][码碼]|[编編单單账帳賬卡学學工型证證尾序列机機班牌间間房区]号|號碼"
-    r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|发送\w*[到至])"
+    r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|[请可]打|发送\w*[到至])"
     r"[号码碼是为為:： \"“【]*(?:\d+[或和、])*"
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱][线線]|次(?:列[车車]|航班)|急救|报警|[错錯][误誤]|[是为][您你]的[验驗])"
 )
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|等于|[=+×*÷−/]|\d ?-)[:： ]*"
-_DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|[纪记]录|配速|跑[了出进]?)[是为為:： ]*"
+_DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|[纪记]录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 # Hotlines, shopping days and school lists, which are names unless something is counted.
 _NAMES = frozenset({"618", "985", "211", "996", "10086", "10010", "12306", "12315"})
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
@@ -102,7 +102,9 @@ def _year(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(r"\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
-@RULES.reads(r"(?<!了)[5-9]\d(?=年(?:\d\d?月|出?生(?![活产涯命])|毕业|入[学伍职]|[底初春夏秋冬]|的时候|那))")
+@RULES.reads(
+    r"(?<!了)[5-9]\d(?=年(?:\d\d?月|出?生(?![活产涯命])|毕业|入[学伍职]|[底初春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。])"
+)
 def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
 
@@ -151,7 +153,7 @@ def _version(found: Match, say: Numerals) -> str:
 @RULES.reads(r"\d{1,3}(?:，\d{3})+(?:\.\d+)?(?!\d)")
 def _wide_thousands(found: Match, say: Numerals) -> str | None:
     is_one = "，0" in found[0] or (
-        found[0].index("，") < 3 and precedes(found, "[美欧日港]?元") and follows(found, _AMOUNT_CUE)
+        found[0].index("，") < 3 and precedes(found, _MEASURE_WORD) and follows(found, "[共约达价有为]")
     )
     return say.number(found[0].replace("，", "")) if is_one else None
 

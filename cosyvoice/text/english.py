@@ -40,6 +40,7 @@ _LETTER_CUES = {
         "long|tall|high|wide|deep|away|above|below|from|apart|of [a-z]+[^s ]|race|sprint|freestyle|relay|by|[x×*]",
     ),
     "s": ("wait|took|take|in|after|for|every|timeout|within|last|under|than|rest|hold", "ago|later|delay|timeout|each"),
+    **dict.fromkeys("LVW", ("hold|capacity|contain|add|draw|use|rated|power|output|at|to|is", "[a-z]{2,}|[A-Z]{2,}|/")),
     "t": ("weigh|load|carr", "of|truck"),
 }
 
@@ -57,7 +58,7 @@ _PER = rf"(?:/({UNIT}|{'|'.join(_PERIODS)}){WORD_END})?"
 
 
 @RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([ .-])\d{3,4}\1\d{4})(?![\d-])")
-@RULES.reads(r"\+\d{1,3}(?:[ -]\d{1,5}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
+@RULES.reads(r"1-8\d\d(?=-[A-Z]{3})|\+\d{1,3}(?:[ -]\d{1,5}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
 @RULES.reads(
     r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}(?:-(?!\d\d00)| (?=0))\d{4}(?!\d)"
 )
@@ -194,7 +195,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
         if symbol == "m" and precedes(found, _COUNTED):
             return _scaled(amount, "m", say)
         is_cued = follows(found, rf"(?i:\b(?:{before})[a-z]{{0,3}}|[x×*]):?(?: of| is| about)? ?(?:[\d.]+s?-)?")
-        if not (is_cued or precedes(found, rf" ?(?:{after})(?![a-z])") or (symbol == "s" and "." in amount)):
+        if not (is_cued or precedes(found, rf" ?(?:{after})(?![a-z])") or (symbol != "m" and "." in amount)):
             return None
     if symbol == "in":
         return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}"
@@ -235,7 +236,7 @@ def _number(found: Match, say: Numerals) -> str:
         (size > 1 and written[0] == "0")
         or is_zip
         or (size > 4 and in_name)
-        or (size > 9 and not (written.endswith("000") or _is_amount(found)))
+        or (size > 9 and not (written.endswith("000") or _is_amount(found) or precedes(found, _COUNTED)))
     ):
         return say.digits(written)
     if follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d"):  # a serial number

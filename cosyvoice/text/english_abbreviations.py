@@ -48,7 +48,9 @@ def _title(found: Match, say: Numerals) -> str:
 @RULES.reads(rf"{WORD_START}(?<!\.)({any_of(_BEFORE_NUMBER)})\.(?= ?\d)")
 def _label(found: Match, say: Numerals) -> str | None:
     is_answer = (
-        found[1] == "No" and follows(found, r"^\W*") and precedes(found, r" \d+(?: (?:more|of|[a-z]{2,}[^s ]s)\b|%)")
+        found[1] == "No"
+        and follows(found, r"^\W*")
+        and precedes(found, r" \d+(?: (?:more|of|people|[a-z]{2,}[^s ]s)\b|%)")
     )
     return None if is_answer else _BEFORE_NUMBER[found[1]]
 

@@ -94,7 +94,8 @@ def _day_after_month(found: Match, say: Numerals) -> str | None:
 def _decade(found: Match, say: Numerals) -> str | None:
     cue = r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|low(?:er)?|upper|high|\d0s(?:,| and| or| to)?)[ -])"
     is_bare = found[0][0].isdigit() and not found[1]
-    if is_bare and not (follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|kid|fashion|rock|pop)")):
+    is_usual = found[2] in ("70", "80", "90") and not follows(found, r"\b(?:wait\w*|took|takes|in|after|for|every|of) ")
+    if is_bare and not (is_usual or follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|band|kid)")):
         return None
     if found[0] == "1000s" and precedes(found, " of "):
         return "thousands"

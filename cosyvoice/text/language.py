@@ -27,7 +27,7 @@ _FOREIGN_SPELLING = re.compile(
     r"(?:ung|ungen|keit|heit|lich|isch|zione|zioni|mente|amos|emos|imos|ados|adas|eux|aux|ssa)$"
 )
 _ELISION = re.compile(r"(?:[cdjlmns]|qu|dell|all|un)'[aeiouhyéèê]")
-_ENGLISH_BEFORE = re.compile(r"(?:[A-Za-z']+,? ){2,6}[!-~]*$")
+_ENGLISH_BEFORE = re.compile(r"(?:[A-Za-z'\d]+,? ){2,6}[!-~]*$")
 
 
 def check_language(language: str | None) -> None:
@@ -104,7 +104,10 @@ class _Evidence:
         cjk = self.han + self.kana
         if cjk:
             return cjk >= 4 + self.latin and abs(self.kana - self.only_chinese) >= 2
-        return not -3 < self.english - self.foreign < 1.5 or self.other_script >= 3 + self.latin
+        return (
+            not -3 < self.english - self.foreign < (1.5 if self.foreign else 1.25)
+            or self.other_script >= 3 + self.latin
+        )
 
     def verdict(self, previous: str | None) -> str:
         cjk = self.han + self.kana

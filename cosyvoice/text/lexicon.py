@@ -70,7 +70,7 @@ OTHER_ABBREVIATIONS = _words("""
 """) | {month.lower() for month in SHORT_MONTHS}
 # These are plain words as well, so they count only with a capital, and only before a name or a number.
 TITLES = _words("Gen Gov Sen Rep Rev Col Pres")
-NUMBER_LABELS = _words("No Nos Fig Vol Ch Sec Art Eq Ext ext pp p")
+NUMBER_LABELS = _words("No Nos Fig Vol Ch Sec Art Eq Ext ext pp p c")
 SENTENCE_OPENERS = (ENGLISH | MAYBE_ENGLISH | _words("however meanwhile still yet nobody everyone")) - {"new", "old"}
 SAYING = _words("""
     said says asked asks replied answered cried shouted yelled called whispered muttered exclaimed added

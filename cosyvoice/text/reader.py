@@ -23,8 +23,8 @@ _LOOKAHEAD_WORDS = 3
 _TOKEN = re.compile(rf"[^\W\d_{CJK}²³]+(?:['’][{LATIN}]+)*|\d+|.")
 # Where a rule may apply. Everything else is a plain word: it is the same in any language and any context.
 _NOT_PLAIN = re.compile(
-    rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘（「『《【{STAND_IN}]"
-    r"|[\d_²³]|!=|[:.'’—（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
+    rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘(（「『《【{STAND_IN}]"
+    r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(lexicon.SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )
 _OPENER = re.compile(f"[“‘（(「『《【{OPENING}]")
@@ -97,18 +97,18 @@ class Reader:
 
 
 def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[_Token]:
-    text, position, after_number = clean.text, 0, False
+    text, position, last_number = clean.text, 0, ""
     while token := _TOKEN.match(text, position):
         start, reading = position, None
         if not (is_plain := not _NOT_PLAIN.match(text, start)):
             language = sentence_language if is_chosen else language_at(text, start, sentence_language)
             reading = None if language == OTHER else _RULES[language].read(text, start, Numerals(language))
         words, position = reading or (token[0], token.end())
-        if (
-            reading and after_number and re.match(r"(?:\*{3,} ?)*\d", text[start:position])
-        ):  # or "20 5" would be heard as 25
+        number = re.match(r"(?:\*{3,} ?)*(\d+)", text[start:position]) if reading else None
+        if number and last_number and (language != "en" or len(last_number + number[1]) > 2):  # "20 5" is not 25
             yield _Token(", " if language == "en" else "、", clean.ends[start - 1], False, True)
-        after_number = text[position - 1].isdecimal() and bool(reading) if words.strip() else after_number
+        if words.strip():
+            last_number = text[start:position] if reading and text[position - 1].isdecimal() else ""
         is_operator = any(character in OPERATORS for character in text[start:position]) and not is_plain
         yield _Token(words, clean.ends[position - 1], is_plain, reading is not None, is_operator)
 

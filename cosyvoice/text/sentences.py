@@ -177,7 +177,8 @@ def _names_speaker(tail: str, after: str, final: bool) -> bool:
     """Whether a quotation is followed by "she said" or the like."""
     if re.match(" [a-z]|と|って", after) or _CHINESE_SPEAKER.match(after):
         return True
-    if tail[0] == "." and after != " ":
+    opener = re.match(r" (?!S?[Hh]e |I )(\w+) ", after)
+    if (tail[0] == "." and after != " ") or (opener and opener[1].lower() in lexicon.SENTENCE_OPENERS):
         return False
     if not final and (after == "っ" or _UNFINISHED_SPEAKER.fullmatch(after)):
         raise Undecided

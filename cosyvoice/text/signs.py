@@ -28,7 +28,7 @@ _ROWS = """
     ± +/- | plus or minus | 正负 | プラスマイナス ; ≈ | approximately | 约等于 | ニアリーイコール
     √ | the square root of | 根号 | ルート ; ∞ | infinity | 无穷大 | 無限大  ; ² | squared | 的平方 | の二乗
     ³ | cubed | 的立方 | の三乗         ; ✓ | yes | 是 | あり                ; ✗ | no | 否 | なし
-    ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落
+    ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落 ; dash | dash | 杠 | ハイフン ; . | point | 点 | 点
 """
 _WORDS = {
     key: dict(zip(("en", "zh", "ja"), words, strict=True))
@@ -40,7 +40,7 @@ _LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
 _BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}|[{CJK}]{{1,2}})?|{_LETTER})"
 _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
 _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]+|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
-_VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-z]|\d+[b-dnp-ru-vx-z]) ?"
+_VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculate|compute|solve|evaluate|simplify"
@@ -49,11 +49,11 @@ _ASKED = (
 _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
 # What a numbered heading starts with: the dash after its number only sets it apart.
 LABEL = (
-    r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table"
-    r"|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|class|form|no\.)(?: is)? |#"
+    r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table|tip"
+    r"|rule|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
     r"|(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
 )
-_SUFFIX = rf" ?(?:{UNIT}|[AaPp]\.?[Mm]\.?|[年月日号点时時分秒岁歳元円万亿千度人个天倍米])|st|nd|rd|th|bn|[kKMBwx]"
+_SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn|[kKMBwx])(?![A-Za-z])| ?[年月日号点时時分岁元円万亿度人天]"
 _SCORE_BEFORE = (
     r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
     r"(?: of| is| was| it| by| at)* )"
@@ -65,7 +65,7 @@ _SCORE_AFTER = (
     r"|稀释|[混配调勾])"
 )
 _KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
-_KEY_AFTER = r" (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
+_KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
 _DATE_AFTER = (
     r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
@@ -118,7 +118,7 @@ def _dash_meaning(found: Match) -> str | None:
     left = follows(found, rf"({CURRENCY})?({NUMBER})({_SUFFIX})?[{STAND_IN}]?( ?)")
     right = precedes(found, rf"( ?)({CURRENCY})?(-?{NUMBER})({_SUFFIX})?")
     is_hyphen = found[0] in "-–"
-    if follows(found, "[-—]") or (precedes(found, "[-—]") and not right):
+    if follows(found, "[-—]") or (precedes(found, "[-—]") and not (left and right)):
         return None
     if follows(found, rf"{LABEL}\d+ ") and precedes(found, " "):
         return "pause"
@@ -148,6 +148,8 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
     has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
     if has_operand and in_sum(found):
         return True
+    if is_spaced and after_number and (follows(found, rf"\d - {NUMBER} ") or precedes(found, rf" {NUMBER} - \d")):
+        return True
     if follows(found, r"满\d+元?") or (follows(found, r"\((?:[a-z]|\d+) ?") and precedes(found, r" ?[a-z]\)")):
         return True
     # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
@@ -172,16 +174,19 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
     rises = _value(left[2]) < _value(right[3]) or left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4
     is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
-    is_shown = not right[1] or left[1] or units[1] or is_named or precedes(found, rf" {NUMBER} ?(?:[a-z]{{3}}|[{CJK}])")
+    is_near = _value(right[3]) <= 5 * _value(left[2]) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
+    is_shown = not right[1] or left[1] or is_named or is_near
     is_hours = follows(found, r"(?i:\b(?:open|hours|works?|from):? )\d+") and _value(left[2]) <= 12
-    return "to" if (is_one_kind and is_shown and (rises or units[0] != units[1] != "")) or is_hours else "pause"
+    if (is_one_kind and is_shown and (rises or units[0] != units[1] != "")) or is_hours:
+        return "to"
+    return "dash" if right[1] and not (left[1] or right[2] or any(units)) else "pause"  # it may yet be a minus
 
 
 def _joins_ends(found: Match) -> bool:
     """Whether a wave dash stands between two times or places, as against drawing out a word."""
     ends = "月火水木金土日年時时分一二三四五六"
     if follows(found, rf"(?:(?<!生)[{ends}]|[\d)）]) ?"):
-        return bool(precedes(found, rf" ?(?:[{ends}周星令平昭翌]|$)"))
+        return bool(precedes(found, rf" ?(?:[{ends}周星令平昭翌]|。|$)"))
     return bool(follows(found, "[A-Z][a-z]*") and precedes(found, "[A-Z]"))
 
 
@@ -231,12 +236,6 @@ def _dash(found: Match, say: Numerals) -> str | None:
     if meaning == "link" and say.language == "en":
         return " "
     return word(meaning, say) if meaning else " "
-
-
-@RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))")
-def _masked_number(found: Match, say: Numerals) -> str:
-    groups = (say.digits(group) for group in re.findall(r"\d+", found[0]))
-    return word("pause", say).join(group.replace("一", "幺") if say.language == "zh" else group for group in groups)
 
 
 @RULES.reads(
@@ -332,7 +331,7 @@ def _underscore(found: Match, say: Numerals) -> str:
     return word("blank", say) if len(found[0]) > 1 and not (follows(found, r"\w") or precedes(found, r"\w")) else " "
 
 
-@RULES.reads(r"\+/-|[<>!]=|={1,3}|[−+÷≠≤≥±≈√∞²³✓✗↑↓]")
+@RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓✗↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
         return word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]") else None

@@ -72,10 +72,13 @@ Take 2**10 or 10⁶. → Take two to the power of ten or ten to the power of six
 Let y = -2x. → Let y equals minus two x.
 The share aged 18-24 is 45%. → The share aged eighteen to twenty four is forty five percent.
 We won 3-1 in Room 2-14. → We won three to one in Room two, fourteen.
-Option 2 - $30, or 15 - 7. → Option two, thirty dollars, or fifteen, seven.
+It is a 50-50 split. → It is a fifty, fifty split.
+Option 2 - $30, or 15 - 7. → Option two, thirty dollars, or fifteen dash seven.
+Dial 1-888-FLOWERS--12 left. → Dial one, eight eight eight-FLOWERS--twelve left.
+Point 4 - 30 cats, 14 - 5 - 2. → Point four dash thirty cats, fourteen minus five minus two.
 A 5m wall, 100s of 1s and 0s. → A five m wall, hundreds of ones and zeros.
 Dial *, then press the # key. → Dial star, then press the hash key.
-In 2020 5 people left. → In twenty twenty, five people left.
+In 2020 5 people keyed 4 0 9. → In twenty twenty, five people keyed four zero nine.
 Leonardo da Vinci painted 15 works. → Leonardo da Vinci painted fifteen works.
 C'est la vie, said the 3 men. → C'est la vie, said the three men.
 I put 3 in the box, 2 a day. → I put three in the box, two a day.
@@ -109,6 +112,7 @@ G1234次列车，A4纸，985高校。 → G幺二三四次列车，A四纸，九
 长*宽=面积，2^(n-1)，10/2=5。 → 长乘宽等于面积，二的n减一次方，十除以二等于五。
 李白（701-762）与2024高考。 → 李白（七零一到七六二）与二零二四高考。
 9/10开会，1/3的人，用时1:30。 → 九月十日开会，三分之一的人，用时一分三十秒。
+尾号是138****5678。 → 尾号是幺三八，五六七八。
 我買了2個蘋果。 → 我買了两個蘋果。
 """)
 
