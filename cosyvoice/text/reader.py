@@ -104,7 +104,7 @@ def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[
             language = sentence_language if is_chosen else language_at(text, start, sentence_language)
             reading = None if language == OTHER else _RULES[language].read(text, start, Numerals(language))
         words, position = reading or (token[0], token.end())
-        number = re.match(r"(?:\*{3,} ?)*(\d+)", text[start:position]) if reading else None
+        number = re.match(r"(?:\*{3}[* ]*)?(\d+)", text[start:position]) if reading else None
         if number and last_number and (language != "en" or len(last_number + number[1]) > 2):  # "20 5" is not 25
             yield _Token(", " if language == "en" else "、", clean.ends[start - 1], False, True)
         if words.strip():

@@ -39,7 +39,7 @@ _WORDS = {
 _LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
 _BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}|[{CJK}]{{1,2}})?|{_LETTER})"
 _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
-_WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]+|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
+_WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
 _VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
@@ -239,7 +239,7 @@ def _dash(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(
-    r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?(\((?:[-+−*/ ]{0,3}(?:\d+|[a-z]\b))+\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
+    r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
 )
 def _power(found: Match, say: Numerals) -> str | None:
     if not follows(found, rf"[\w)）{CJK}] ?"):

@@ -161,18 +161,23 @@ def cost(frontend, text):
     return time.thread_time() - started
 
 
-def assert_linear(units, length):
+def assert_linear(units, length, opening=""):
     """Four times the text may cost eight times as much; a square law would cost sixteen."""
     frontend = TextFrontend(count_words)
     for unit in units:
-        short, long = (unit * (size // len(unit)) for size in (length, 4 * length))
+        short, long = (opening + unit * (size // len(unit)) for size in (length, 4 * length))
         assert any(cost(frontend, long) < 8 * cost(frontend, short) + 0.02 for _ in range(3)), repr(unit)
 
 
 @pytest.mark.filterwarnings("ignore:The text's end is not spoken")
+@pytest.mark.timeout(300)
 class TestCostIsLinear:
     def test_on_short_runs_of_every_mark_and_pair(self):
         assert_linear(MARKS + PAIRS, 40)
+
+    @pytest.mark.parametrize("opening", ["It is 5 ", "2^(", "y = ", "<a b=", "[a](", "$"])
+    def test_on_runs_within_something_unfinished(self, opening):
+        assert_linear([*MARKS, "a-", "a - ", "1-", "1 * ", "好-"], 40, opening)
 
     def test_on_runs_longer_than_anything_is_held(self):
         assert_linear(MARKS + random.Random(4).sample(PAIRS, 10), 2500)
