@@ -239,7 +239,8 @@ def _dash(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(
-    r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
+    r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?"
+    r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
 )
 def _power(found: Match, say: Numerals) -> str | None:
     if not follows(found, rf"[\w)）{CJK}] ?"):
