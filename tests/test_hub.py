@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import random
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import pytest
 from cosyvoice.checkpoint import hub as hub_module
 from cosyvoice.errors import ModelError
 from cosyvoice.models.registry import MANIFESTS
+from tests.support import hub_calls
 from tests.support.hub import ONLY_THE_STAND_IN, StandInHub
-from tests.support.hub_calls import DEFAULT_FOLDER, MANIFEST, PUBLISHED_MODEL, download, locate
+from tests.support.hub_calls import DEFAULT_FOLDER, PUBLISHED_MODEL, download, locate
 
 MIB = 2**20
 BACKBONE = [f"CosyVoice-BlankEN/{n}" for n in ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json")]
@@ -204,7 +206,79 @@ def test_an_unknown_id(run, name):
 @on_both_hubs
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, run, name):
     assert "not a complete CosyVoice2 model" in run(f"download('someone/older', hub={name!r})")
-    assert hub.transfers() == [("cosyvoice.yaml", 0)]
+    assert hub.transfers() == []
+
+
+def another_model(folder):
+    """Put one in `folder`, and return its files."""
+    files = {name: b"another " + name.encode() for name in NEEDED}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return files
+
+
+@on_both_hubs
+def test_a_model_that_lacks_a_file_does_not_borrow_it_from_the_folder(hub, run, tmp_path, name):
+    before = another_model(tmp_path / "m")
+    del hub.models[name, "someone/tuned"]["llm.pt"]
+    assert "lacks llm.pt" in run(f"download('someone/tuned', Path('m'), {name!r})")
+    assert contents(tmp_path / "m") == before
+
+
+@on_both_hubs
+def test_a_refused_file_is_named_and_the_folders_model_stays_whole(hub, run, tmp_path, name):
+    before, expression = another_model(tmp_path / "m"), f"download('someone/tuned', Path('m'), {name!r})"
+    hub.statuses["hift.pt"] = itertools.repeat(403)
+    assert "refused hift.pt of someone/tuned with status 403" in run(expression)
+    assert contents(tmp_path / "m").items() >= before.items()
+    hub.statuses.clear()
+    assert run(expression) == "m"
+    after = contents(tmp_path / "m")
+    spares = {file.partition(".replaced-")[0]: after.pop(file) for file in [*after] if ".replaced-" in file}
+    assert (after, spares) == (hub.models[name, "someone/tuned"], before)  # the yaml of the other name went too
+    assert starts(hub, "flow.pt") == [0]
+
+
+@needs_modelscope
+def test_a_client_that_hides_a_failed_file_is_found_out(hub, run, tmp_path):
+    hiding = """
+from modelscope.hub import snapshot_download as _
+module = sys.modules['modelscope.hub.snapshot_download']
+real = module.snapshot_download
+module.snapshot_download = lambda id, allow_patterns, **rest: real(id, allow_patterns=allow_patterns[:-1], **rest)
+"""
+    before = another_model(tmp_path / "m")
+    assert "campplus.onnx did not arrive" in run("download('someone/tuned', Path('m'), 'modelscope')", hiding)
+    assert contents(tmp_path / "m").items() >= before.items()
+
+
+@pytest.mark.parametrize(("first", "second"), [("someone/tuned", "someone/third"), ("someone/third", "someone/tuned")])
+def test_two_generations_do_not_share_a_folder(hub, run, tmp_path, first, second):
+    renamed = {name.replace("voice2", "voice3").replace("v2", "v3"): b"third" for name in NEEDED}
+    hub.models["huggingface", "someone/third"] = renamed
+    assert run(f"download({first!r}, Path('m'))") == "m"
+    assert "cannot share it" in run(f"download({second!r}, Path('m'))")
+    assert contents(tmp_path / "m") == hub.models["huggingface", first]
+
+
+def test_a_mirror_that_ignores_ranges_and_always_breaks_off_is_given_up(hub, run):
+    hub.honours_ranges, hub.always_drop_after["llm.pt"] = False, 11 * MIB
+    assert "Could not download llm.pt" in run("download(folder=Path('m'))")
+    assert len(starts(hub, "llm.pt")) == 5
+
+
+def test_a_transfer_that_keeps_getting_further_is_not(hub, run, tmp_path):
+    hub.always_drop_after["llm.pt"] = MIB
+    assert run("download(folder=Path('m'))") == "m"
+    assert contents(tmp_path / "m") == NEEDED
+
+
+def test_a_busy_hub_is_tried_again_but_not_for_ever(hub, run):
+    hub.statuses = {"listing": iter([503]), "flow.pt": iter([503, 429, 502])}
+    assert run("download(folder=Path('m'))") == "m"
+    hub.statuses = {"flow.pt": itertools.repeat(503)}
+    assert "503" in run("download(folder=Path('n'))")
 
 
 @on_both_hubs
@@ -256,5 +330,5 @@ def test_other_mistakes(no_hubs):
         download(hub="github")
 
 
-def test_the_manifest_used_here_is_the_real_one():
-    assert MANIFESTS[0] == MANIFEST
+def test_the_manifests_used_here_are_the_real_ones():
+    assert hub_calls.MANIFESTS == MANIFESTS

@@ -43,6 +43,8 @@ class StandInHub(ThreadingHTTPServer):
         self.requests = []
         self.drop_after = {}  # file name: bytes sent before its next transfer breaks
         self.stall_after = {}  # the same, but the connection then stays open
+        self.always_drop_after = {}  # the same, for every transfer
+        self.statuses = {}  # file name, or "listing": an iterator of those of its next replies
         self.damaged = set()
         self.honours_ranges = True
         self.closing = threading.Event()
@@ -92,6 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def route(self, parts, query):
         models = self.server.models
+        if parts[:2] == ["api", "models"] and self.refused("listing"):
+            return
         match parts:
             case ["api", "models", owner, name]:
                 files = models["huggingface", f"{owner}/{name}"]
@@ -113,6 +117,11 @@ class _Handler(BaseHTTPRequestHandler):
             case _:
                 raise KeyError(parts)
 
+    def refused(self, name):
+        if status := next(self.server.statuses.get(name, iter([])), None):
+            self.reply(status, {"Code": status, "Message": "Refused"})
+        return status
+
     def reply(self, status, body, headers=None):
         data = json.dumps(body).encode()
         self.begin(status, len(data), {"Content-Type": "application/json", **(headers or {})})
@@ -126,6 +135,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, files, name):
         hub = self.server
+        if self.refused(name):
+            return
         data = bytes(len(files[name])) if name in hub.damaged else files[name]
         ranged = hub.honours_ranges and "Range" in self.headers
         start = int(self.headers["Range"].removeprefix("bytes=").partition("-")[0]) if ranged else 0
@@ -133,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if ranged else {}
         self.begin(206 if ranged else 200, len(data) - start, headers)
         stall = hub.stall_after.pop(name, None)
-        self.wfile.write(data[start:][: stall or hub.drop_after.pop(name, None)])
+        self.wfile.write(data[start:][: stall or hub.drop_after.pop(name, hub.always_drop_after.get(name))])
         if stall:
             hub.closing.wait()
 

@@ -1,4 +1,4 @@
-"""The hub's calls for CosyVoice2. Tests start many processes with these, which are spared the import of torch."""
+"""The hub's calls. Tests start many processes with these, which are spared the import of torch."""
 
 from functools import partial
 
@@ -15,8 +15,16 @@ MANIFEST = Manifest(
     "CosyVoice2", ("cosyvoice2.yaml", "cosyvoice.yaml"), "speech_tokenizer_v2.onnx", HUB_IDS, DEFAULT_FOLDER
 )
 
-locate = partial(hubs.locate, [MANIFEST])
+THIRD_IDS = dict.fromkeys(HUB_IDS, "FunAudioLLM/Fun-CosyVoice3-0.5B-2512")
+THIRD_FOLDER = MODELS_FOLDER / "Fun-CosyVoice3-0.5B"
+MANIFESTS = (
+    MANIFEST,
+    Manifest("CosyVoice3", ("cosyvoice3.yaml",), "speech_tokenizer_v3.onnx", THIRD_IDS, THIRD_FOLDER),
+)
+
+hubs._RETRY_SECONDS = (0,) * len(hubs._RETRY_SECONDS)
+locate = partial(hubs.locate, MANIFESTS)
 
 
 def download(model_id=PUBLISHED_MODEL, folder=None, hub=None):
-    return hubs.download([MANIFEST], model_id, folder, hub)
+    return hubs.download(MANIFESTS, model_id, folder, hub)
