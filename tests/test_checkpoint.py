@@ -11,8 +11,11 @@ import torch
 
 import cosyvoice
 from cosyvoice import CosyVoice2, ModelError
+from cosyvoice._assets import DEMO_MODEL
+from cosyvoice.checkpoint import derived, weights
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.models.registry import open_folder
+from cosyvoice.text.tokenizer import TextTokenizer
 from tests.support.conformance import check_case
 from tests.support.signals import snr
 from tests.support.speech import rewrite
@@ -118,7 +121,7 @@ def test_a_truncated_file(model_copy, name):
         (("num_mid_blocks: 2", "num_mid_blocks: 1"), ["flow.pt", "mid_blocks.1", "does not describe"]),
         (("num_heads: 2", "num_heads: two"), ["cosyvoice2.yaml", "flow.decoder.estimator.num_heads"]),
         (("CausalMaskedDiffWithXvec", "MaskedDiffWithXvec"), ["CosyVoice 1"]),
-        (("CausalMaskedDiffWithXvec", "CausalMaskedDiffWithDiT"), ["CosyVoice 3"]),
+        (("CausalMaskedDiffWithXvec", "CausalMaskedDiffWithDiT"), ["CosyVoice3"]),
     ],
 )
 def test_a_configuration_that_does_not_fit(model_copy, change, words):
@@ -185,3 +188,110 @@ def test_derived_files_do_not_outlive_any_of_the_code(tmp_path):
         source.write_text(source.read_text(encoding="utf-8") + "\n", encoding="utf-8")
         files.append(derived_file())
     assert len(set(files)) == len(files) > 12
+
+
+def zero_the_middle(path, size=1 << 16):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + size] = bytes(size)
+    path.unlink()
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", [*WEIGHTS, "spk2info.pt"])
+def test_zeros_inside_a_tensor_are_found(model_copy, name):
+    zero_the_middle(model_copy / name, 64)
+    refused(model_copy, name, "damaged")
+
+
+def test_a_large_file_is_checked_once_until_it_changes(model_copy, monkeypatch):
+    rewrite(path := model_copy / "hift.pt", dict)
+    check, checked = weights._check_archive, []
+    monkeypatch.setattr(derived, "WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(weights, "_check_archive", lambda file: checked.append(file) or check(file))
+    for version in ("this", "the next"):
+        monkeypatch.setattr(derived, "_SOURCE_DIGEST", version)
+        weights.WeightFile(path)
+    assert checked == [path]
+    zero_the_middle(path)
+    for _ in range(2):
+        with pytest.raises(ModelError, match="damaged"):
+            weights.WeightFile(path)
+
+
+def test_a_file_saved_without_checksums_loads(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"x": torch.ones(9)}, tmp_path / "x.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert weights.load_tensors(tmp_path / "x.pt")["x"].sum() == 9
+
+
+@pytest.mark.parametrize("source", ["demo", "published"])
+def test_merges_cut_at_the_end_of_a_line(request, tmp_path, source):
+    folder = shutil.copytree(DEMO_MODEL, tmp_path / "model")
+    if source == "published":
+        published = request.getfixturevalue("real_data") / "published-folder"
+        shutil.copytree(published, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    family = open_folder(folder)
+    assert TextTokenizer(family.folder, family.tags).encode("Hello.")
+    lines = family.folder.merges.read_bytes().splitlines(keepends=True)
+    for kept in (0, len(lines) // 2, -1):
+        family.folder.merges.write_bytes(b"".join(lines[:kept]))
+        with pytest.raises(ModelError, match=r"merges\.txt is truncated"):
+            TextTokenizer(family.folder, family.tags)
+
+
+@pytest.mark.parametrize("largest_copy", [weights._LARGEST_COPY, 1 << 16], ids=["in memory", "in the cache"])
+def test_the_files_of_a_loaded_model_can_be_written_over(small_model, tmp_path, largest_copy):
+    code = """
+import pathlib, sys
+from cosyvoice import CosyVoice2
+from cosyvoice.checkpoint import weights
+weights._LARGEST_COPY = int(sys.argv[2])
+with CosyVoice2(sys.argv[1], device="cpu", flow_steps=1) as tts:
+    before = tts.speak("Hi.", seed=0).samples
+    for path in pathlib.Path(sys.argv[1]).rglob("*.*"):
+        path.write_bytes(b"")
+    assert len(before) and (tts.speak("Hi.", seed=0).samples == before).all()
+"""
+    folder = shutil.copytree(small_model, tmp_path / "model")
+    subprocess.run([sys.executable, "-c", code, folder, str(largest_copy)], check=True)
+
+
+@pytest.mark.parametrize("damage", [b"", b"01234", b"0123400000", None])
+def test_a_damaged_derived_file_is_made_again(tmp_path, damage):
+    def get():
+        return DerivedFiles(tmp_path).get("graph", [], lambda path: path.write_bytes(b"0123456789"))
+
+    get().unlink() if damage is None else get().write_bytes(damage)
+    assert get().read_bytes() == b"0123456789"
+
+
+def test_a_moved_cache_is_still_used(tmp_path):
+    DerivedFiles(tmp_path / "here").get("graph", [], lambda path: path.write_text("whole"))
+    moved = DerivedFiles((tmp_path / "here").rename(tmp_path / "there"))
+    assert moved.get("graph", [], lambda path: pytest.fail("It was made again.")).read_text() == "whole"
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("sampling_rate", value) for value in ("0", "true", "0x" + "f" * 5000, "9" * 5000, "2024-13-45", "[" * 3000)),
+        *(
+            ("sampling_rate", f"!ref {value}")
+            for value in ("[1]", "<chunk_size> * <llm>", "²", "<sample_rate> * " * 99)
+        ),
+        *(("upsample_rates", value) for value in ("[0]", "[[8]]", "[x]", "[null]")),
+        ("resblock_dilation_sizes", "[1]"),
+        ("mix_ratio", "[1, 2, 3]"),
+        ("top_p", ".nan"),
+        ("top_p", "9" * 400),
+        ("top_p", "[&a0 {x: 1}, " + "".join(f"&a{n + 1} {{<<: [*a{n}, *a{n}]}}, " for n in range(60)) + "]"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_value_that_makes_no_sense_is_refused_with_its_file(model_copy, key, value):
+    rewrite(model_copy / "cosyvoice2.yaml", lambda text: re.sub(rf"(?<= {key}: ).*", value, text))
+    with pytest.raises(ModelError, match=r"cosyvoice2\.yaml"):
+        open_folder(model_copy)

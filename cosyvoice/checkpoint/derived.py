@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from cosyvoice._files import atomic_path
 
 DEFAULT_MAX_BYTES = 8 << 30
 _MAX_FILES = 256
+WORTH_REMEMBERING = 32 << 20  # bytes; less is read again as quickly as a finding is stored
 
 
 def file_identity(path: Path) -> tuple[object, ...]:
@@ -43,16 +45,19 @@ class DerivedFiles:
         self._max_bytes = max_bytes
         self._fallback: tempfile.TemporaryDirectory[str] | None = None
 
-    def get(self, kind: str, key: Sequence[object], make: Callable[[Path], None]) -> Path:
-        """The file for `key`. If it is missing, `make` writes it, while other processes that want it wait."""
-        digest = hashlib.sha256(repr([*key, torch.__version__, _SOURCE_DIGEST]).encode()).hexdigest()
+    def get(self, kind: str, key: Sequence[object], make: Callable[[Path], None], *, lasting: bool = False) -> Path:
+        """The file for `key`. If it is missing or damaged, `make` writes it, while other processes that want it wait.
+
+        A `lasting` one is the same whichever code makes it, and so outlives an upgrade.
+        """
+        makers = [] if lasting else [torch.__version__, _SOURCE_DIGEST]
+        digest = hashlib.sha256(repr([*key, *makers]).encode()).hexdigest()
         path = self._folder() / f"{kind}-{digest[:24]}.derived"
         with FileLock(path.with_suffix(".lock")):
-            if path.exists():
-                path.touch()
-            else:
+            if not _is_intact(path):
                 with atomic_path(path) as scratch:
                     make(scratch)
+                _record(path, _crc(path))
                 self._trim(path)
         return path
 
@@ -70,11 +75,54 @@ class DerivedFiles:
         found = []
         for path in keep.parent.glob("*.derived"):
             with suppress(FileNotFoundError):
-                found.append((path.stat(), path))
+                found.append((_last_use(path), path.stat().st_size, path))
         total = 0
-        for rank, (status, path) in enumerate(sorted(found, key=lambda entry: -entry[0].st_mtime_ns)):
-            total += status.st_size
+        for rank, (_, size, path) in enumerate(sorted(found, reverse=True)):
+            total += size
             if path != keep and (total > self._max_bytes or rank >= _MAX_FILES):
                 with suppress(Timeout, OSError), FileLock(path.with_suffix(".lock"), timeout=0):
-                    path.unlink()
-                    path.with_suffix(".lock").unlink()
+                    for suffix in (".derived", ".sum", ".lock"):
+                        path.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def once_per_content(kind: str, paths: Sequence[Path], find: Callable[[], str]) -> str:
+    """What `find` learns by reading these files. For large ones it is remembered until they change."""
+    if sum(path.stat().st_size for path in paths) >= WORTH_REMEMBERING:
+
+        def write(finding: Path) -> None:
+            finding.write_text(find())
+
+        derived = DerivedFiles()
+        with suppress(OSError):  # a full cache costs only the reuse
+            return derived.get(kind, [*map(file_identity, paths)], write, lasting=True).read_text()
+    return find()
+
+
+def _is_intact(path: Path) -> bool:
+    """The file is read only if it was written to, moved or copied since it was last found whole."""
+    try:
+        crc, _, identity = path.with_suffix(".sum").read_text(encoding="ascii").partition(" ")
+        if identity != ascii(file_identity(path)) and crc != _crc(path):
+            return False
+    except (OSError, ValueError):
+        return False
+    with suppress(OSError):
+        _record(path, crc)
+    return True
+
+
+def _record(path: Path, crc: str) -> None:
+    path.with_suffix(".sum").write_text(f"{crc} {file_identity(path)!a}", encoding="ascii")
+
+
+def _last_use(path: Path) -> int:
+    record = path.with_suffix(".sum")
+    return (record if record.exists() else path).stat().st_mtime_ns
+
+
+def _crc(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}-{path.stat().st_size}"

@@ -74,5 +74,5 @@ def _checked(path: Path) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} is truncated or damaged ({error}). Delete it and run `cosyvoice download`.") from None

@@ -4,17 +4,21 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from cosyvoice.checkpoint.derived import DerivedFiles, file_identity, once_per_content
 from cosyvoice.errors import ModelError
 
 T = TypeVar("T")
 
+_LARGEST_COPY = 256 << 20  # bytes; only a text table is larger, and few of its rows are ever read
 _WEIGHT_NORM_SPELLINGS = [
     ("parametrizations.weight.original0", "parametrizations.weight.original1"),
     ("weight_g", "weight_v"),
@@ -42,7 +46,9 @@ class Weights:
 def load_tensors(path: Path, *, mapped: bool = True) -> Any:
     """Read a torch file onto the CPU, memory-mapped where its format allows, running none of its code."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))
+        if is_archive := zipfile.is_zipfile(path):
+            once_per_content("checksums", [path], partial(_check_archive, path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and is_archive)
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"{path} is damaged, or holds objects other than tensors, which are not loaded because they can run code. "
@@ -54,9 +60,22 @@ def load_tensors(path: Path, *, mapped: bool = True) -> Any:
         ) from error
 
 
+def _check_archive(path: Path) -> str:
+    """torch stores a CRC with each tensor, but never looks at it."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.CRC:  # none, if saved after `set_crc32_options(False)`
+                with archive.open(member) as content:
+                    while content.read(1 << 20):
+                        pass
+    return "passed"
+
+
 class WeightFile:
+    """No tensor that it gives points into the file, whose mapping would crash the process if it were written over."""
+
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._identity = path, file_identity(path)
         self._tensors = _plain_state(path, load_tensors(path))
         self._taken: set[str] = set()
 
@@ -83,7 +102,19 @@ class WeightFile:
         if tensor.shape != shape:
             raise self._mismatch(f"has `{name}` of shape {tuple(tensor.shape)}, but the configuration implies {shape}")
         self._taken.add(name)
-        return tensor.detach()
+        return self._own_copy(name, tensor.detach())
+
+    def _own_copy(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor.nbytes > _LARGEST_COPY:
+
+            def write(path: Path) -> None:
+                path.write_bytes(tensor.contiguous().view(torch.uint8).numpy().data)
+
+            derived = DerivedFiles()
+            with suppress(OSError):  # with no room in the cache, it takes memory
+                copy = derived.get("table", [self._identity, name], write, lasting=True)
+                return torch.from_file(str(copy), False, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+        return tensor.clone()
 
     def _mismatch(self, problem: str) -> ModelError:
         return ModelError(
@@ -101,7 +132,7 @@ def _plain_state(path: Path, loaded: Any) -> dict[str, Tensor]:
     return {
         name.removeprefix("module.").removeprefix("generator."): value
         for name, value in loaded.items()
-        if isinstance(value, Tensor)
+        if isinstance(name, str) and isinstance(value, Tensor)
     }
 
 

@@ -2,6 +2,8 @@
 
 import math
 import re
+import reprlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,12 @@ import yaml
 from cosyvoice.errors import ModelError
 
 CLASS_KEY = "!class"
-_MAX_REFERENCE_DEPTH = 16
+# Without these, a few lines could stand for more than fits in memory.
+_MAX_REFERENCE_DEPTH = 8
+_MAX_FACTORS = 4
+_MAX_ALIASES = 24
+_LARGEST_SIZE = 1 << 24
+_MAY_BE_ZERO = {"n_blocks", "nb_harmonics", "num_blocks", "num_mid_blocks", "pre_lookahead_len", "win_size"}
 
 
 class _Reference(str):
@@ -18,13 +25,19 @@ class _Reference(str):
 
 
 class _DataLoader(yaml.SafeLoader):
-    pass
+    _aliases = 0
+
+    def fetch_alias(self) -> None:
+        self._aliases += 1
+        if self._aliases > _MAX_ALIASES:
+            raise ValueError(f"it has more than {_MAX_ALIASES} aliases")
+        super().fetch_alias()
 
 
 def _construct_tagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
         return {**loader.construct_mapping(node, deep=True), CLASS_KEY: tag.rpartition(".")[2]}
-    return _Reference(node.value) if tag == "ref" else None
+    return _Reference(node.value) if tag == "ref" and isinstance(node, yaml.ScalarNode) else None
 
 
 _DataLoader.add_multi_constructor("!", _construct_tagged)
@@ -43,7 +56,7 @@ class Section:
     def from_yaml(cls, file: Path) -> "Section":
         try:
             values = yaml.load(file.read_bytes(), _DataLoader)
-        except (OSError, yaml.YAMLError) as error:
+        except Exception as error:  # PyYAML lets through whatever a wrong date, number or tag raises
             raise ModelError(
                 f"{file} cannot be read as YAML ({error}). Restore it with `cosyvoice download`."
             ) from None
@@ -65,40 +78,60 @@ class Section:
         return default if found is None else self._resolve(key, found, 0)
 
     def integer(self, key: str, default: int | None = None) -> int:
-        found = self.value(key, default)
-        if not isinstance(found, int) or found < 0:
-            raise self._error(key, f"should be a whole number, not {found!r}")
-        return found
+        return self._size(key, self.value(key, default), 0 if default == 0 or key in _MAY_BE_ZERO else 1)
 
     def number(self, key: str, default: float | None = None) -> float:
         found = self.value(key, default)
-        try:
-            return float(found)  # YAML 1.1 reads 1e-06 as a string
-        except (TypeError, ValueError):
-            raise self._error(key, f"should be a number, not {found!r}") from None
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(number := float(found)):  # YAML 1.1 reads 1e-06 as a string
+                return number
+        raise self._error(key, f"should be a number, not {_shown(found)}")
 
     def sizes(self, key: str, default: list[int] | None = None) -> tuple[Any, ...]:
-        """A list, perhaps of lists, as tuples."""
-        found = self.value(key, default)
+        """A list as a tuple, as long as `default` if there is one. Dilations come as a list of lists."""
+        found = self._list(key, self.value(key, default))
+        if default and len(found) != len(default):
+            raise self._error(key, f"should have {len(default)} numbers, not {len(found)}")
+        if "dilation" in key:
+            return tuple(tuple(self._size(key, item) for item in self._list(key, inner)) for inner in found)
+        return tuple(self._size(key, item) for item in found)
+
+    def _list(self, key: str, found: Any) -> list[Any]:
         if not isinstance(found, list) or not found:
-            raise self._error(key, f"should be a list, not {found!r}")
-        return tuple(tuple(item) if isinstance(item, list) else self._resolve(key, item, 0) for item in found)
+            raise self._error(key, f"should be a list, not {_shown(found)}")
+        return [self._resolve(key, item, 0) for item in found]
+
+    def _size(self, key: str, found: Any, least: int = 1) -> int:
+        if type(found) is not int or not least <= found <= _LARGEST_SIZE:
+            raise self._error(key, f"should be a whole number from {least} to {_LARGEST_SIZE}, not {_shown(found)}")
+        return found
 
     def _resolve(self, key: str, found: Any, depth: int) -> Any:
         if not isinstance(found, _Reference):
             return found
         factors = []
-        for term in map(str.strip, found.split("*")):
+        for term in map(str.strip, found.split("*", _MAX_FACTORS - 1)):
             name = re.fullmatch(r"<(\w+)>", term)
             if name and name[1] in self._root and depth < _MAX_REFERENCE_DEPTH:
                 factors.append(self._resolve(key, self._root[name[1]], depth + 1))
-            elif term.isdigit():
+            elif re.fullmatch("[0-9]{1,9}", term):
                 factors.append(int(term))
             else:
                 raise self._error(key, f"refers to {term}, which cannot be resolved")
-        return factors[0] if len(factors) == 1 else math.prod(factors)
+        if len(factors) == 1:
+            return factors[0]
+        if not all(isinstance(factor, int | float) and abs(factor) <= _LARGEST_SIZE for factor in factors):
+            raise self._error(key, f"is {found}, which is no product of sizes")
+        return math.prod(factors)
 
     def _error(self, key: str, problem: str) -> ModelError:
         return ModelError(
             f"{self.file}: `{self._path}{key}` {problem}. Correct it, or restore the file with `cosyvoice download`."
         )
+
+
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits
+        return "one so large"

@@ -1,6 +1,7 @@
 """Text to ids: Qwen2's byte-level BPE, from the folder's own files."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -15,9 +16,7 @@ WORD_PATTERN = (
 class TextTokenizer:
     def __init__(self, folder: ModelFolder, tags: Sequence[str]) -> None:
         """`tags` take the ids after the folder's own, in their order."""
-        vocabulary = read_json(folder.vocabulary)
-        added = read_json(folder.tokenizer_config).get("added_tokens_decoder", {})
-        specials = {entry["content"]: int(number) for number, entry in added.items()}
+        vocabulary, specials = _read_vocabulary(folder.vocabulary), _read_specials(folder.tokenizer_config)
         first_tag = max([*vocabulary.values(), *specials.values()]) + 1
         specials |= {tag: i for i, tag in enumerate([tag for tag in tags if tag not in specials], first_tag)}
         if max(specials.values()) >= folder.backbone.integer("vocab_size"):
@@ -49,13 +48,45 @@ class TextTokenizer:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
 
+def _read_vocabulary(path: Path) -> dict[str, int]:
+    vocabulary = read_json(path)
+    if not vocabulary or not all(isinstance(number, int) and number >= 0 for number in vocabulary.values()):
+        raise _damaged(path, "it does not map tokens to ids")
+    return vocabulary
+
+
+def _read_specials(path: Path) -> dict[str, int]:
+    added = read_json(path).get("added_tokens_decoder", {})
+    try:
+        return {str(entry["content"]): int(number) for number, entry in added.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise _damaged(path, "its added tokens cannot be read") from None
+
+
 def _read_bpe(folder: ModelFolder, vocabulary: dict[str, int], specials: dict[str, int]) -> models.BPE:
     try:
         lines = folder.merges.read_text(encoding="utf-8-sig").splitlines()
         pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
         merges = [(left, right) for left, right in pairs]
+        # Counting would not do: the published file has no merge for thousands of tokens. But it does end on the last.
+        last = _last_joined(vocabulary, specials)
+        if last is not None and not any(left + right == last for left, right in reversed(merges)):
+            raise ValueError(f"no line makes token {vocabulary[last]}")
         return models.BPE(vocabulary | specials, merges)
     except Exception as error:  # tokenizers raises a bare Exception
-        raise ModelError(
-            f"{folder.merges} is truncated or damaged ({error}). Delete it and run `cosyvoice download`."
-        ) from error
+        raise _damaged(folder.merges, error) from error
+
+
+def _last_joined(vocabulary: dict[str, int], specials: dict[str, int]) -> str | None:
+    """The token of the highest id that is two others joined. None for single bytes, and any placeholders after them."""
+    if not any(len(token) == 2 for token in vocabulary):  # which any first merge makes
+        return None
+    for token in sorted(vocabulary, key=vocabulary.__getitem__, reverse=True):
+        cuts = range(1, len(token))
+        if token not in specials and any(token[:cut] in vocabulary and token[cut:] in vocabulary for cut in cuts):
+            return token
+    return None
+
+
+def _damaged(path: Path, problem: object) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged ({problem}). Delete it and run `cosyvoice download`.")
