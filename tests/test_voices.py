@@ -1,13 +1,16 @@
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from cosyvoice import CosyVoice2, InputError
-from cosyvoice.voices.store import VoiceStore, read_voice
+from cosyvoice import CosyVoice2, InputError, Voice, Voices
+from cosyvoice.voices import store as store_module
+from cosyvoice.voices.store import VoiceStore, read_voice, write_voice
 from tests.conftest import DATA
 from tests.support.speech import PROMPT_TEXT, joined, rewrite
 from tools.seeded.make_checkpoint import write_speaker_encoder
@@ -68,7 +71,7 @@ def test_a_name_is_not_overwritten_unasked(own, voice, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "..", "../x", "/tmp/x", "a\\b", ".hidden", "a\0", "a\nb", "NUL", "x" * 300, "\ud800"]
+    "name", ["", "..", "../x", "/tmp/x", "a\\b", ".hidden", "a\0", "a\nb", "NUL", "x" * 300, "\ud800", "\u0958" * 66]
 )
 def test_a_name_cannot_escape_the_folder(voice, tmp_path, name):
     store = VoiceStore(tmp_path / "voices")
@@ -92,13 +95,37 @@ def test_format_1_opens_whole():
     assert torch.equal(voice._prompt.speaker, torch.arange(192.0))
 
 
+def test_format_2_opens_whole():
+    """Nor must this one."""
+    voice, first = read_voice(DATA / "format-2.voice"), read_voice(DATA / "format-1.voice")
+    assert same(voice, first) and voice._prompt.prompt_models == "ab" * 32
+    assert (first._prompt.generation, voice._prompt.generation) == ("CosyVoice2", "CosyVoice3")
+
+
+def test_no_changed_byte_of_a_voice_goes_unnoticed(tmp_path):
+    content, path = (DATA / "format-2.voice").read_bytes(), tmp_path / "x.voice"
+    header = 8 + int.from_bytes(content[:8], "little")
+    for position in [*range(header), *range(header, len(content), 37), len(content) - 1]:
+        path.write_bytes(content[:position] + bytes([content[position] ^ 3]) + content[position + 1 :])
+        with pytest.raises(InputError):
+            read_voice(path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_half_zeroed_voice_is_refused(tmp_path, version):
+    content = (DATA / f"format-{version}.voice").read_bytes()
+    (tmp_path / "x.voice").write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with pytest.raises(InputError, match="Make it again"):
+        read_voice(tmp_path / "x.voice")
+
+
 def test_damaged_and_newer_files(own, tmp_path):
     content, path = (DATA / "format-1.voice").read_bytes(), tmp_path / "x.voice"
     for damaged, problem in [
         (content[:-9], "cannot be read"),
         (b"", "cannot be read"),
         (safetensors.torch.save({"x": torch.ones(1)}), "something else"),
-        (content.replace(b'"version":"1"', b'"version":"2"'), "Upgrade"),
+        (content.replace(b'"version":"1"', b'"version":"3"'), "Upgrade"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(InputError, match=problem):
@@ -211,3 +238,112 @@ def test_voices_made_with_the_published_model(real_data, own):
     assert own.voices.import_file(real_data / "spk2info-async.pt") == ["001", "longxiaoxia", "xiaohe"]
     assert own.voices.get("001").transcript == "希望你以后能够做的比我还好呦"
     assert own.speak("你好。", "xiaohe").duration > 0
+
+
+@pytest.fixture
+def second(small_model, tmp_path):
+    return Voices(small_model, tmp_path / "voices")
+
+
+@pytest.fixture
+def third(small3_model, tmp_path):
+    return Voices(small3_model, tmp_path / "voices")
+
+
+def test_an_export_keeps_the_other_voices_of_a_spk2info(second, voice, tmp_path):
+    torch.save({"theirs": form_3(voice), "mine": {"embedding": torch.ones(1, 192)}}, path := tmp_path / "spk2info.pt")
+    second.add("mine", voice)
+    second.export_file("mine", path)
+    saved = torch.load(path)
+    assert list(saved) == ["theirs", "mine"] and saved["theirs"]["name"] == "Three"
+    assert saved["mine"].keys() > FORM_2
+
+
+def test_an_export_spares_a_pt_file_that_holds_something_else(second, voice, small_model, tmp_path):
+    second.add("mine", voice)
+    weights = shutil.copy(small_model / "hift.pt", tmp_path / "hift.pt")
+    for voices in (second, second.saved):
+        with pytest.raises(InputError, match=r"spk2info\.pt"):
+            voices.export_file("mine", weights)
+    assert weights.read_bytes() == (small_model / "hift.pt").read_bytes()
+
+
+@pytest.mark.parametrize("transcript", ["word " * 800, "\U0001f600" * 2000, "$777,777 " * 300], ids=len)
+def test_a_transcript_that_would_spoil_every_request_is_not_saved(second, voice, transcript):
+    half_a_minute = replace(voice._prompt, tokens=(1,) * 750, mel=torch.ones(1500, 80))
+    second.add("fine", Voice(half_a_minute, "word " * 150))
+    with pytest.raises(InputError, match="too long"):
+        second.add("default", Voice(half_a_minute, transcript))
+    assert second.saved.list() == ["fine"]
+
+
+def test_voices_are_read_only_when_that_is_needed(second, voice, monkeypatch):
+    second.add("0", voice)
+    for number in range(1, 50):
+        shutil.copy(second.saved.path("0"), second.saved.path(str(number)))
+    read = []
+    monkeypatch.setattr(store_module, "read_voice", lambda path: read.append(path) or read_voice(path))
+    with pytest.raises(InputError, match=r"Known voices: 'preset', '0', .* and 31 more"):
+        second.get("nobody")
+    assert read == []
+    assert len(second.list()) == len(second.list()) == 51 and len(read) == 50
+    second.saved.path("7").write_bytes(b"damaged")
+    assert "7" not in second.list()
+
+
+def test_each_generation_has_its_own_voice_of_a_name(second, third, prompt_wav):
+    second.add("me", second.clone(prompt_wav, "The second."))
+    third.add("me", third.clone(prompt_wav, "The third."))
+    assert (second.get("me").transcript, third.get("me").transcript) == ("The second.", "The third.")
+    everything = VoiceStore(second.saved.folder)
+    assert everything.list() == ["me"]
+    with pytest.raises(InputError, match="Several generations"):
+        everything.remove("me")
+    third.remove("me")
+    assert everything.get("me").transcript == "The second."
+
+
+@pytest.mark.parametrize("transcript", [PROMPT_TEXT, None])
+def test_the_other_generation_refuses_a_voice_by_name(model_copy, third, prompt_wav, tmp_path, transcript):
+    shutil.rmtree(backbone := model_copy / "CosyVoice-BlankEN")
+    backbone.symlink_to(third._folder.vocabulary.parent)  # the published models share their text ids
+    second = Voices(model_copy, third.saved.folder)
+    for maker, other, made_for in [(second, third, "CosyVoice2"), (third, second, "CosyVoice3")]:
+        maker.add(made_for, voice := maker.clone(prompt_wav, transcript))
+        attempts = [(other.get, made_for), (other.add, "copy", voice), (other._resolve, voice)]
+        # A spk2info.pt's entry with no text at all could be either's.
+        for suffix in (".voice", ".pt") if transcript or maker is third else (".voice",):
+            maker.export_file(made_for, file := tmp_path / (made_for + suffix))
+            assert same(maker.get(*maker.import_file(file, overwrite=True)), voice)
+            attempts.append((other.import_file, file))
+        for action, *arguments in attempts:
+            with pytest.raises(InputError, match=f"made for {made_for}.*Clone it again"):
+                action(*arguments)
+        assert made_for not in other.list()
+    with pytest.raises(InputError, match="made for CosyVoice3"):
+        second.export_file("CosyVoice2", tmp_path / "CosyVoice3.pt")
+
+
+@pytest.mark.parametrize("own_preamble", ["", "Whisper.<|endofprompt|>"])
+def test_a_spk2info_entry_has_the_preamble_that_its_model_needs(second, third, prompt_wav, tmp_path, own_preamble):
+    default = "You are a helpful assistant.<|endofprompt|>"
+    for voices, preamble in [(second, own_preamble), (third, own_preamble or default)]:
+        voices.add("me", voices.clone(prompt_wav, own_preamble + "Hi."))
+        voices.export_file("me", path := tmp_path / f"{id(voices)}.pt")
+        assert voices._tokenizer.decode(torch.load(path)["me"]["prompt_text"][0].tolist()) == preamble + "Hi."
+        assert voices.get(*voices.import_file(path, overwrite=True)).transcript == own_preamble + "Hi."
+
+
+def test_a_voice_of_the_first_release_stays_where_it_is(second, third, voice):
+    second.add("default", voice)
+    path = second.saved.folder / "default.voice"
+    metadata = {"format": "cosyvoice-engine voice", "version": "1", "transcript": PROMPT_TEXT}
+    path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), metadata))
+    assert same(second.get("default"), voice)
+    assert not same(third.get("default"), voice)
+
+
+def test_a_voice_file_cannot_choose_its_folder(voice, tmp_path):
+    write_voice(tmp_path / "x.voice", replace(voice, _prompt=replace(voice._prompt, generation="../elsewhere")))
+    with pytest.raises(InputError, match="no generation"):
+        VoiceStore(tmp_path / "voices").import_file(tmp_path / "x.voice")

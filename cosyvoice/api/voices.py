@@ -1,7 +1,9 @@
 """Voices by name: those in memory and the model's own, then the saved ones, then the bundled default."""
 
 import os
+import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -10,17 +12,23 @@ import torch
 
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT
 from cosyvoice.audio.decode import AudioSource
+from cosyvoice.checkpoint.derived import file_identity
 from cosyvoice.errors import InputError, ModelError
-from cosyvoice.models.base import Family
-from cosyvoice.models.registry import open_model
+from cosyvoice.llm.generation import text_limit
+from cosyvoice.models.base import Family, LmPrompt
+from cosyvoice.models.registry import MANIFESTS, open_model
+from cosyvoice.text import MAX_TOKENS, TextFrontend
 from cosyvoice.text.tokenizer import TextTokenizer
 from cosyvoice.voices.prompt_encoder import PromptEncoder
 from cosyvoice.voices.spk2info import SpeakerInfo, info_from_voice, read_spk2info, voice_from_info, write_spk2info
-from cosyvoice.voices.store import Names, VoiceStore, read_voice, unknown_voice, write_voice
+from cosyvoice.voices.store import SPK2INFO_SUFFIX, Names, VoiceStore, read_voice, unknown_voice, write_voice
 from cosyvoice.voices.voice import Voice
 
 _DEFAULT_NAME = "default"
-_SPK2INFO_SUFFIX = ".pt"
+_MOST_CHARACTERS_A_SECOND = 100  # of a transcript; fast speech has 25
+# How a transcript starts in a spk2info.pt of a generation that has a preamble. Its closing tag alone would not tell,
+# since the others' entries may hold an instruction that ends in the same.
+_PREAMBLE = re.compile(r"You are a helpful assistant\.[^<]*<\|endofprompt\|>")
 
 
 class Voices:
@@ -31,7 +39,7 @@ class Voices:
         voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
 
     Attributes:
-        saved: The `VoiceStore` of that folder.
+        saved: The `VoiceStore` of that folder, for this model's generation.
 
     Raises:
         ModelError: The model cannot be found, fetched or read.
@@ -49,7 +57,9 @@ class Voices:
         return voices
 
     def _open(self, saved: VoiceStore, family: Family, device: torch.device) -> None:
-        self.saved, self._folder = saved, family.folder
+        self._family, self._folder, self._generation = family, family.folder, family.folder.manifest.name
+        self.saved = VoiceStore(saved.folder, self._generation)
+        self._fitting: dict[object, bool] = {}  # by the identity of a saved file
         self._tokenizer, self._encoder = TextTokenizer(family.folder, family.tags), PromptEncoder(family, device)
         path = family.folder.speakers
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
@@ -64,25 +74,30 @@ class Voices:
 
     def list(self) -> Names:
         """Return the names that this model can speak in: its own, then the saved ones that fit it."""
-        saved = []
+        known, fitting, saved = self._fitting, {}, []
         for name in self.saved.list():
-            with suppress(InputError):
-                saved += [name] if self._encoder.fits(self.saved.get(name)) else []
-        bundled = [_DEFAULT_NAME] if self._models_first is None else []
-        return [*dict.fromkeys([*self._in_memory, *saved, *bundled])]
+            with suppress(InputError, OSError):
+                file = file_identity(self.saved.path(name))
+                fitting[file] = known[file] if file in known else self._fits(self.saved.get(name))
+                saved += [name] if fitting[file] else []
+        self._fitting = fitting
+        return self._with_own(saved)
 
     def get(self, name: str) -> Voice:
         """Return the `Voice` of that name. "default" always works: the model's first voice, or else a bundled one.
 
         Raises:
-            InputError: There is no such voice, its file is damaged, or other prompt models made it.
+            InputError: There is no such voice, its file is damaged, or another generation or other prompt models
+                made it.
         """
         if name in self._in_memory:
-            return self._usable(voice_from_info(name, self._in_memory[name], self._tokenizer), name)
+            return self._usable(self._from_info(name, self._in_memory[name]), name)
         if name in self.saved:
             return self._usable(self.saved.get(name), name)
         if name != _DEFAULT_NAME:
-            raise unknown_voice(name, self.list())
+            if others := VoiceStore(self.saved.folder)._files(name):
+                return self._usable(read_voice(others[0]), name)
+            raise unknown_voice(name, self._with_own(self.saved.list()))
         return self.get(self._models_first) if self._models_first in self._in_memory else self._bundled
 
     def add(self, name: str, voice: Voice, *, overwrite: bool = False) -> None:
@@ -94,7 +109,8 @@ class Voices:
             overwrite: Replace a saved voice of that name.
 
         Raises:
-            InputError: The name is taken or not allowed, or the folder cannot be written.
+            InputError: The name is taken or not allowed, the transcript is far too long, the voice is of
+                another generation, or the folder cannot be written.
         """
         if not isinstance(voice, Voice):
             raise InputError(f"A voice to save must come from clone(), not be a {type(voice).__name__}.")
@@ -107,7 +123,7 @@ class Voices:
         self.saved.remove(name)
 
     def import_file(self, path: str | os.PathLike[str], name: str | None = None, *, overwrite: bool = False) -> Names:
-        """Save the voices in a file, and return their names. Either all are saved, or none.
+        """Save the voices in a file, and return their names. If any is refused, none is saved.
 
         Args:
             path: A `.voice` file, or a `spk2info.pt`.
@@ -118,41 +134,83 @@ class Voices:
             InputError: The file cannot be read, lacks `name`, or a name is taken or not allowed.
         """
         path = Path(path)
-        if path.suffix != _SPK2INFO_SUFFIX:
+        if path.suffix != SPK2INFO_SUFFIX:
             voices = {name or path.stem: read_voice(path)}
-        elif not path.is_file():
-            raise InputError(f"There is no file at {path}.")
         else:
-            try:
-                infos = {str(key): info for key, info in read_spk2info(path).items()}
-            except ModelError as error:
-                raise InputError(f"{path} is not a spk2info.pt that holds only tensors and text.") from error
+            infos = {str(key): info for key, info in _read_infos(path).items()}
             if name is not None and name not in infos:
                 raise unknown_voice(name, [*infos])
-            voices = {
-                key: voice_from_info(key, info, self._tokenizer) for key, info in infos.items() if name in (None, key)
-            }
+            voices = {key: self._from_info(key, info) for key, info in infos.items() if name in (None, key)}
         self._save(voices, overwrite)
         return [*voices]
 
     def export_file(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Write the voice `name` to a `.voice` file, or to a `spk2info.pt` if `path` ends in `.pt`.
+        """Write the voice `name` to a `.voice` file, or into a `spk2info.pt` if `path` ends in `.pt`.
+
+        The other voices of an existing `spk2info.pt` stay.
 
         Raises:
-            InputError: There is no such voice, or the path cannot be written.
+            InputError: There is no such voice, the path cannot be written, or a `.pt` there holds something else.
         """
         path, voice = Path(path), self.get(name)
-        if path.suffix == _SPK2INFO_SUFFIX:
-            write_spk2info(path, {name: info_from_voice(voice, self._tokenizer)})
-        else:
-            write_voice(path, voice)
+        if path.suffix != SPK2INFO_SUFFIX:
+            return write_voice(path, voice)
+        with self.saved._locked():
+            infos = _read_infos(path) if os.path.isfile(path) and path.stat().st_size else {}
+            for other in infos.keys() - {name}:
+                self._require_generation(self._from_info(other, infos[other]), other)
+            return write_spk2info(path, infos | {name: self._to_info(voice)})
+
+    def _with_own(self, saved: Names) -> Names:
+        bundled = [_DEFAULT_NAME] if self._models_first is None else []
+        return [*dict.fromkeys([*self._in_memory, *saved, *bundled])]
+
+    def _from_info(self, name: str, info: SpeakerInfo) -> Voice:
+        """An entry names no generation, but its transcript may show that it is not this one."""
+        voice, lm = voice_from_info(name, info, self._tokenizer), self._family.lm
+        if not voice.transcript:
+            return voice
+        if not lm.split_preamble(voice.transcript)[0] if lm.default_preamble else _PREAMBLE.match(voice.transcript):
+            others = " or ".join(one.name for one in MANIFESTS if one.name != self._generation)
+            return replace(voice, _prompt=replace(voice._prompt, generation=others))
+        return replace(voice, transcript=voice.transcript.removeprefix(lm.default_preamble) or None)
+
+    def _to_info(self, voice: Voice) -> SpeakerInfo:
+        """FunAudioLLM/CosyVoice adds no preamble of its own to an entry."""
+        transcript, lm = voice.transcript or "", self._family.lm
+        preamble = "" if lm.split_preamble(transcript)[0] else lm.default_preamble
+        return info_from_voice(replace(voice, transcript=preamble + transcript), self._tokenizer)
 
     def _save(self, voices: dict[str, Voice], overwrite: bool) -> None:
         if hidden := [name for name in voices if name in self._in_memory]:
             raise InputError(
                 f"The loaded model has a voice named {hidden[0]!r}, which would hide it. Use another name."
             )
-        self.saved._save(voices, overwrite=overwrite)
+        stamped = {}
+        for name, voice in voices.items():
+            self._require_generation(voice, name)
+            self._require_sound_transcript(voice, name)
+            stamped[name] = replace(voice, _prompt=replace(voice._prompt, generation=self._generation))
+        self.saved._save(stamped, overwrite=overwrite)
+
+    def _require_sound_transcript(self, voice: Voice, name: str) -> None:
+        """Otherwise the fault would surface in others' requests, and in all of them if the voice is the default."""
+        encode, lm, geometry = self._tokenizer.encode, self._family.lm, self._family.geometry
+        (preamble, transcript), speech = lm.split_preamble(voice.transcript or ""), voice._prompt.tokens
+        if not (transcript and speech):
+            return
+        seconds = len(speech) * geometry.token_samples / geometry.sample_rate
+        if len(transcript) <= _MOST_CHARACTERS_A_SECOND * (seconds + 1):
+            spoken = TextFrontend(lambda text: len(encode(text))).normalize(transcript)
+            longer = max(encode(transcript), encode(spoken), key=len)
+            prompt = LmPrompt(encode(preamble or lm.default_preamble), longer, speech)
+            with suppress(InputError):
+                if text_limit(prompt, geometry.longest - len(speech)) >= MAX_TOKENS:
+                    return
+        raise InputError(
+            f"The transcript of {name!r} is too long: {len(transcript)} characters for {seconds:.1f} s of audio. "
+            "Give the recording's exact words, or none."
+        )
 
     def _resolve(self, voice: Voice | str | None) -> Voice:
         if isinstance(voice, Voice):
@@ -161,7 +219,18 @@ class Voices:
             return self.get(_DEFAULT_NAME if voice is None else voice)
         raise InputError(f"A voice is a name or the result of clone(), not a {type(voice).__name__}.")
 
+    def _fits(self, voice: Voice) -> bool:
+        return voice._prompt.generation in (None, self._generation) and self._encoder.fits(voice)
+
+    def _require_generation(self, voice: Voice, name: str) -> None:
+        if (made_for := voice._prompt.generation) not in (None, self._generation):
+            raise InputError(
+                f"The voice {name!r} was made for {made_for}, and this model is {self._generation}. "
+                f"Clone it again from its recording with this model, or use it with a {made_for} model."
+            )
+
     def _usable(self, voice: Voice, name: str) -> Voice:
+        self._require_generation(voice, name)
         if not self._encoder.fits(voice):
             raise InputError(
                 f"The voice {name!r} was made with other prompt models than those in {self._folder.path}. "
@@ -172,3 +241,12 @@ class Voices:
     @cached_property
     def _bundled(self) -> Voice:
         return self.clone(DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT.read_text(encoding="utf-8").strip())
+
+
+def _read_infos(path: Path) -> dict[str, SpeakerInfo]:
+    if not os.path.isfile(path):
+        raise InputError(f"There is no file at {path}.")
+    try:
+        return read_spk2info(path)
+    except ModelError as error:
+        raise InputError(f"{path} is damaged, or is not a spk2info.pt that holds only tensors and text.") from error

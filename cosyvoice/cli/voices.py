@@ -30,7 +30,7 @@ def add_parser(commands: Any) -> None:
     bring.add_argument("--name", help="the name for a .voice file, or the one voice to take from a spk2info.pt")
     for parser in (add, bring):
         parser.add_argument("--overwrite", action="store_true", help="replace a voice of the same name")
-    export = action("export", "write a voice to a .voice file, or to a .pt file as spk2info", _export)
+    export = action("export", "write a voice to a .voice file, or add it to a spk2info.pt", _export)
     export.add_argument("name")
     export.add_argument("file", type=Path)
 
@@ -44,7 +44,8 @@ def _voices(args: argparse.Namespace, needs_model: bool = False) -> "Voices | Vo
 def _add(args: argparse.Namespace) -> None:
     from cosyvoice import Voices, VoiceStore
 
-    VoiceStore().path(args.name)  # a bad name is refused before any download
+    if args.name not in (saved := VoiceStore()):
+        saved.path(args.name)  # a bad name is refused before any download
     voices = Voices(args.model)
     voices.add(args.name, voices.clone(args.audio, args.transcript), overwrite=args.overwrite)
 
@@ -55,9 +56,7 @@ def _list(args: argparse.Namespace) -> None:
 
 
 def _remove(args: argparse.Namespace) -> None:
-    from cosyvoice import VoiceStore
-
-    VoiceStore().remove(args.name)
+    _voices(args).remove(args.name)
 
 
 def _import(args: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import AudioSource, Clip, read_prompt
 from cosyvoice.audio.resample import resample
 from cosyvoice.backends.onnx import open_session
-from cosyvoice.checkpoint.derived import file_digest
+from cosyvoice.checkpoint.derived import file_digest, once_per_content
 from cosyvoice.errors import CosyVoiceWarning, ModelError
 from cosyvoice.models.base import Family
 from cosyvoice.voices.features import ENCODER_RATE, flow_mel, speaker_fbank, tokenizer_mel
@@ -39,7 +39,8 @@ class PromptEncoder:
     @cached_property
     def digest(self) -> str:
         """Voices depend on these two files alone, so they survive a fine-tuned LM or flow."""
-        return file_digest(self._folder.speech_tokenizer, self._folder.speaker_encoder)
+        files = self._folder.speech_tokenizer, self._folder.speaker_encoder
+        return once_per_content("digest", files, lambda: file_digest(*files))
 
     @cached_property
     def _sessions(self) -> tuple[Any, Any]:
@@ -91,7 +92,8 @@ class PromptEncoder:
         fbank = speaker_fbank(narrow)
         speaker = _run(self._sessions[1], (fbank - fbank.mean(dim=0))[None].numpy())
         mel = flow_mel(_at_rate(clip, self._features.mel.sample_rate), self._features.mel)
-        return VoicePrompt.aligned(torch.from_numpy(speaker), self._tokens(narrow), mel, self.digest)
+        generation = self._folder.manifest.name
+        return VoicePrompt.aligned(torch.from_numpy(speaker), self._tokens(narrow), mel, self.digest, generation)
 
     def _tokens(self, samples: torch.Tensor) -> list[int]:
         mel = tokenizer_mel(samples)[None].numpy()

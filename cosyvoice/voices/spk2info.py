@@ -1,5 +1,6 @@
 """Voices in the three forms that `spk2info.pt` files hold."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,13 @@ def read_spk2info(path: Path) -> dict[str, SpeakerInfo]:
 
 
 def write_spk2info(path: Path, speakers: Mapping[str, SpeakerInfo]) -> None:
+    content = io.BytesIO()  # torch's own writing hides the cause of a failure
+    torch.save(dict(speakers), content)
     try:
-        with atomic_path(path) as scratch, scratch.open("wb") as file:
-            torch.save(dict(speakers), file)
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(content.getbuffer())
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Give a path in a writable folder.") from error
+        raise InputError(f"{path} cannot be written: {error.strerror}. Give a writable folder with room.") from error
 
 
 def voice_from_info(name: str, info: SpeakerInfo, tokenizer: TextTokenizer) -> Voice:
@@ -44,6 +47,7 @@ def voice_from_info(name: str, info: SpeakerInfo, tokenizer: TextTokenizer) -> V
             tokens, mel, text = [], torch.zeros(1, 0, 0), None
         if text is not None and not isinstance(text, str):
             text = tokenizer.decode(_ids(text))
+        tokenizer.encode(text or "")  # refuses what is not text
         frames = torch.as_tensor(mel).flatten(0, -2)
         return Voice(VoicePrompt.aligned(torch.as_tensor(speaker).flatten(), _ids(tokens), frames, None), text or None)
     except (LookupError, TypeError, ValueError, RuntimeError, OverflowError) as error:

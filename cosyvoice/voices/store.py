@@ -1,8 +1,13 @@
 """Saved voices: one safetensors file each, in the user's data folder. docs/voices.md gives the format."""
 
+import hashlib
+import json
 import os
 import re
+import reprlib
 import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -10,15 +15,22 @@ import safetensors.torch
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from cosyvoice._files import atomic_path
 from cosyvoice.errors import InputError
 from cosyvoice.voices.voice import Voice, VoicePrompt
 
 SUFFIX = ".voice"
+SPK2INFO_SUFFIX = ".pt"
 FORMAT = "cosyvoice-engine voice"
-VERSION = 1
+VERSION = 2
+_FORMAT_1_GENERATION = "CosyVoice2"  # the only one there was; its voices lie in the folder itself
+_TENSORS = {"speaker": (torch.float32, 1), "tokens": (torch.int32, 1), "mel": (torch.float32, 2)}  # type, dimensions
+_GENERATION = re.compile(r"CosyVoice[0-9][A-Za-z0-9]{0,20}")  # it names a folder
 _MAX_NAME_BYTES = 200
+_MAX_STEM_BYTES = 255 - len(SUFFIX)
+_NAMES_IN_AN_ERROR = 20
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
@@ -28,11 +40,12 @@ Names = list[str]  # inside a class that has a method `list`
 def write_voice(path: Path, voice: Voice) -> None:
     source = voice._prompt
     tensors = {"speaker": source.speaker, "tokens": torch.tensor(source.tokens, dtype=torch.int32), "mel": source.mel}
-    fields = {"transcript": voice.transcript, "prompt_models": source.prompt_models}
+    fields = {"transcript": voice.transcript, "prompt_models": source.prompt_models, "generation": source.generation}
     metadata = {"format": FORMAT, "version": str(VERSION)} | {key: text for key, text in fields.items() if text}
+    content = safetensors.torch.save(tensors, metadata | {"checksum": _checksum(tensors, metadata)})
     try:
         with atomic_path(path) as scratch:
-            scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+            scratch.write_bytes(content)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error
 
@@ -44,12 +57,8 @@ def read_voice(path: Path) -> Voice:
             if metadata.get("format") != FORMAT:
                 raise ValueError("it holds something else")
             if (version := int(metadata["version"])) <= VERSION:
-                speaker, tokens, mel = (file.get_tensor(name) for name in ("speaker", "tokens", "mel"))
-                if (speaker.ndim, tokens.ndim, mel.ndim) != (1, 1, 2):
-                    raise ValueError("its tensors have the wrong shapes")
-                source = VoicePrompt.aligned(speaker, tokens.long().tolist(), mel, metadata.get("prompt_models"))
-                return Voice(source, metadata.get("transcript"))
-    except (OSError, KeyError, ValueError, SafetensorError) as error:
+                return _checked_voice({name: file.get_tensor(name) for name in _TENSORS}, metadata)
+    except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"{path} cannot be read as a voice file ({error}). Make it again from its recording."
         ) from error
@@ -58,16 +67,41 @@ def read_voice(path: Path) -> Voice:
     )
 
 
-def is_valid_name(name: object) -> bool:
-    """Whether a name is one plain file name on every system."""
-    return (
-        isinstance(name, str)
-        and name.isprintable()
-        and 0 < len(name.encode()) <= _MAX_NAME_BYTES
-        and name == name.strip(". ")
-        and not set(name) & set('/\\:*?"<>|')
-        and not _RESERVED_ON_WINDOWS.fullmatch(name)
+def _checked_voice(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Voice:
+    if {name: (tensor.dtype, tensor.ndim) for name, tensor in tensors.items()} != _TENSORS:
+        raise ValueError("its tensors have the wrong types or shapes")
+    speaker, tokens, mel = (tensors[name] for name in _TENSORS)
+    generation = metadata.get("generation")
+    if metadata["version"] == "1" and "checksum" not in metadata:
+        generation = _FORMAT_1_GENERATION
+        # Zeros are what a crash or a failing disk leaves, and what no recording gives for a whole frame.
+        if not speaker.numpy().any() or not mel.numpy().any(axis=1).all():
+            raise ValueError("part of it is zeroed")
+    elif metadata.pop("checksum", None) != _checksum(tensors, metadata):
+        raise ValueError("its checksum is wrong")
+    if generation is not None and not _GENERATION.fullmatch(generation):
+        raise ValueError("it names no generation of the model")
+    source = VoicePrompt.aligned(speaker, tokens.tolist(), mel, metadata.get("prompt_models"), generation)
+    return Voice(source, metadata.get("transcript"))
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    shapes = [list(tensors[name].shape) for name in _TENSORS]
+    digest = hashlib.sha256(json.dumps([metadata, shapes], sort_keys=True).encode())
+    for name in _TENSORS:
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _stem(name: object, max_bytes: int) -> str | None:
+    """A name as its file has it, unless that is not one plain file name on every system."""
+    if not isinstance(name, str) or len(name) > _MAX_STEM_BYTES or not name.isprintable():
+        return None
+    stem = unicodedata.normalize("NFC", name)  # which can make it longer
+    is_plain = (
+        stem == stem.strip(". ") and not set(stem) & set('/\\:*?"<>|') and not _RESERVED_ON_WINDOWS.fullmatch(stem)
     )
+    return stem if is_plain and 0 < len(stem.encode()) <= max_bytes else None
 
 
 class VoiceStore:
@@ -75,44 +109,42 @@ class VoiceStore:
 
     Args:
         voices_dir: Their folder. By default `$COSYVOICE_VOICES`, or else `voices/` in the user's data folder.
+        generation: Such as "CosyVoice2", to see only its voices. Each generation has names of its own.
 
     Attributes:
         folder: That folder. `name in store` says whether it holds a voice.
     """
 
-    def __init__(self, voices_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, voices_dir: str | os.PathLike[str] | None = None, generation: str | None = None) -> None:
         if not isinstance(voices_dir, str | os.PathLike | None):
             raise InputError(f"voices_dir must be a folder or None, not {type(voices_dir).__name__}.")
+        if generation is not None and not _GENERATION.fullmatch(str(generation)):
+            raise InputError(f"generation must be a name such as {_FORMAT_1_GENERATION!r}, not {generation!r}.")
         chosen = voices_dir or os.environ.get("COSYVOICE_VOICES") or platformdirs.user_data_path("cosyvoice") / "voices"
-        self.folder = Path(chosen).expanduser().absolute()
+        self.folder, self._generation = Path(chosen).expanduser().absolute(), generation
 
     def __contains__(self, name: str) -> bool:
-        return is_valid_name(name) and self.path(name).is_file()
+        return bool(self._files(name))
 
     def list(self) -> Names:
-        """Return every saved name, in order, whichever model it belongs to."""
-        return sorted(path.stem for path in self.folder.glob(f"*{SUFFIX}") if path.stem in self)
+        """Return every saved name, in order, whichever model it belongs to. No voice is read."""
+        stems = {path.stem for folder in self._folders() for path in folder.glob(f"*{SUFFIX}") if path.is_file()}
+        return sorted(stem for stem in stems if stem == _stem(stem, _MAX_STEM_BYTES))
 
     def path(self, name: str) -> Path:
         """Return the file that such a voice has, or would have. Raises InputError for a name that is not allowed."""
-        if not is_valid_name(name):
-            raise InputError(
-                f"{name!r} cannot name a voice. Use up to {_MAX_NAME_BYTES} bytes of printable text, "
-                'with none of / \\ : * ? " < > | and no dot or space at either end.'
-            )
-        return self.folder / (unicodedata.normalize("NFC", name) + SUFFIX)
+        return self._file(name) if name in self else self._place(name, None)
 
     def get(self, name: str) -> Voice:
-        """Return the saved `Voice`. Raises InputError if there is none of that name, or its file is damaged."""
-        if name not in self:
-            raise unknown_voice(name, self.list())
-        return read_voice(self.path(name))
+        """Return the saved `Voice`. Raises InputError unless there is just one of that name, and its file is whole."""
+        return read_voice(self._file(name))
 
     def remove(self, name: str) -> None:
-        """Delete a saved voice. Raises InputError if there is none of that name."""
-        if name not in self:
-            raise unknown_voice(name, self.list())
-        self.path(name).unlink(missing_ok=True)
+        """Delete a saved voice. Raises InputError unless there is just one of that name."""
+        try:
+            self._file(name).unlink()
+        except FileNotFoundError:  # to another caller, just now
+            raise unknown_voice(name, self.list()) from None
 
     def import_file(self, path: str | os.PathLike[str], name: str | None = None, *, overwrite: bool = False) -> Names:
         """Save the voice in a `.voice` file under `name`, or else the file's own, and return a list of that name.
@@ -125,21 +157,67 @@ class VoiceStore:
 
     def export_file(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write a saved voice to a `.voice` file. Raises InputError for an unknown name or an unwritable path."""
+        if Path(path).suffix == SPK2INFO_SUFFIX:
+            raise InputError(f"Writing {path} as a spk2info.pt takes a model: use `Voices`, or end it in {SUFFIX}.")
         write_voice(Path(path), self.get(name))
 
-    def _save(self, voices: dict[str, Voice], *, overwrite: bool) -> None:
-        """Nothing is written unless every name is valid and free."""
-        paths = {name: self.path(name) for name in voices}
+    def _folder_of(self, generation: str | None) -> Path:
+        return self.folder if generation is None or generation == _FORMAT_1_GENERATION else self.folder / generation
+
+    def _folders(self) -> Iterator[Path]:
+        yield self._folder_of(self._generation)
+        if self._generation is None:
+            yield from sorted(path for path in self.folder.glob("*/") if _GENERATION.fullmatch(path.name))
+
+    def _files(self, name: str) -> tuple[Path, ...]:
+        stem = _stem(name, _MAX_STEM_BYTES)
+        return tuple(filter(os.path.isfile, (folder / f"{stem}{SUFFIX}" for folder in self._folders()))) if stem else ()
+
+    def _file(self, name: str) -> Path:
+        if not (files := self._files(name)):
+            raise unknown_voice(name, self.list())
+        if len(files) > 1:
+            raise InputError(
+                f"Several generations have a voice named {name!r}: {' and '.join(map(str, files))}. "
+                "Say which with --model, or `generation=`."
+            )
+        return files[0]
+
+    def _place(self, name: str, generation: str | None) -> Path:
+        if (stem := _stem(name, _MAX_NAME_BYTES)) is None:
+            raise InputError(
+                f"{_quoted(name)} cannot name a voice. Use up to {_MAX_NAME_BYTES} bytes of printable text, "
+                'with none of / \\ : * ? " < > | and no dot or space at either end.'
+            )
+        return self._folder_of(generation or self._generation) / (stem + SUFFIX)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock"):
-                if not overwrite and (taken := [name for name, path in paths.items() if path.exists()]):
-                    raise InputError(f"A voice named {taken[0]!r} exists. Choose another name, or ask to overwrite it.")
-                for name, voice in voices.items():
-                    write_voice(paths[name], voice)
+                yield
         except OSError as error:
             raise InputError(f"{self.folder} cannot be written: {error.strerror}. Set COSYVOICE_VOICES.") from error
 
+    def _save(self, voices: dict[str, Voice], *, overwrite: bool) -> None:
+        """Nothing is written unless every name is valid and free."""
+        paths = {name: self._place(name, voice._prompt.generation) for name, voice in voices.items()}
+        if len(set(paths.values())) < len(paths):
+            raise InputError("Two of these names are one name in two spellings of Unicode. Take one voice at a time.")
+        with self._locked():
+            if not overwrite and (taken := [name for name, path in paths.items() if path.exists()]):
+                raise InputError(f"A voice named {taken[0]!r} exists. Choose another name, or ask to overwrite it.")
+            for name, voice in voices.items():
+                paths[name].parent.mkdir(exist_ok=True)
+                write_voice(paths[name], voice)
 
-def unknown_voice(name: object, known: list[str]) -> InputError:
-    return InputError(f"There is no voice named {name!r}. Known voices: {', '.join(map(repr, known)) or 'none'}.")
+
+def unknown_voice(name: object, known: Names) -> InputError:
+    shown = ", ".join(map(_quoted, known[:_NAMES_IN_AN_ERROR])) or "none"
+    more = f" and {len(known) - _NAMES_IN_AN_ERROR} more" if len(known) > _NAMES_IN_AN_ERROR else ""
+    return InputError(f"There is no voice named {_quoted(name)}. Known voices: {shown}{more}.")
+
+
+def _quoted(name: object) -> str:
+    return repr(name[:_MAX_STEM_BYTES]) if isinstance(name, str) else reprlib.repr(name)

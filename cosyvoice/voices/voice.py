@@ -21,9 +21,17 @@ class VoicePrompt:
     tokens: tuple[int, ...] = ()
     mel: Tensor = field(default_factory=lambda: torch.zeros(0, 0))  # [2 * tokens, mel bins]
     prompt_models: str | None = None  # the digest of the two ONNX models that made it, if known
+    generation: str | None = None  # the name of their model's family, if known
 
     @classmethod
-    def aligned(cls, speaker: Tensor, tokens: Sequence[int], mel: Tensor, prompt_models: str | None) -> "VoicePrompt":
+    def aligned(
+        cls,
+        speaker: Tensor,
+        tokens: Sequence[int],
+        mel: Tensor,
+        prompt_models: str | None,
+        generation: str | None = None,
+    ) -> "VoicePrompt":
         """Cut tokens and mel to the same duration, and copy them away from whatever they came in."""
         count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
         # In NumPy, which starts no OpenMP team on the caller's thread.
@@ -31,7 +39,9 @@ class VoicePrompt:
         speaker, mel = map(torch.from_numpy, arrays)
         if not all(np.isfinite(array).all() for array in arrays):
             raise InputError("The voice holds values that are not finite. Make it again from its recording.")
-        return cls(speaker, tuple(tokens[:count]), mel[: count * FRAMES_PER_TOKEN], prompt_models)
+        if not all(0 <= token < 1 << 31 for token in tokens):
+            raise InputError("The voice holds speech tokens that no model has. Make it again from its recording.")
+        return cls(speaker, tuple(tokens[:count]), mel[: count * FRAMES_PER_TOKEN], prompt_models, generation)
 
     @cached_property
     def key(self) -> bytes:
