@@ -1,46 +1,77 @@
 """Writing files so that no reader sees half of one, and nothing is lost."""
 
-import filecmp
+import errno
 import os
-import shutil
+import stat
+import sys
 import uuid
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cosyvoice.errors import CosyVoiceWarning
+if sys.platform != "win32":
+    import fcntl
+
+_SCRATCH = ".cosyvoice-{}.part"
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` if the block succeeds, and is removed if it fails."""
+    """Yield a scratch path that becomes `path` if the block succeeds, and is removed if it fails.
+
+    A file that is replaced passes on its permissions. Scratch files that killed processes left beside it are removed.
+    """
     path = path.resolve()  # write through a symbolic link, not over it
-    scratch = path.with_name(f".{uuid.uuid4().hex}.part")
+    earlier = path.stat() if path.exists() else None
+    if earlier and not stat.S_ISREG(earlier.st_mode):
+        raise OSError(errno.EINVAL, "It is not a plain file", str(path))
+    _clear_abandoned(path.parent)
+    scratch, claim = _claim_scratch(path.parent, 0o600 if earlier else 0o666)
     try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        try:
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            if earlier:
+                _inherit(earlier, scratch)
+        finally:
+            if sys.platform == "win32":  # where an open file can be neither moved nor deleted
+                os.close(claim)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+        if sys.platform != "win32":
+            os.close(claim)
 
 
-@contextmanager
-def keeping_replaced(paths: Iterable[Path]) -> Iterator[None]:
-    """Any of these files that the block replaces with other content stays beside it, as NAME.replaced-XXXX."""
-    spares = {}
-    try:
-        for path in filter(Path.is_file, paths):
-            spares[path] = path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:8]}")
-            try:
-                os.link(path, spares[path])
-            except OSError:
-                shutil.copy2(path, spares[path])
-        yield
-    finally:
-        for path, spare in spares.items():
-            if not spare.exists() or (path.exists() and filecmp.cmp(path, spare)):
-                spare.unlink(missing_ok=True)
+def _claim_scratch(folder: Path, mode: int) -> tuple[Path, int]:
+    """A new file, and a descriptor that marks it as in use until it is closed or the process ends."""
+    while True:
+        scratch = folder / _SCRATCH.format(uuid.uuid4().hex)
+        claim = os.open(scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        if sys.platform != "win32":
+            with suppress(OSError):  # where there are no locks, nothing is cleared either
+                fcntl.flock(claim, fcntl.LOCK_EX)
+        if scratch.exists():
+            return scratch, claim
+        os.close(claim)  # another process cleared it before it was locked
+
+
+def _clear_abandoned(folder: Path) -> None:
+    for scratch in folder.glob(_SCRATCH.format("*")):
+        with suppress(OSError):
+            if sys.platform == "win32":
+                scratch.unlink()
             else:
-                warnings.warn(f"{path} was replaced; the earlier file is now {spare}.", CosyVoiceWarning, stacklevel=3)
+                with scratch.open("rb+") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    scratch.unlink()
+
+
+def _inherit(earlier: os.stat_result, path: Path) -> None:
+    if sys.platform != "win32":
+        for owner in ((-1, earlier.st_gid), (earlier.st_uid, -1)):
+            with suppress(OSError):  # only root may give a file away
+                os.chown(path, *owner)
+    with suppress(OSError):  # FAT and some shares have no modes
+        path.chmod(stat.S_IMODE(earlier.st_mode))

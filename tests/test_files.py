@@ -1,0 +1,107 @@
+"""No write loses or exposes what was there, and none leaves litter for good."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from cosyvoice import InputError, Voices
+from cosyvoice._files import atomic_path
+from cosyvoice.audio.encode import audio_file
+from tests.support.speech import wait_until
+
+
+def write(path, text="new"):
+    with atomic_path(path) as scratch:
+        scratch.write_text(text)
+
+
+@contextmanager
+def disk_full_after(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_mode(tmp_path, mode):
+    (path := tmp_path / "file").touch()
+    path.chmod(mode)
+    with atomic_path(path) as scratch:
+        scratch.write_text("private")
+        assert not scratch.stat().st_mode & 0o077
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_a_new_file_has_the_usual_mode(tmp_path):
+    (tmp_path / "usual").touch()
+    write(tmp_path / "new")
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+def test_a_pipe_is_never_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a plain file"):
+        write(pipe)
+    assert pipe.is_fifo()
+
+
+def test_the_next_write_clears_what_a_killed_one_left_and_nothing_else(tmp_path):
+    code = (
+        "import pathlib, sys; from cosyvoice._files import atomic_path\n"
+        "with atomic_path(pathlib.Path(sys.argv[1])) as scratch:\n"
+        "    scratch.write_text('half'); print(scratch.name, flush=True); input()"
+    )
+    (tmp_path / ".another-programs.part").touch()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "first"], **pipes) as writer:
+        scratch = tmp_path / writer.stdout.readline().strip()
+        write(tmp_path / "second")
+        assert scratch.read_text() == "half"
+        writer.kill()
+    with atomic_path(tmp_path / "third") as own:
+        write(tmp_path / "second")
+        own.write_text("whole")
+    assert sorted(os.listdir(tmp_path)) == [".another-programs.part", "second", "third"]
+
+
+def test_a_closed_terminal_leaves_no_file(tmp_path):
+    def heeding_hangups():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    command = [sys.executable, "-m", "cosyvoice", "say", "--model", "demo", "-o", tmp_path / "speech.wav"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, preexec_fn=heeding_hangups) as say:
+        wait_until(lambda: os.listdir(tmp_path) or say.poll() is not None, 300)
+        say.send_signal(signal.SIGHUP)
+        assert say.wait() == 128 + signal.SIGHUP
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["spk2info.pt", "copy.voice"])
+def test_a_full_disk_is_named_and_the_earlier_voices_stay(tmp_path, name):
+    voices, path = Voices("demo", tmp_path / "voices"), tmp_path / "out" / name
+    path.parent.mkdir()
+    voices.export_file("default", path)
+    before = path.read_bytes()
+    with (
+        pytest.raises(InputError, match=f"{name} cannot be written: File too large"),
+        disk_full_after(len(before) // 2),
+    ):
+        voices.export_file("default", path)
+    assert (os.listdir(path.parent), path.read_bytes()) == ([name], before)
+
+
+@pytest.mark.parametrize("name", ["speech.wav", "speech.mp3"])
+def test_a_full_disk_is_named_and_the_earlier_audio_stays(tmp_path, name):
+    write(path := tmp_path / name, "earlier")
+    with pytest.raises(OSError, match="File too large"), disk_full_after(9000), audio_file(path, 24000) as file:
+        file.write(np.random.default_rng(0).uniform(-1, 1, 100_000))
+    assert (os.listdir(tmp_path), path.read_text()) == ([name], "earlier")
