@@ -63,6 +63,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return request.app.state.service.problem(error).response()
 
 
+@_router.head("/health", include_in_schema=False)
 @_router.get("/health")
 async def health(service: TheService) -> dict[str, str]:
     """Fails once the engine has stopped, which only a restart mends."""
@@ -71,6 +72,7 @@ async def health(service: TheService) -> dict[str, str]:
     return {"status": "ok"}
 
 
+@_router.head("/ready", include_in_schema=False)
 @_router.get("/ready")
 async def ready(service: TheService) -> dict[str, str]:
     """Also fails while the server drains, and while vLLM restarts."""
@@ -86,12 +88,12 @@ async def metrics(service: TheService) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-@_router.get("/", include_in_schema=False)
+@_router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def page() -> Response:
     return FileResponse(_STATIC / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
 
-@_router.get("/static/{name}", include_in_schema=False)
+@_router.api_route("/static/{name}", methods=["GET", "HEAD"], include_in_schema=False)
 async def asset(name: str) -> Response:
     if (path := _ASSETS.get(name)) is None:
         raise HTTPException(404)

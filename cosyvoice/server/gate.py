@@ -1,8 +1,8 @@
 """What is checked before any route sees a request: its origin, its key, the load, and the size of its body."""
 
-import asyncio
 import hmac
 import ipaddress
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -17,6 +17,7 @@ _HEALTH = ("/health", "/ready")
 _MONITORING = (*_HEALTH, "/metrics")  # wanted most when the server is full or draining
 _LISTINGS = ("/v1/audio/models", "/v1/audio/voices")
 _STALLED_BODY_SECONDS = 30
+_WHOLE_BODY_SECONDS = 300
 
 
 class Gate:
@@ -47,14 +48,18 @@ class Gate:
     def _check_origin(self, scope: Scope, headers: Headers) -> None:
         """CORS alone would not do: it stops neither a WebSocket nor a form from being sent."""
         origin, allowed = headers.get("origin"), self._settings.allow_origins
-        if origin is None or origin in allowed or ANY_ORIGIN in allowed:
+        if origin in allowed or ANY_ORIGIN in allowed or (origin is None and not _is_browser(headers)):
             return
+        host = headers.get("host", "")
         with suppress(ValueError):
-            page = urlsplit(origin)
+            # A page's GET of its own origin names none.
+            page = urlsplit(f"//{host}" if origin is None else origin)
             # Any site can point a name of its own at 127.0.0.1, and so pass for this server's page.
             on_loopback = _is_loopback((scope.get("server") or [""])[0])
             is_rebound = on_loopback and not self._settings.api_key and not _is_loopback(page.hostname or "")
-            if page.netloc == headers.get("host") and not is_rebound:
+            if page.netloc == host and not is_rebound:
+                return
+            if origin is None and any(host == one.partition("://")[2] for one in allowed):
                 return
         raise Problem(403, "Pages of this origin may not use the server. See --allow-origin.", code="origin_refused")
 
@@ -75,6 +80,7 @@ class Gate:
         if self._service.draining.is_set():
             raise shutting_down()
         if self._service.connections >= self._settings.max_connections:
+            self._service.waits.make_room(in_engine=False)  # for the retry
             raise Problem(429, "The server has too many connections. Try again shortly.", code="too_many_connections")
 
     def _check_size(self, size: int) -> None:
@@ -83,12 +89,15 @@ class Gate:
             raise Problem(413, message, code="request_too_large")
 
     def _bounded(self, receive: Receive) -> Receive:
-        size, is_complete = 0, False
+        size, is_complete, began = 0, False, time.monotonic()
 
         async def receive_within_limits() -> Message:
             nonlocal size, is_complete
+            if is_complete:
+                return await receive()
+            seconds = min(_STALLED_BODY_SECONDS, began + _WHOLE_BODY_SECONDS - time.monotonic())
             try:
-                async with asyncio.timeout(None if is_complete else _STALLED_BODY_SECONDS):
+                async with self._service.waits.for_sender(lambda: began, seconds):
                     message = await receive()
             except TimeoutError:
                 raise Problem(408, "The rest of the request did not arrive.", code="request_timeout") from None
@@ -97,6 +106,13 @@ class Gate:
             return message
 
         return receive_within_limits
+
+
+def _is_browser(headers: Headers) -> bool:
+    """Browsers send Sec-Fetch-Site only over HTTPS and to localhost, so it is not enough."""
+    agent = headers.get("user-agent", "")
+    is_like_one = agent.startswith("Mozilla/") and "PowerShell" not in agent
+    return is_like_one or "sec-fetch-site" in headers or "referer" in headers
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,13 +1,15 @@
 """OpenAI's speech API, and the two listings that Open WebUI reads."""
 
 import time
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Form, Response, UploadFile
+from fastapi import APIRouter, Form, Request, Response, UploadFile
+from fastapi.routing import APIRoute
 
 from cosyvoice.audio.encode import FORMATS, media_type
-from cosyvoice.server.schemas import SpeechRequest
+from cosyvoice.server.schemas import SpeechRequest, parse_json
 from cosyvoice.server.service import TheService
 from cosyvoice.server.speech_response import EVENT_STREAM, SpeechResponse
 
@@ -18,7 +20,23 @@ _MODELS = [
 ]
 _SPEECH: dict[str, Any] = {"content": {kind: {} for kind in (*map(media_type, FORMATS), EVENT_STREAM)}}
 
-router = APIRouter(prefix="/v1")
+
+class _BoundedRequest(Request):
+    async def json(self) -> Any:
+        return parse_json(await self.body(), self.app.state.service.settings)
+
+
+class _BoundedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_bounded(request: Request) -> Response:
+            return await handle(_BoundedRequest(request.scope, request.receive))
+
+        return handle_bounded
+
+
+router = APIRouter(prefix="/v1", route_class=_BoundedRoute)
 
 
 @router.post("/audio/speech", response_class=Response, responses={200: _SPEECH})

@@ -9,19 +9,25 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from cosyvoice import CosyVoice2
 from cosyvoice.errors import InputError
+from cosyvoice.server import waits
 from cosyvoice.server.app import create_app
-from cosyvoice.server.service import Service
+from cosyvoice.server.service import TRANSPORT, Service, reset_on_close
 from cosyvoice.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual minute, and than the pauses of a conversation
 _DRAIN_CHECK_SECONDS = 0.05
+_READ_BYTES = 1 << 13  # all of one read is parsed at a stretch, and it may hold a frame or chunk every six bytes
+_LINGER_SECONDS = 10
 
 
 def serve(load: Callable[[], CosyVoice2], settings: Settings, host: str, port: int, *, verbose: bool) -> None:
@@ -53,13 +59,71 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Http(H11Protocol):
+    """On h11, which unlike httptools bounds the size of headers."""
+
+    def connection_made(self, transport: Any) -> None:
+        transport.max_size = _READ_BYTES
+        self.app_state = {**self.app_state, TRANSPORT: transport}  # a WebSocket inherits it
+        super().connection_made(transport)
+        self._watch(None, was_idle=False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self, event: Any) -> None:
+        self._watchdog.cancel()
+        super().handle_websocket_upgrade(event)
+
+    def _watch(self, last_request: object, was_idle: bool) -> None:
+        """uvicorn's own limit starts only after a response, ends with any byte, and waits for a reader for ever."""
+        is_idle = self.cycle is None or self.cycle.response_complete
+        if is_idle and was_idle and self.cycle is last_request:
+            reset_on_close({"state": self.app_state}, bool(self.transport.get_write_buffer_size()))
+            self.transport.abort()
+        else:
+            self._watchdog = self.loop.call_later(waits.STALLED_READER_SECONDS, self._watch, self.cycle, is_idle)
+
+
+class _WebSocket(WebSocketsSansIOProtocol):
+    _is_lingering = False
+
+    def handle_parser_exception(self) -> None:
+        """Closing while the client still sends would reset the connection, and lose the frame that says why."""
+        transport, self._is_lingering = self.transport, True
+        self.transport = _StayingOpen(transport)  # type: ignore[assignment]
+        super().handle_parser_exception()
+        transport.write_eof()
+        transport.resume_reading()
+        self.loop.call_later(_LINGER_SECONDS, transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._is_lingering:
+            super().data_received(data)
+
+
+class _StayingOpen:
+    """A transport that only its peer, or `abort`, closes."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def close(self) -> None:
+        self._transport.resume_reading()
+
+
 class Server(uvicorn.Server):
     def __init__(self, service: Service, *, verbose: bool = False) -> None:
         config = uvicorn.Config(
             create_app(service),
             loop="asyncio",
-            http="h11",  # unlike httptools, it bounds the size of headers
-            ws="websockets-sansio",
+            http=_Http,
+            ws=_WebSocket,
+            ws_ping_timeout=None,  # a reader that pauses answers no ping; TCP notices one that is gone
             ws_max_size=service.settings.max_body_bytes,
             ws_per_message_deflate=False,  # audio hardly shrinks
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

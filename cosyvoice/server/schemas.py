@@ -1,14 +1,19 @@
 """What clients send. Unknown fields are ignored, because clients add their own."""
 
 import base64
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
 
 from cosyvoice.audio.encode import FORMATS
 from cosyvoice.server.problems import Problem
+from cosyvoice.server.settings import Settings
 
 DEFAULT_VOICE = "default"
+_SPARE_VALUES = 10_000  # in a JSON document, for the fields that clients add
+_MAX_DIGITS = 40
+_MAX_NAME_CHARS = 256
 # Clients of vllm-omni name the language.
 _LANGUAGE_CODES = {
     "auto": "auto",
@@ -23,23 +28,41 @@ _LANGUAGE_CODES = {
     "russian": "ru",
     "spanish": "es",
 }
+Name = Annotated[str, Field(max_length=_MAX_NAME_CHARS)]
 Format = Annotated[str, Field(json_schema_extra={"enum": [*FORMATS]})]
 
 
+def parse_json(document: str | bytes, settings: Settings) -> Any:
+    """Parsing holds the GIL, and what takes long is not a document's size but the number of values in it."""
+    most = settings.max_chars_per_request + _SPARE_VALUES  # the marks may all be within its texts
+    try:
+        text = document if isinstance(document, str) else document.decode(json.detect_encoding(document))
+        if len(text) > most and sum(map(text.count, ",[{")) > most:
+            raise Problem(413, f"The JSON has too many values. The limit is {most}.", code="request_too_large")
+        return json.loads(text, parse_int=_short_integer)
+    except (ValueError, RecursionError) as error:
+        raise Problem(400, f"The request must be a JSON object, sent as JSON. {error}.", code="invalid_body") from None
+
+
+def _short_integer(digits: str) -> int | float:
+    """Reading an integer takes quadratic time."""
+    return int(digits) if len(digits) <= _MAX_DIGITS else float(digits)
+
+
 class VoiceId(BaseModel):
-    id: str
+    id: Name
 
 
 class SpeechOptions(BaseModel):
     """Who speaks, how, and in what format."""
 
-    voice: str | VoiceId = DEFAULT_VOICE
+    voice: Name | VoiceId = DEFAULT_VOICE
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a base64 data URL.")
     ref_text: str | None = Field(default=None, description="What `ref_audio` says.")
     instructions: str | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
-    language: str | None = None
+    language: Name | None = None
     response_format: Format = "pcm"
     sample_rate: int | None = None
 
@@ -66,15 +89,13 @@ class SpeechOptions(BaseModel):
     def voice_name(self) -> str:
         return self.voice.id if isinstance(self.voice, VoiceId) else self.voice
 
-    def recording(self) -> bytes | None:
+    def recording(self) -> bytes:
         if not self.ref_audio:
-            if self.ref_text:
-                raise Problem(400, "ref_text needs ref_audio.", param="ref_text", code="invalid_value")
-            return None
+            raise Problem(400, "ref_text needs ref_audio.", param="ref_text", code="invalid_value")
         header, _, data = self.ref_audio.partition(";base64,")
         try:
             if header.startswith("data:") and data:
-                return base64.b64decode("".join(data.split()), validate=True)
+                return base64.b64decode(data.encode("ascii").translate(None, b" \t\n\v\f\r"), validate=True)
         except ValueError:
             pass
         message = "ref_audio must be a data URL (data:audio/wav;base64,...). URLs and paths are never opened."

@@ -1,24 +1,30 @@
 """What every route shares: the model, the limits on what it is given, and the state of the server."""
 
 import asyncio
+import socket
+import struct
+import sys
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterable, Iterator
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager, suppress
 from typing import Annotated
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
+from starlette.types import Scope
 
 from cosyvoice import Chunk, CosyVoice2, Voice
 from cosyvoice.audio.encode import StreamEncoder
-from cosyvoice.errors import CosyVoiceWarning
+from cosyvoice.errors import BusyError, CosyVoiceWarning
 from cosyvoice.server.metrics import Metrics
 from cosyvoice.server.problems import Problem, from_error
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.settings import Settings
 from cosyvoice.server.voices import ServedVoices
+from cosyvoice.server.waits import ClientWaits
 
 _UNCOMPRESSED = ("pcm", "wav", "mulaw")
+TRANSPORT = "cosyvoice.transport"  # in a scope's state, where the ASGI server is our own
 
 
 class Encoder:
@@ -42,6 +48,7 @@ class Service:
         self.tts, self.settings = tts, settings
         self.voices = ServedVoices(tts, settings.aliases)
         self.connections = 0
+        self.waits = ClientWaits()
         self.draining = asyncio.Event()
         self.metrics = Metrics(tts.status, lambda: self.connections)
         folders = {"<model folder>": tts.model_dir, "<voice folder>": tts.voices.saved.folder}
@@ -91,7 +98,8 @@ class Service:
         self.check_text(instructions=options.instructions, ref_text=options.ref_text)
         with self.blaming("language"):
             self.tts.frontend.text_normalize("", language=options.language)
-        if (recording := options.recording()) is not None:
+        if options.ref_audio or options.ref_text:
+            recording = await asyncio.to_thread(options.recording)
             return await self.clone(recording, options.ref_text, "ref_audio")
         with self.blaming("voice"):
             return await self.voices.named(options.voice_name)
@@ -113,9 +121,28 @@ class Service:
         )
         with self.metrics.request("http" if isinstance(text, str) else "websocket") as note:
             async with aclosing(chunks):
-                async for chunk in chunks:
-                    note(chunk)
-                    yield chunk
+                try:
+                    async for chunk in chunks:
+                        note(chunk)
+                        yield chunk
+                except BusyError:
+                    self.waits.make_room(in_engine=True)  # for the retry
+                    raise
+
+
+def reset_on_close(scope: Scope, wanted: bool) -> None:
+    """Have the connection end in a reset, however it ends, even if this process is killed."""
+    if transport := scope.get("state", {}).get(TRANSPORT):
+        linger = struct.pack("HH" if sys.platform == "win32" else "ii", wanted, 0)
+        with suppress(OSError):  # it has ended already
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+
+
+def cut_off(scope: Scope) -> None:
+    """A plain close would keep the socket until its client had read all that was sent."""
+    reset_on_close(scope, True)
+    if transport := scope.get("state", {}).get(TRANSPORT):
+        transport.abort()
 
 
 async def _service_of(connection: HTTPConnection) -> Service:

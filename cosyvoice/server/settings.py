@@ -45,7 +45,11 @@ class Settings:
         return int(self.max_upload_mb * (1 << 20))
 
     @property
+    def max_chars_per_request(self) -> int:
+        return _TEXTS_PER_REQUEST * self.max_text_chars
+
+    @property
     def max_body_bytes(self) -> int:
         """Room for the largest recording, in base64, beside the longest texts."""
-        texts = _TEXTS_PER_REQUEST * _BYTES_PER_ESCAPED_CHARACTER * self.max_text_chars
+        texts = _BYTES_PER_ESCAPED_CHARACTER * self.max_chars_per_request
         return self.max_upload_bytes * 4 // 3 + texts + _FRAMING_BYTES

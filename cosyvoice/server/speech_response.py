@@ -1,6 +1,5 @@
 """Speech as an HTTP response: plain audio, or server-sent events."""
 
-import asyncio
 import base64
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -14,11 +13,10 @@ from cosyvoice import Voice
 from cosyvoice._concurrency import first_of
 from cosyvoice.audio.encode import media_type
 from cosyvoice.server.schemas import SpeechOptions
-from cosyvoice.server.service import Service
+from cosyvoice.server.service import Service, cut_off, reset_on_close
 
 EVENT_STREAM = "text/event-stream"
 _TOKENS_PER_SECOND = 25
-_STALLED_READER_SECONDS = 300  # long, since a player that reads at its own pace empties a socket's buffer slowly
 
 
 class SpeechResponse(Response):
@@ -45,23 +43,30 @@ class SpeechResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_unless_stalled(message: Message) -> None:
             try:
-                async with asyncio.timeout(_STALLED_READER_SECONDS):
+                async with self._service.waits.for_reader(is_speaking=True):
                     await send(message)
             except OSError:  # which includes the timeout
+                cut_off(scope)
                 raise _ReaderGone from None
 
         with suppress(_ReaderGone):
-            await first_of(self._send_all(send_unless_stalled), _disconnection(receive))
+            await first_of(self._send_all(scope, send_unless_stalled), _disconnection(receive))
 
-    async def _send_all(self, send: Send) -> None:
+    async def _send_all(self, scope: Scope, send: Send) -> None:
+        ends_by_closing = scope["http_version"] == "1.0"  # it has no chunks, so any clean close looks like the end
+
         async def send_body(body: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            if not more:
+                reset_on_close(scope, False)
+                await send({"type": "http.response.body"})
 
         async with aclosing(self._event_pieces() if self._events else self._audio_pieces()) as pieces:
             try:
                 piece: bytes | None = await anext(pieces, b"")
             except Exception as error:
                 raise self._service.problem(error) from error
+            reset_on_close(scope, ends_by_closing)
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             while piece is not None:
                 await send_body(piece)

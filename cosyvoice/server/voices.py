@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from cosyvoice import CosyVoice2, Voice
+from cosyvoice import CosyVoice2, InputError, Voice
 from cosyvoice.server.problems import Problem
 from cosyvoice.server.schemas import DEFAULT_VOICE
 
@@ -32,7 +32,7 @@ class ServedVoices:
 
     async def cloned(self, recording: bytes, transcript: str | None) -> Voice:
         """Remembered, because many clients send the same recording with every sentence."""
-        key = hashlib.sha256(recording).digest(), transcript
+        key = (await asyncio.to_thread(hashlib.sha256, recording)).digest(), transcript
         voice = self._clones.pop(key, None)
         if voice is None:
             voice = await asyncio.wrap_future(self._cloning.submit(self._tts.clone, recording, transcript))
@@ -59,12 +59,20 @@ class ServedVoices:
         return self._voices.get(DEFAULT_VOICE if name in OPENAI_VOICES and not self._exists(name) else name)
 
     def _save(self, name: str, voice: Voice) -> None:
-        if name in self._aliases or self._exists(name):
-            message = f"A voice named {name!r} exists. Choose another name, or delete it first."
-            raise Problem(409, message, param="name", code="voice_exists")
-        self._voices.add(name, voice)
+        try:
+            if name not in self._aliases:
+                return self._voices.add(name, voice)
+        except InputError:
+            if not self._exists(name):  # asked only now, since another request or process may have just saved it
+                raise
+        message = f"A voice named {name!r} exists. Choose another name, or delete it first."
+        raise Problem(409, message, param="name", code="voice_exists")
 
     def _delete(self, name: str) -> None:
-        if not self._exists(name):
-            raise Problem(404, f"There is no saved voice named {name!r}.", param="name", code="voice_not_found")
-        self._voices.remove(name)
+        try:
+            self._voices.remove(name)
+        except InputError:
+            if self._exists(name):
+                raise
+            message = f"There is no saved voice named {name!r}."
+            raise Problem(404, message, param="name", code="voice_not_found") from None

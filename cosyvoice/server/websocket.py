@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -15,11 +16,11 @@ from starlette.types import Message
 from cosyvoice import Voice
 from cosyvoice._concurrency import first_of, stop
 from cosyvoice.server.problems import Problem, invalid_fields, shutting_down
-from cosyvoice.server.schemas import CLIENT_MESSAGES, InputText, SessionConfig, SpeechOptions
-from cosyvoice.server.service import Service, TheService
+from cosyvoice.server.schemas import CLIENT_MESSAGES, InputText, SessionConfig, SpeechOptions, parse_json
+from cosyvoice.server.service import Service, TheService, cut_off
 
 _MAX_WAITING_UTTERANCES = 64
-_NORMAL_CLOSURE, _SERVICE_RESTART = 1000, 1012
+_NORMAL_CLOSURE, _SERVICE_RESTART, _TRY_AGAIN_LATER = 1000, 1012, 1013
 
 router = APIRouter()
 
@@ -64,13 +65,23 @@ class _Session:
         self._open: _Utterance | None = None
         self._unfinished: dict[asyncio.Task[None], _Utterance] = {}
         self._turn = asyncio.Lock()  # granted in order of arrival
-        self._closing = asyncio.Event()
+        self._closing, self._gone = asyncio.Event(), asyncio.Event()
+        self._last_use = time.monotonic()
 
     async def run(self) -> None:
         try:
-            await first_of(self._listen(), self._close_when_asked())
-        finally:
-            await stop([*self._unfinished])
+            try:
+                async with self._service.waits.for_sender(self._unused_since):
+                    await first_of(self._listen(), self._close_when_asked(), self._gone.wait())
+            finally:
+                await stop([*self._unfinished])
+        except TimeoutError:
+            reason = "The server is full, and this connection was idle."
+            await self._send({"type": "websocket.close", "code": _TRY_AGAIN_LATER, "reason": reason})
+
+    def _unused_since(self) -> float:
+        is_owed_speech = any(utterance.is_flushed for utterance in self._unfinished.values())
+        return time.monotonic() if is_owed_speech else self._last_use
 
     async def _close_when_asked(self) -> None:
         await first_of(self._closing.wait(), self._service.draining.wait())
@@ -85,12 +96,13 @@ class _Session:
                 await self._obey(frame.get("text"))
             except Problem as problem:
                 await self._tell("error", error=problem.fields())
+            await asyncio.sleep(0)  # `receive` does not yield to the loop while messages are queued
 
     async def _obey(self, frame: str | None) -> None:
         if frame is None:
             raise Problem(400, "Send messages as JSON in text frames.", code="invalid_body")
         try:
-            message = CLIENT_MESSAGES.validate_json(frame)
+            message = CLIENT_MESSAGES.validate_python(parse_json(frame, self._service.settings))
         except ValidationError as error:
             raise invalid_fields(error.errors()) from None
         if isinstance(message, SessionConfig):
@@ -115,9 +127,11 @@ class _Session:
         if len(text) + sum(len(utterance.unread) for utterance in self._unfinished.values()) > limit:
             message = f"This text was dropped: at most {limit} characters may wait to be spoken."
             raise Problem(413, message, param="text", code="text_too_long")
-        self._open = self._open or self._begin()
-        self._open.unread += text
-        self._open.changed.set()
+        if text:
+            self._open = self._open or self._begin()
+            self._open.unread += text
+            self._open.changed.set()
+            self._last_use = time.monotonic()
 
     def _flush(self) -> None:
         if self._open:
@@ -175,6 +189,12 @@ class _Session:
 
     async def _send(self, message: Message) -> None:
         try:
-            await self._socket.send(message)
+            async with self._service.waits.for_reader(is_speaking=bool(self._unfinished)):
+                await self._socket.send(message)
+            self._last_use = time.monotonic()
+        except TimeoutError:
+            cut_off(self._socket.scope)
+            self._gone.set()
+            raise WebSocketDisconnect from None
         except RuntimeError:  # what a send raises once another task has found the socket closed
             raise WebSocketDisconnect from None

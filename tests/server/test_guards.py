@@ -70,6 +70,18 @@ def test_the_own_origin_is_let_in_but_not_a_name_rebound_to_loopback(server):
     error_of(server.get(VOICES, headers={"Origin": FOREIGN, "Host": "elsewhere.example"}), 403)
 
 
+@pytest.mark.parametrize(
+    "sign", [{"User-Agent": "Mozilla/5.0 (X11)"}, {"Referer": "http://rebound.example/"}, {"Sec-Fetch-Site": "none"}]
+)
+def test_a_rebound_page_cannot_read_without_naming_its_origin(server, tts, sign):
+    rebound = {"Host": "rebound.example"}
+    error_of(server.get(VOICES, headers=rebound | sign), 403)
+    assert server.get(VOICES, headers=sign).status_code == server.get(VOICES, headers=rebound).status_code == 200
+    for settings in ({"allow_origins": ["https://rebound.example"]}, {"api_key": "sesame"}):
+        with serving(tts, **settings) as other:
+            assert other.get(VOICES, headers=rebound | sign).status_code == 200
+
+
 def test_an_allowed_origin(tts):
     with serving(tts, api_key="sesame", allow_origins=[FOREIGN]) as server, Client(server.url) as browser:
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
@@ -103,8 +115,10 @@ def test_a_large_body_is_refused_before_it_ends(tts):
             assert connection.getresponse().status == 413
 
 
-def test_a_body_that_stalls_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(gate, "_STALLED_BODY_SECONDS", 0.05)
+@pytest.mark.parametrize("limit", ["_STALLED_BODY_SECONDS", "_WHOLE_BODY_SECONDS"])
+def test_a_body_that_stalls_is_given_up(server, monkeypatch, limit):
+    monkeypatch.setattr(gate, "_STALLED_BODY_SECONDS", 1e6)
+    monkeypatch.setattr(gate, limit, 0.05)
     with unfinished_post(server, {"Content-Length": 10}) as connection:
         assert connection.getresponse().status == 408
 
@@ -119,13 +133,14 @@ def test_too_many_connections(tts):
         assert server.speak("A").status_code == 200
 
 
-def test_a_full_queue(server, tts):
+def test_a_full_queue(server, tts, held_workers):
     with ExitStack() as held:
         for _ in range(room := tts._engine.options.max_requests):
-            held.enter_context(server.session()).send("input.text", text="Still writing")
+            held.enter_context(server.session()).say("Hi.")
         server.wait_for_requests(room)
         assert error_of(reply := server.speak(), 429)["code"] == "queue_full"
         assert reply.headers["retry-after"] == "1"
+    held_workers.set()
     server.wait_until_idle()
     assert server.speak("A").status_code == 200
 

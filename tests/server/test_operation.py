@@ -12,7 +12,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from cosyvoice import CosyVoice2, InputError
-from cosyvoice.server import speech_response
+from cosyvoice.server import waits
 from cosyvoice.server.process import bind, serve
 from cosyvoice.server.settings import Settings
 from tests.server.support import (
@@ -48,7 +48,7 @@ def test_a_disconnect_before_any_audio_stops_the_work(server, held_workers):
 
 
 def test_a_client_that_stops_reading_loses_its_place(server, monkeypatch):
-    monkeypatch.setattr(speech_response, "_STALLED_READER_SECONDS", 0.1)
+    monkeypatch.setattr(waits, "STALLED_READER_SECONDS", 0.1)
     with server.speaking(sample_rate=96000, speed=0.25):
         wait_for(lambda: server.metric("cosyvoice_requests_total", outcome="cancelled") == 1)
 
@@ -116,8 +116,8 @@ def test_sigterm_lets_speech_finish_and_refuses_more(endless_model, tmp_path):
         listening = [each.laddr.ip for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"]
         assert listening == ["127.0.0.1"]
         error_of(server.get("/metrics", headers={"Authorization": ""}), 401)
-        busy.send("input.text", text="Hi")
-        server.wait_for_requests(1)
+        busy.send("input.text", text="Hi! Hi")
+        busy.until("audio.done")
         with server.speaking("Hello there, all of you.") as reply:
             process.send_signal(signal.SIGTERM)
             wait_for(lambda: server.get("/ready").status_code == 503)
