@@ -42,6 +42,8 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+# By name, like the API below: every layer imports this module, so it may depend on none.
+import_module(f"{__name__}.utils._lacking").explain_lacking_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,69 +1,68 @@
 """The models as users import them, with the calls of FunAudioLLM/CosyVoice as adapters over our own."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+import warnings
+from abc import ABC
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, wraps
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
-import torch
-
+from cosyvoice.api.reference_parts import (
+    GUIDE,
+    Frontend,
+    Model,
+    Outputs,
+    Text,
+    lacking_attribute,
+    older_calls_too,
+    outputs,
+    read_source,
+)
 from cosyvoice.api.synthesizer import Synthesizer, check_speed, choose_seed
-from cosyvoice.api.voices import Voices
-from cosyvoice.audio.decode import AudioSource, read_audio
+from cosyvoice.audio.decode import AudioSource
 from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Pace, Request
 from cosyvoice.engine.segmenter import TextOptions
-from cosyvoice.errors import InputError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.models.registry import open_model
-from cosyvoice.text import Segment, TextFrontend
-from cosyvoice.voices.spk2info import SpeakerInfo, info_from_voice, voice_from_info, write_spk2info
+from cosyvoice.text import Segment
+from cosyvoice.voices.spk2info import SpeakerInfo, write_spk2info
 from cosyvoice.voices.voice import Voice
-
-_Text = str | Iterable[str]
-_Outputs = Generator[dict[str, torch.Tensor], None, None]
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-_OLDER_NAMES = {"prompt_speech_16k": "prompt_wav", "source_speech_16k": "source_wav"}
-_SHORTEST_SOURCE_SECONDS = 0.08
-
-
-def _older_calls_too(spk_id_position: int | None = None) -> Callable[[_Method], _Method]:
-    """Accept the earlier keyword names, and `stream` in the position that `zero_shot_spk_id` later took."""
-
-    def decorate(method: _Method) -> _Method:
-        @wraps(method)
-        def adapted(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if spk_id_position is not None and spk_id_position < len(args) and isinstance(args[spk_id_position], bool):
-                args = (*args[:spk_id_position], "", *args[spk_id_position:])
-            return method(self, *args, **{_OLDER_NAMES.get(name, name): value for name, value in kwargs.items()})
-
-        return cast(_Method, adapted)
-
-    return decorate
 
 
 class CosyVoiceModel(Synthesizer):
     """What `CosyVoice2` and `CosyVoice3` share, which is all of their calls."""
 
-    @cached_property
-    def frontend(self) -> "_Frontend":
-        """Holds `spk2info` and `text_normalize`."""
-        return _Frontend(self._text, self.voices, self._engine.making_way)
+    instruct = False  # programs ask this to tell CosyVoice 1's instruct model from all others
 
-    @_older_calls_too(spk_id_position=3)
+    @cached_property
+    def frontend(self) -> Frontend:
+        """Holds `spk2info`, `text_normalize`, and the `frontend_*` calls that make the arguments of `model.tts`."""
+        return Frontend(self._family, self._text, self.voices, self._engine.making_way)
+
+    @property
+    def model(self) -> Model:
+        """Holds `tts`, which speaks from tensors."""
+        return Model(self)  # not kept: the cycle would delay freeing a model that is dropped
+
+    @property
+    def fp16(self) -> bool:
+        """Whether the flow and vocoder run in float16."""
+        return self._engine.options.fp16
+
+    @older_calls_too(spk_id_position=3)
     def inference_zero_shot(
         self,
-        tts_text: _Text,
+        tts_text: Text,
         prompt_text: str,
         prompt_wav: AudioSource,
         zero_shot_spk_id: str = "",
         stream: bool = False,
         speed: float = 1.0,
         text_frontend: bool = True,
-    ) -> _Outputs:
+    ) -> Outputs:
         """Speak in the voice and manner of a recording.
 
         Args:
@@ -81,33 +80,33 @@ class CosyVoiceModel(Synthesizer):
         voice = self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(prompt_wav, prompt_text)
         yield from self._infer(tts_text, voice, None, stream, speed, text_frontend)
 
-    @_older_calls_too(spk_id_position=2)
+    @older_calls_too(spk_id_position=2)
     def inference_cross_lingual(
         self,
-        tts_text: _Text,
+        tts_text: Text,
         prompt_wav: AudioSource,
         zero_shot_spk_id: str = "",
         stream: bool = False,
         speed: float = 1.0,
         text_frontend: bool = True,
-    ) -> _Outputs:
+    ) -> Outputs:
         """Speak in the voice of `prompt_wav`, in any language, with no need of its transcript.
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
         """
         yield from self.inference_instruct2(tts_text, "", prompt_wav, zero_shot_spk_id, stream, speed, text_frontend)
 
-    @_older_calls_too(spk_id_position=3)
+    @older_calls_too(spk_id_position=3)
     def inference_instruct2(
         self,
-        tts_text: _Text,
+        tts_text: Text,
         instruct_text: str,
         prompt_wav: AudioSource,
         zero_shot_spk_id: str = "",
         stream: bool = False,
         speed: float = 1.0,
         text_frontend: bool = True,
-    ) -> _Outputs:
+    ) -> Outputs:
         """Speak in the voice of `prompt_wav`, in the manner that `instruct_text` asks for, such as "Sadly".
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
@@ -116,8 +115,8 @@ class CosyVoiceModel(Synthesizer):
         yield from self._infer(tts_text, replace(voice, transcript=None), instruct_text, stream, speed, text_frontend)
 
     def inference_sft(
-        self, tts_text: _Text, spk_id: str, stream: bool = False, speed: float = 1.0, text_frontend: bool = True
-    ) -> _Outputs:
+        self, tts_text: Text, spk_id: str, stream: bool = False, speed: float = 1.0, text_frontend: bool = True
+    ) -> Outputs:
         """Speak from the speaker vector of the voice `spk_id` alone, as a model fine-tuned on that speaker expects.
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
@@ -126,8 +125,8 @@ class CosyVoiceModel(Synthesizer):
         yield from self._infer(tts_text, voice, None, stream, speed, text_frontend)
 
     def inference_zero_shot_by_spk_id(
-        self, tts_text: _Text, spk_id: str, stream: bool = False, speed: float = 1.0, text_frontend: bool = True
-    ) -> _Outputs:
+        self, tts_text: Text, spk_id: str, stream: bool = False, speed: float = 1.0, text_frontend: bool = True
+    ) -> Outputs:
         """Speak in the voice named `spk_id`.
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
@@ -136,13 +135,13 @@ class CosyVoiceModel(Synthesizer):
 
     def inference_instruct2_by_spk_id(
         self,
-        tts_text: _Text,
+        tts_text: Text,
         instruct_text: str,
         spk_id: str,
         stream: bool = False,
         speed: float = 1.0,
         text_frontend: bool = True,
-    ) -> _Outputs:
+    ) -> Outputs:
         """Speak in the voice named `spk_id`, in the manner that `instruct_text` asks for.
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
@@ -150,26 +149,42 @@ class CosyVoiceModel(Synthesizer):
         voice = replace(self.voices.get(spk_id), transcript=None)
         yield from self._infer(tts_text, voice, instruct_text, stream, speed, text_frontend)
 
-    @_older_calls_too()
+    def inference_instruct(
+        self,
+        tts_text: Text,
+        spk_id: str,
+        instruct_text: str,
+        stream: bool = False,
+        speed: float = 1.0,
+        text_frontend: bool = True,
+    ) -> Outputs:
+        """CosyVoice 1's call. It does what `inference_instruct2_by_spk_id` does, with a warning that says so."""
+        warnings.warn(
+            "inference_instruct belongs to CosyVoice 1, so inference_instruct2_by_spk_id speaks in its place. This "
+            f"model takes a short order such as 'Speak sadly', not the description of a character. {GUIDE}",
+            CosyVoiceWarning,
+            stacklevel=2,
+        )
+        return self.inference_instruct2_by_spk_id(tts_text, instruct_text, spk_id, stream, speed, text_frontend)
+
+    @older_calls_too()
     def inference_vc(
         self, source_wav: AudioSource, prompt_wav: AudioSource, stream: bool = False, speed: float = 1.0
-    ) -> _Outputs:
+    ) -> Outputs:
         """Say what `source_wav` says, in the voice of `prompt_wav`. Over 30 s, it goes in windows cut at quiet points.
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
         """
-        voice, source = self.clone(prompt_wav), read_audio(source_wav)
-        if source.seconds < _SHORTEST_SOURCE_SECONDS:
-            raise InputError(f"The audio to convert lasts {source.seconds:.3f} s, which is too short to hold speech.")
+        voice, source = self.clone(prompt_wav), read_source(source_wav)
         tokenize = self.voices._encoder.speech_tokens
 
         def segments(pace: Pace) -> Iterator[Segment]:
             return (Segment("", "", ids=tuple(tokenize(window))) for window in pace(quiet_windows(source)))
 
         request = Request(segments, None, voice._prompt, choose_seed(None), check_speed(speed), bool(stream))
-        yield from self._outputs(request)
+        yield from outputs(self, request)
 
-    @_older_calls_too()
+    @older_calls_too()
     def add_zero_shot_spk(self, prompt_text: str, prompt_wav: AudioSource, zero_shot_spk_id: str) -> bool:
         """Clone `prompt_wav`, which says `prompt_text`, and name it `zero_shot_spk_id` for this instance's life.
 
@@ -179,7 +194,7 @@ class CosyVoiceModel(Synthesizer):
         if zero_shot_spk_id == "":
             raise InputError("zero_shot_spk_id must not be empty: the empty string means no saved voice.")
         voice = self.clone(prompt_wav, prompt_text)
-        self.frontend.spk2info[zero_shot_spk_id] = info_from_voice(voice, self._tokenizer)
+        self.frontend.spk2info[zero_shot_spk_id] = self.voices._to_info(voice)
         return True
 
     def add_spk_info(self, spk_id: str, info: SpeakerInfo) -> None:
@@ -187,36 +202,36 @@ class CosyVoiceModel(Synthesizer):
 
         Raises InputError if it does not fit this model.
         """
-        tokenizer = self._tokenizer
-        voice = self.voices._usable(voice_from_info(spk_id, info, tokenizer), spk_id)
-        self.frontend.spk2info[spk_id] = info_from_voice(voice, tokenizer)
+        voice = self.voices._usable(self.voices._from_info(spk_id, info), spk_id)
+        self.frontend.spk2info[spk_id] = self.voices._to_info(voice)
 
     def list_available_spks(self) -> list[str]:
         """Return the names that this model can speak in, as `voices.list` does."""
         return self.voices.list()
+
+    list_avaliable_spks = list_available_spks  # as it was first spelled
 
     def save_spkinfo(self, path: str | os.PathLike[str] | None = None) -> None:
         """Write `frontend.spk2info` to `path`, by default the model folder's `spk2info.pt`.
 
         FunAudioLLM/CosyVoice reads the result. Raises InputError if the path cannot be written.
         """
-        tokenizer, speakers = self._tokenizer, dict(self.frontend.spk2info)
+        speakers = dict(self.frontend.spk2info)
         for name, info in speakers.items():
             if isinstance(info.get("prompt_text"), str):  # the one form that it cannot read
-                speakers[name] = info_from_voice(voice_from_info(name, info, tokenizer), tokenizer)
+                speakers[name] = self.voices._to_info(self.voices._from_info(name, info))
         write_spk2info(self._family.folder.speakers if path is None else Path(path), speakers)
 
     def _infer(
-        self, text: _Text, voice: Voice, instruction: str | None, stream: bool, speed: float, text_frontend: bool
-    ) -> _Outputs:
+        self, text: Text, voice: Voice, instruction: str | None, stream: bool, speed: float, text_frontend: bool
+    ) -> Outputs:
         options = TextOptions(instruction, text_frontend=text_frontend, interleave=True)
-        return self._outputs(self._request(text, voice, options, speed, None, streaming=bool(stream)))
+        return outputs(self, self._request(text, voice, options, speed, None, streaming=bool(stream)))
 
-    def _outputs(self, request: Request) -> _Outputs:
-        with closing(self._read(request)) as chunks:
-            for chunk in chunks:
-                if len(chunk.samples):
-                    yield {"tts_speech": torch.from_numpy(chunk.samples)[None]}
+    if not TYPE_CHECKING:  # a type checker would take every name for valid
+
+        def __getattr__(self, name: str) -> Any:
+            raise lacking_attribute(self, type(self).__name__, name)
 
 
 class CosyVoice2(CosyVoiceModel):
@@ -276,34 +291,27 @@ def AutoModel(model_dir: str | os.PathLike[str] | None = None, **options: Any) -
     return {kind._generation: kind for kind in (CosyVoice2, CosyVoice3)}[folder.manifest.name](folder.path, **options)
 
 
-class _Frontend:
-    """`CosyVoice2.frontend`."""
+class CosyVoice(ABC):  # noqa: B024
+    """The name under which programs load a first-generation model. Here it loads whichever `AutoModel` can.
 
-    def __init__(self, text: TextFrontend, voices: Voices, pace: Pace) -> None:
-        self._text, self._voices, self._pace = text, voices, pace
+    The result is a `CosyVoice2` or a `CosyVoice3`, and both count as instances. The arguments and errors are those of
+    `CosyVoice2.__init__`. The weights of CosyVoice 1 itself raise ModelError.
+    """
 
-    @property
-    def spk2info(self) -> dict[str, SpeakerInfo]:
-        """The voices in memory by name, as a `spk2info.pt` holds them. It may be edited or assigned."""
-        return self._voices._in_memory
+    def __new__(  # type: ignore[misc]
+        cls,
+        model_dir: str | os.PathLike[str] | None = None,
+        load_jit: bool = False,
+        load_trt: bool = False,
+        fp16: bool = False,
+        trt_concurrent: int = 1,
+        **options: Any,
+    ) -> CosyVoiceModel:
+        if cls is not CosyVoice:
+            raise TypeError(f"{cls.__name__} must derive from CosyVoice2 or CosyVoice3, not CosyVoice. {GUIDE}")
+        return AutoModel(
+            model_dir, load_jit=load_jit, load_trt=load_trt, fp16=fp16, trt_concurrent=trt_concurrent, **options
+        )
 
-    @spk2info.setter
-    def spk2info(self, speakers: dict[str, SpeakerInfo]) -> None:
-        self._voices._in_memory = speakers
 
-    def text_normalize(
-        self, text: _Text, split: bool = True, text_frontend: bool = True, language: str | None = None
-    ) -> Any:
-        """Show what would be spoken.
-
-        Args:
-            text: A string. An iterator is passed through.
-            split: Return a list of segments. Otherwise, one string.
-            text_frontend: False leaves the text as it is.
-            language: A code such as "en" that says how numbers are read. One that is no code raises InputError.
-        """
-        if not isinstance(text, str) or not text_frontend:
-            return [text] if split else text
-        if not split:
-            return self._text.normalize(text, language, self._pace)
-        return [segment.text for segment in self._text.segments(text, language, self._pace)]
+CosyVoice.register(CosyVoiceModel)

@@ -1,1 +1,1 @@
-"""The two helpers that programs written for FunAudioLLM/CosyVoice import."""
+"""The helpers that programs written for FunAudioLLM/CosyVoice import."""

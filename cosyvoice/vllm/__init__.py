@@ -1,0 +1,1 @@
+"""The path from which programs written for FunAudioLLM/CosyVoice import its vLLM model."""
