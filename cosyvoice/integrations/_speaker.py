@@ -1,0 +1,134 @@
+"""Text to 16-bit samples at any rate, with the same errors from a model in this process and from a server."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from cosyvoice.audio.encode import StreamEncoder
+from cosyvoice.errors import BusyError, CosyVoiceError, EngineError, InputError
+
+if TYPE_CHECKING:  # a server's client should not wait for torch to load
+    from cosyvoice import CosyVoice2, CosyVoice3, Voice
+
+Source: TypeAlias = "CosyVoice2 | CosyVoice3 | str"
+AnyVoice: TypeAlias = "Voice | str | None"
+Text = str | AsyncIterable[str]
+
+_ROUTE = "/v1/audio/speech/stream"
+_SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
+_ERRORS = {"rate_limit_error": BusyError, "server_error": EngineError}
+
+
+@dataclass(frozen=True)
+class Speaker:
+    source: Source
+    api_key: str | None = field(repr=False)
+    voice: AnyVoice
+    instruction: str | None
+    speed: float
+    seed: int | None
+    language: str | None
+    interleave: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str):
+            if not hasattr(self.source, "astream"):
+                raise InputError(f"Give a loaded model or a server's URL, not a {type(self.source).__name__}.")
+        elif urlsplit(self.source).scheme not in _SCHEMES:
+            raise InputError(
+                f"{self.source!r} is not a URL such as http://localhost:8000. Load a model with AutoModel."
+            )
+        elif not isinstance(self.voice, str | None):
+            raise InputError("A server takes a voice by name. Save it there first, with POST /v1/audio/voices.")
+
+    def speak(self, text: Text, sample_rate: int, connect_seconds: float = 10) -> AsyncGenerator[bytes, None]:
+        """Closing the result stops the work."""
+        if isinstance(self.source, str):
+            return self._from_server(_socket_url(self.source), text, sample_rate, connect_seconds)
+        return self._from_model(self.source, text, sample_rate)
+
+    @property
+    def _manner(self) -> dict[str, Any]:
+        return {"speed": self.speed, "seed": self.seed, "language": self.language, "interleave": self.interleave}
+
+    async def _from_model(self, tts: "CosyVoice2 | CosyVoice3", text: Text, rate: int) -> AsyncGenerator[bytes, None]:
+        encoder = None
+        async with aclosing(tts.astream(text, self.voice, instruction=self.instruction, **self._manner)) as chunks:
+            async for chunk in chunks:
+                # One for each sentence, so that the resampler does not hold its end back.
+                encoder = encoder or StreamEncoder("pcm", tts.sample_rate, rate)
+                audio = encoder.encode(chunk.samples)
+                if chunk.finish_reason:
+                    audio, encoder = audio + encoder.finish(), None
+                if audio:
+                    yield audio
+
+    async def _from_server(self, url: str, text: Text, rate: int, seconds: float) -> AsyncGenerator[bytes, None]:
+        """A connection for each utterance: nothing of an interrupted one can reach the next, and none goes stale."""
+        config = {"voice": self.voice, "instructions": self.instruction, "sample_rate": rate, **self._manner}
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        try:
+            # With a bounded queue, closing would wait behind audio that no one reads.
+            socket = await connect(
+                url, additional_headers=headers, open_timeout=seconds, close_timeout=1, max_size=None, max_queue=None
+            )
+        except InvalidStatus as refusal:
+            raise _refused(refusal) from None
+        except (OSError, WebSocketException) as error:
+            raise EngineError(f"The speech server cannot be reached: {str(error) or 'it did not answer'}.") from error
+        sending = asyncio.create_task(_send(socket, config, text))
+        try:
+            while True:
+                if isinstance(frame := await socket.recv(), bytes):
+                    yield frame
+                elif (message := json.loads(frame))["type"] == "error":
+                    raise _error(message["error"])
+                elif message["type"] == "session.done":
+                    await sending  # raises what the text did, as a model in this process does
+                    return
+        except ConnectionClosed as error:
+            raise EngineError(f"The connection to the speech server broke: {error}.") from error
+        finally:
+            sending.cancel()
+            await asyncio.gather(sending, socket.close(), return_exceptions=True)
+
+
+def _socket_url(server: str) -> str:
+    parts = urlsplit(server)
+    prefix = parts.path.rstrip("/").removesuffix(_ROUTE).removesuffix("/v1")
+    return parts._replace(scheme=_SCHEMES[parts.scheme], path=prefix + _ROUTE).geturl()
+
+
+async def _send(socket: ClientConnection, config: dict[str, Any], text: Text) -> None:
+    async def tell(kind: str, **fields: Any) -> None:
+        await socket.send(json.dumps({"type": kind, **fields}))
+
+    await tell("session.config", **config)
+    try:
+        if isinstance(text, str):
+            await tell("input.text", text=text)
+        else:
+            async for piece in text:
+                await tell("input.text", text=piece)
+    except Exception:  # but not a cancellation, after which nothing more should be spoken
+        await tell("input.done")
+        raise
+    await tell("input.done")
+
+
+def _error(fields: dict[str, str]) -> CosyVoiceError:
+    return _ERRORS.get(fields["type"], InputError)(fields["message"])
+
+
+def _refused(refusal: InvalidStatus) -> CosyVoiceError:
+    try:
+        return _error(json.loads(refusal.response.body)["error"])
+    except (ValueError, LookupError, TypeError):  # a proxy's answer, say
+        return EngineError(f"The speech server refused the connection with status {refusal.response.status_code}.")
