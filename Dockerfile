@@ -1,5 +1,5 @@
 # The server for NVIDIA GPU machines. This file has not been built or run: see docs/scaling.md.
-# The devel image, because vLLM compiles kernels when it starts.
+# The devel image, because Triton needs a C compiler when it first runs a kernel.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 RUN apt-get update \
@@ -22,4 +22,4 @@ EXPOSE 8000
 HEALTHCHECK --start-period=30m \
     CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
 ENTRYPOINT ["cosyvoice", "serve", "--host", "0.0.0.0"]
-CMD ["--vllm", "--options", "{\"fp16\": true, \"load_trt\": true}"]
+CMD ["--vllm"]

@@ -38,7 +38,7 @@ def state(): return dict(os.environ), torch.get_num_threads(), torch.get_rng_sta
 before = state()
 from cosyvoice import CosyVoice2
 assert state() == before
-assert not {"vllm", "tensorrt", "av", "wetext", "onnxruntime", "onnx", "torchaudio", "transformers", "fastapi", "ray"} & set(sys.modules)
+assert not {"vllm", "tensorrt", "av", "onnxruntime", "onnx", "torchaudio", "transformers", "fastapi", "ray"} & set(sys.modules)
 """  # noqa: E501
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,22 +1,25 @@
-from functools import partial
+from random import Random
 
 import onnx
 import pytest
 import torch
 
-from cosyvoice import CosyVoice2, EngineError
+from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
 from cosyvoice.api import synthesizer as facade
 from cosyvoice.backends import choice as backends
-from cosyvoice.backends.choice import probe, require_parity
-from cosyvoice.backends.pytorch import BucketExecutor, DirectExecutor
+from cosyvoice.backends.cuda_graphs import CudaGraphs
+from cosyvoice.backends.parity import LEAST_EFFECT_DB, agreement_db, probe, require_parity
+from cosyvoice.backends.tensors import FunctionExecutor, input_ports
 from cosyvoice.engine.options import Options
-from cosyvoice.models.base import ChunkTask, StreamState
+from cosyvoice.models.base import Runtime
+from cosyvoice.models.common.buckets import flow_batches, usual_shapes
+from cosyvoice.models.common.paged_cache import PageSpan
+from cosyvoice.models.registry import open_model
 from tests.conftest import DATA
-from tests.support.conformance import CASES, check_case
+from tests.support.conformance import CASES, check_case, check_cases_at_once
 from tests.support.lm import generate
 from tests.support.signals import snr
-from tests.support.speech import TEXT
-from tests.test_flow import contents, run
+from tests.support.speech import CPU, PADDED, TEXT, as_on_a_gpu, rewrite
 from tools.mel_error import mel_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transcript is too short")
@@ -62,39 +65,100 @@ def test_fp16_keeps_the_sensitive_parts_in_float32(small_model, tts, monkeypatch
             assert {types[node.output[0]] for node in sensitive} == {onnx.TensorProto.FLOAT}
 
 
-def test_buckets_pad_and_share_buffers_without_changing_the_result(tts):
-    model = tts._engine.parts.token2wav
-    graph, cache = model.estimator_graph, model.new_cache(4)
-    executor = BucketExecutor(graph.function(portable=False), graph, torch.device("cpu"))
+def test_padded_batches_in_the_buffers_of_graphs_match_the_reference(small_model, tmp_path, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    with CosyVoice2(small_model, device="cpu", compact_state=True) as tts:
+        assert tts._engine.backend.name == "torch, CUDA graphs"
+        check_cases_at_once(tts, tmp_path, ["stream", "stream_vc", "stream_sft", "speed"])
 
-    def task(stop, pages, cached):
-        return ChunkTask(
-            range(200), torch.ones(20, 80), torch.ones(192), StreamState(), 25 * cached, stop, pages, cached
+
+def test_any_batch_runs_in_shapes_that_were_warmed_up_and_a_long_past_holds_up_no_other():
+    random, usual = Random(0), usual_shapes(25, 64)
+    for _ in range(200):
+        spans = [
+            PageSpan((), random.randrange(41), random.choice([9, 25, 25, 25, 100]))
+            for _ in range(random.randint(1, 64))
+        ]
+        groups = list(flow_batches(spans, 25, True, 64))
+        assert sorted(index for own, _ in groups for index in own) == list(range(len(spans)))
+        for own, shape in groups:
+            assert shape in usual and len(own) <= shape.requests
+            assert all(spans[i].cached <= shape.past_pages and spans[i].tokens <= shape.tokens for i in own)
+    shapes = [shape for _, shape in flow_batches([PageSpan((), 299, 25), *[PageSpan((), 3, 25)] * 63], 25, True, 64)]
+    assert [(shape.requests, shape.past_pages) for shape in shapes] == [(4, 384), (64, 8)]
+
+
+def changing(port, change):
+    """A fault of the estimator's graph."""
+    return lambda inputs: inputs | {port: change(inputs[port])}
+
+
+def in_large_batches(fault):
+    return lambda inputs: fault(inputs) if len(inputs["features"]) > 4 else inputs
+
+
+FAULTS = {
+    "ignores the chunk mask": changing("chunk_ends", lambda ends: ends + 1000),
+    "does not see its cache": changing("past_lengths", torch.zeros_like),
+    "reads zeros for its cache": changing("past_kv", torch.zeros_like),
+    "forgets the convolutions' state": changing("conv_state", torch.zeros_like),
+    "attends to padding": changing("lengths", lambda lengths: lengths + 1000),
+    "fails in the largest graph alone": in_large_batches(changing("past_kv", torch.zeros_like)),
+}
+
+
+@pytest.mark.parametrize("model", ["demo", "small_model", "small3_model"])
+def test_the_check_at_load_passes_float16_and_fails_each_fault(request, model):
+    family = open_model(model if model == "demo" else request.getfixturevalue(model))
+    token2wav = family.token2wav(10, family.compact_on_gpu)
+    expected, (graph, _) = probe(token2wav, CPU), token2wav.graphs
+    for one in token2wav.graphs:
+        one.cast(torch.float16)
+    step, names = graph.function(portable=True), list(input_ports(graph, graph.smallest))
+
+    def checked(fault):
+        executor = FunctionExecutor(
+            lambda *inputs: step(**fault(dict(zip(names, inputs, strict=True)))), graph, CPU.device
         )
+        return graph.probe(Runtime(CPU.device, {graph.name: executor}, max_chunks=4))
 
-    run(model, cache, [task(50, (1, 2), 0)])
-    tasks = [task(75, (1, 2, 3), 2), task(9, (), 0), task(90, (1, 2, 4), 2)]
-    assert executor.bind((6, 80, 100)).sizes == (8, 100, 256)
-    for tensor in executor.bind((16, 100, 512)).tensors.values():
-        tensor.fill_(torch.nan if tensor.is_floating_point() else 7)  # as a failed request may leave them
-    mels, written = run(model, cache, tasks, velocity=partial(graph.velocity, executor)), contents(cache, [3, 4])
-    for mel, expected in zip(mels, run(model, cache, tasks), strict=True):
-        assert snr(mel, expected) > 90
-    assert snr(written, contents(cache, [3, 4])) > 90
-    assert executor.bind((2, 50, 5000)) is None
+    require_parity(probe(token2wav, PADDED), expected, 25 + 10)
+    sound = checked(lambda inputs: inputs)
+    assert all(
+        agreement_db(sound.effects[name], wanted) > LEAST_EFFECT_DB + 10 for name, wanted in expected.effects.items()
+    )
+    expected = expected._replace(results={name: expected.results[name] for name in sound.results})
+    for name, fault in FAULTS.items():
+        with pytest.raises(EngineError, match="agrees with float32"):
+            require_parity(checked(fault), expected, 25)
+            pytest.fail(f"passed, though it {name}")
 
 
-def test_the_parity_probe_notices_a_back_end_that_ignores_the_chunk_mask(tts):
-    model = tts._engine.parts.token2wav
-    step = model.estimator_graph.function(portable=False)
+def test_a_fast_path_that_fails_gives_way_to_a_plainer_one(small_model, tmp_path, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr(CudaGraphs, "capture", lambda graphs, run: (lambda stale: lambda: stale)(run()))
+    with pytest.warns(CosyVoiceWarning) as caught:
+        tts = CosyVoice2(small_model, device="cpu", flow_backend="torch")
+    with tts:
+        assert ["Falling back" in str(caught[0].message), "without CUDA graphs" in str(caught[1].message)] == [True] * 2
+        assert "CUDA graphs" not in tts._engine.backend.name + tts.status().lm
+        check_case(tts, tmp_path, "stream_sft")
 
-    def executors(function):
-        return {"estimator": DirectExecutor(function, model.estimator_graph, torch.device("cpu"))}
 
-    assert require_parity(probe(model, executors(step)), probe(model, {}), 60) > 90
-    with pytest.raises(EngineError, match="its flow agrees"):
-        unmasked = executors(lambda *inputs: step(*inputs[:-1], inputs[-1] + 1000))
-        require_parity(probe(model, unmasked), probe(model, {}), 60)
+def test_eager_captures_nothing(small_model, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    with CosyVoice2(small_model, device="cpu", flow_backend="eager") as tts:
+        assert tts._engine.backend.name == "torch"
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1, "float16"), (1e6, "float32")])
+def test_auto_takes_float16_only_if_it_passes_on_these_weights(model_copy, monkeypatch, recwarn, scale, dtype):
+    name = "decoder.estimator.final_block.block.0.weight"  # a norm follows it, so only float16 minds the scale
+    rewrite(model_copy / "flow.pt", lambda state: state | {name: state[name] * scale})
+    monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"fp16_if_it_passes": True}))
+    with CosyVoice2(model_copy, device="cpu", fp16="auto") as tts:
+        assert dtype in tts.status().backend
+    assert any("Falling back to float32" in str(one.message) for one in recwarn) == (dtype == "float32")
 
 
 @pytest.mark.slow

@@ -18,10 +18,10 @@ from cosyvoice.models.common.hift import VocoderTask
 from cosyvoice.models.cosyvoice3.lm import TAGS
 from cosyvoice.models.registry import open_folder
 from tests.conftest import DATA
-from tests.support.conformance import CASES3, PREAMBLE, check_case
+from tests.support.conformance import CASES3, PREAMBLE, check_case, check_cases_at_once
 from tests.support.lm import generate
 from tests.support.signals import snr
-from tests.support.speech import PROMPT_TEXT, before_each_batch, finished, joined
+from tests.support.speech import CPU, PADDED, PROMPT_TEXT, as_on_a_gpu, before_each_batch, finished, joined
 from tests.test_streaming import in_one_call, request_for, voice_of
 from tools.mel_error import mel_of
 
@@ -94,15 +94,17 @@ def test_a_silence_is_cut_to_five_tokens_across_groups_and_the_lm_still_reads_al
 @pytest.mark.parametrize("mode", ["whole", "chunked"])
 def test_the_flow(family, stages, mode, compact):
     model, seen = family.token2wav(10, compact), []
+    plain = model.flow.velocity
     flow, tokens = model.flow, [*stages["prompt_tokens"].tolist(), *stages["speech_tokens"].tolist()]
 
-    def velocity(features, *rest):
-        seen.append((features.clone(), flow.velocity(features, *rest)))
+    def velocity(runtime, features, *rest):
+        seen.append((features.clone(), plain(runtime, features, *rest)))
         return seen[-1][1]
 
+    flow.velocity = velocity
     task = ChunkTask(tokens, stages["prompt_mel"], stages["speaker"], StreamState(), 37, len(tokens))
     steps = [task] if mode == "whole" else [task, replace(task, stop=75, block_table=(2, 1, 3))]
-    mel, *_ = finished(flow.solve(velocity, steps, cache := model.new_cache(3), chunked=mode == "chunked"))
+    mel, *_ = finished(flow.solve(CPU, steps, cache := model.new_cache(3), chunked=mode == "chunked"))
     features, first_velocity = (part[:2] for part in seen[0])
     assert torch.equal(features[0, :4, :80].T, stages["noise_head"])
     assert snr(features[0, :, 80:160].T, stages["mu"]) > 100
@@ -111,7 +113,7 @@ def test_the_flow(family, stages, mode, compact):
     assert snr(mel.T, stages[f"mel_{mode}"]) > 100
     if mode == "chunked":
         continued = replace(task, start=75, block_table=(2, 1, 3), cached=3)
-        [rest] = finished(flow.solve(flow.velocity, [continued], cache, chunked=True))
+        [rest] = finished(flow.solve(PADDED, [continued], cache, chunked=True))
         assert snr(rest.T, stages["mel_chunked"][:, 76:]) > 100
 
 
@@ -124,7 +126,7 @@ def test_the_time_weights_are_dropped(model, small3_model):
 def in_pieces(vocoder, mel, sizes):
     state, audio, pieces = vocoder.blank_state(0), [], mel.split(sizes)
     for index, piece in enumerate(pieces):
-        [(samples, state)] = vocoder.vocode(None, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
+        [(samples, state)] = vocoder.vocode(CPU, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
         audio.append(samples)
     return torch.cat(audio)
 
@@ -133,7 +135,8 @@ def test_the_vocoder(model, stages):
     vocoder, mel = model.vocoder, stages["mel_whole"].T.contiguous()
     assert snr(vocoder.pitch(torch.cat([mel, torch.zeros(3, 80)])[None], LayerCache(None))[0], stages["f0"]) > 100
     assert snr(vocoder.source.noise(0, 4), stages["source_noise_head"] @ vocoder.source.mix) > 100
-    source, _ = vocoder.source(stages["f0"][None], torch.zeros(1), vocoder.source.noise(0, 284 * 480)[None])
+    turns = vocoder.harmonic_turns(vocoder.phases(stages["f0"][None], torch.zeros(1, dtype=torch.long)))
+    source = vocoder.source(stages["f0"][None], turns, vocoder.source.noise(0, 284 * 480)[None])
     assert snr(source[0], stages["source"]) > 60
     assert snr(in_pieces(vocoder, mel, 284), stages["audio"]) > 60
 
@@ -241,6 +244,12 @@ def test_another_lm_file(small3_model, tmp_path):
         check_case(tts, tmp_path, "sft", "small3")
     with pytest.raises(InputError, match="lm_file"):
         AutoModel(folder, lm_file="../llm.pt")
+
+
+def test_padded_batches_match_the_reference(small3_model, tmp_path, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    with CosyVoice3(small3_model, device="cpu") as tts:
+        check_cases_at_once(tts, tmp_path, ["stream", "stream_prompt_49", "stream_prompt_53", "vc_tiny"], "small3")
 
 
 def test_int8_stays_close(tts, small3_model):

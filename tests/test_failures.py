@@ -110,17 +110,17 @@ def test_a_fault_in_one_stream_spares_the_others(endless, prompt_wav, monkeypatc
     doomed, solve, vocode = endless.clone(prompt_wav), Flow.solve, Vocoder.vocode
     expected = joined(endless.stream("Fine, ok.", seed=1))
 
-    def faulty_solve(flow, velocity, tasks, cache, chunked):
+    def faulty_solve(flow, runtime, tasks, cache, chunked):
         marks = [task.speaker is doomed._prompt.speaker and task.stop > 75 for task in tasks]
         if stage == "flow" and any(marks):
             raise RuntimeError("injected")
-        results = yield from solve(flow, velocity, tasks, cache, chunked=chunked)
+        results = yield from solve(flow, runtime, tasks, cache, chunked=chunked)
         return [mel * torch.nan if mark else mel for mark, mel in zip(marks, results, strict=True)]
 
-    def faulty_vocode(vocoder, executor, tasks):
+    def faulty_vocode(vocoder, runtime, tasks):
         if stage == "vocoder" and any(task.mel.isnan().any() for task in tasks):
             raise RuntimeError("injected")
-        return vocode(vocoder, executor, tasks)
+        return vocode(vocoder, runtime, tasks)
 
     monkeypatch.setattr(Flow, "solve", faulty_solve)
     monkeypatch.setattr(Vocoder, "vocode", faulty_vocode)
@@ -166,8 +166,8 @@ def test_a_stuck_lm_times_out_but_slow_text_and_a_slow_reader_do_not(endless_mod
 def test_pages_are_freed_at_once_without_the_garbage_collector(endless, monkeypatch, ending):
     solve = Flow.solve
 
-    def failing(flow, velocity, tasks, cache, chunked):
-        results = yield from solve(flow, velocity, tasks, cache, chunked=chunked)
+    def failing(flow, runtime, tasks, cache, chunked):
+        results = yield from solve(flow, runtime, tasks, cache, chunked=chunked)
         if ending == "error" and tasks[0].cached == 2:
             raise RuntimeError("injected")
         return results

@@ -5,7 +5,7 @@ from cosyvoice import CosyVoice2, EngineError
 from cosyvoice.llm.vllm.drift import decoder_logits
 from cosyvoice.models.base import LmPrompt
 from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
-from tests.support.speech import rewrite
+from tests.support.speech import as_on_a_gpu, rewrite
 
 
 def test_first_log_probabilities(family, stages):
@@ -71,10 +71,34 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(endless, monkeypatch)
 
 def test_interleaved_groups_reuse_the_cache(endless):
     lengths = []
-    hook = endless._engine.parts.lm._decoder.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+    hook = endless._engine.parts.lm._decoder.network.register_forward_pre_hook(
+        lambda _, args: lengths.append(len(args[0]))
+    )
     generate(endless, ["Fifteen letters"])
     hook.remove()
     assert max(lengths) == 6
+
+
+def test_padded_passes_in_the_buffers_of_graphs_give_the_same_tokens(endless, endless_model, monkeypatch):
+    jobs = [("One.", LmPrompt(b"x" * 300), 1), (["Thr", "ee too."], NO_PROMPT, 3), ("4", LmPrompt(speech=[5] * 245), 4)]
+    expected = [generate(endless, *job).tokens for job in jobs]
+    as_on_a_gpu(monkeypatch)
+    with CosyVoice2(endless_model, device="cpu") as tts:
+        assert "CUDA graphs" in tts.status().lm
+        assert [result.tokens for result in generate_all(tts, jobs)] == expected
+
+
+def test_requests_that_outgrow_the_cache_take_turns_and_give_the_same_tokens(endless, endless_model, monkeypatch):
+    jobs = [("Go on now.", LmPrompt(b"x" * 100), seed) for seed in range(3)]
+    expected = [generate(endless, *job).tokens for job in jobs]
+    with CosyVoice2(endless_model, device="cpu") as tts:
+        lm, released = tts._engine.parts.lm, []
+        lm._free_blocks, release = [1, 2, 3, 4], lm._release
+        monkeypatch.setattr(lm, "_release", lambda sequence: released.append(sequence.closed) or release(sequence))
+        assert [result.tokens for result in generate_all(tts, jobs)] == expected
+        assert not all(released)
+        lm._collect_blocks()
+        assert sorted(lm._free_blocks) == [1, 2, 3, 4]
 
 
 def test_a_failure_in_a_batch_reaches_only_its_own_request(endless, monkeypatch):
@@ -83,7 +107,7 @@ def test_a_failure_in_a_batch_reaches_only_its_own_request(endless, monkeypatch)
     step = lm._next_tokens
 
     def breaking(batch):
-        if any(sequence.request.sampling.seed == 13 and len(sequence.drawn) == 9 for sequence, _ in batch):
+        if any(sequence.request.sampling.seed == 13 and len(sequence.drawn) == 9 for sequence in batch):
             raise MemoryError("no room")
         return step(batch)
 

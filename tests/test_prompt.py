@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from cosyvoice import CosyVoiceWarning, InputError
+from cosyvoice import CosyVoiceWarning, InputError, Voices
 from cosyvoice.models.registry import open_folder
 from cosyvoice.text import CONTROL_TAGS
 from cosyvoice.text.tokenizer import TextTokenizer
+from cosyvoice.voices import prompt_encoder
 from cosyvoice.voices.features import flow_mel, speaker_fbank, tokenizer_mel
 from tests.support.signals import snr, voice_like
 from tests.support.speech import PROMPT_TEXT, TEXT, rewrite
@@ -102,3 +103,23 @@ def test_the_published_vocabulary(real_data, model_copy):
     assert [tokenizer.encode(v["prompt_text"]) for v in voices] == [v["prompt_text_token"][0].tolist() for v in voices]
     assert tokenizer.encode("<|endofprompt|>[mn]") == [151646, 151662]
     assert [tokenizer.encode(text) for text in SAMPLES] == [witness(model_copy).encode(text) for text in SAMPLES]
+
+
+def test_a_full_card_is_not_called_a_damaged_file(family, prompt_wav, monkeypatch):
+    open_session = prompt_encoder.open_session
+
+    def on_a_full_card(path, device):
+        if device.type == "cuda":
+            raise RuntimeError("out of memory")
+        return open_session(path, device)
+
+    monkeypatch.setattr(prompt_encoder, "open_session", on_a_full_card)
+    with pytest.warns(CosyVoiceWarning, match="runs on the CPU, since cuda:0 failed: out of memory"):
+        voice = prompt_encoder.PromptEncoder(family, torch.device("cuda:0")).clone(prompt_wav, None)
+    assert len(voice._prompt.tokens) == 37
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_preamble_is_no_part_of_what_a_recording_says(small3_model, prompt_wav, tmp_path):
+    transcript = "You are a helpful assistant, who speaks softly and slowly.<|endofprompt|>A short prompt."
+    assert Voices(small3_model, tmp_path).clone(prompt_wav, transcript).transcript == transcript

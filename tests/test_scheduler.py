@@ -15,7 +15,7 @@ from cosyvoice.engine.workers import Workers
 from cosyvoice.llm.base import Urgency
 
 
-def echo(executors, tasks):
+def echo(runtime, tasks):
     yield
     if "bad" in tasks:
         raise ZeroDivisionError
@@ -63,7 +63,7 @@ def test_batches_take_like_jobs_in_order_of_urgency_up_to_the_limit():
 def test_an_urgent_job_cuts_in_between_the_steps_of_a_long_one():
     events, begun, urgent_sent = [], threading.Event(), threading.Event()
 
-    def steps(executors, tasks):
+    def steps(runtime, tasks):
         for _ in range(3):
             events.extend(tasks)
             begun.set()
@@ -98,7 +98,7 @@ def test_a_failing_batch_fails_only_the_job_at_fault():
 def test_a_stuck_step_times_out_and_its_worker_is_replaced():
     release = threading.Event()
 
-    def stuck(executors, tasks):
+    def stuck(runtime, tasks):
         release.wait()
         yield
 
@@ -114,7 +114,7 @@ def test_a_stuck_step_times_out_and_its_worker_is_replaced():
 
 
 def test_steps_and_queueing_are_not_stalls():
-    def slow(executors, tasks):
+    def slow(runtime, tasks):
         for _ in range(30):
             time.sleep(0.05)
             yield

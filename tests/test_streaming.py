@@ -12,7 +12,7 @@ from cosyvoice.models.base import ChunkTask
 from cosyvoice.text import Segment
 from cosyvoice.voices.voice import VoicePrompt
 from tests.support.signals import snr, voice_like
-from tests.support.speech import before_each_batch, finished, joined, record_jobs, wait_until
+from tests.support.speech import CPU, before_each_batch, finished, joined, record_jobs, wait_until
 
 TOKENS = np.random.default_rng(0).integers(6561, size=600).tolist()
 RAW = {"text_frontend": False}
@@ -34,7 +34,7 @@ def in_one_call(tts, voice, count):
     model, tokens = tts._engine.parts.token2wav, [*voice.tokens, *TOKENS[-count:]]
     state = model.blank_state(request_for(voice, count).seed_for(0, 2), 1)
     task = ChunkTask(tokens, voice.mel, voice.speaker, state, len(voice.tokens), len(tokens), last=True)
-    return finished(model.step({}, [task], cache=model.new_cache(0), chunked=True))[0].samples
+    return finished(model.step(CPU, [task], cache=model.new_cache(0), chunked=True))[0].samples
 
 
 @pytest.mark.parametrize("length", [0, 2, *range(25, 50), 52, 53])
@@ -63,6 +63,17 @@ def test_each_call_computes_only_new_frames_and_a_voice_is_prepared_once(endless
     assert [(25 * task.cached, task.stop) for task in tasks] == [(0, 50), *stream, *stream]
     assert tasks[0].block_table == tasks[1].block_table[:2] == tasks[-1].block_table[:2]
     assert [task.first - task.last for task in tasks[:5]] == [0, 1, 0, 0, -1]
+
+
+@pytest.mark.parametrize("length", [5, 15, 38, 40, 64, 87])
+def test_a_trimmed_prompt_gives_every_voice_the_soonest_first_chunk(endless, monkeypatch, length):
+    monkeypatch.setitem(vars(endless._engine.options), "trim_prompt", True)
+    tasks, voice = record_jobs(endless, monkeypatch), voice_of(length)
+    chunks, first = list(endless._read(request_for(voice, 30))), next(task for task in tasks if task.first)
+    assert first.stop - first.start == (11 if length >= 14 else 20)
+    assert 0 <= length - first.start < 25
+    assert torch.equal(first.prompt_mel, voice.mel[2 * (length - first.start) :])
+    assert len(joined(chunks)) == 30 * 960
 
 
 def test_first_chunk_ms(endless_model):

@@ -4,7 +4,6 @@ import json
 import platform
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,11 +12,10 @@ from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
 from cosyvoice.api import synthesizer as facade
 from cosyvoice.backends import tensorrt
 from cosyvoice.engine.options import Options
-from cosyvoice.models.common.solver import Flow
-from tests.support.conformance import check_case
+from tests.support.conformance import check_case, check_cases_at_once
 from tests.support.fake_tensorrt import FakeTensorRt
 from tests.support.signals import snr, voice_like
-from tests.support.speech import joined
+from tests.support.speech import as_on_a_gpu, joined
 
 
 @pytest.fixture
@@ -25,6 +23,7 @@ def trt(monkeypatch, request):
     """Each test has a version of its own, and so its own plans; the exported graphs are shared."""
     fake = FakeTensorRt(f"{getattr(request, 'param', '11.4')}+{request.node.name}")
     monkeypatch.setattr(tensorrt, "load_tensorrt", lambda device: fake)
+    as_on_a_gpu(monkeypatch)
     return fake
 
 
@@ -34,17 +33,13 @@ def load(model, **options):
 
 @pytest.mark.parametrize("trt", ["10.16", "11.4"], indirect=True)
 def test_workers_with_their_own_contexts_match_the_reference(small_model, trt, tmp_path, monkeypatch):
-    with load(small_model, trt_concurrent=2) as tts, ThreadPoolExecutor(3) as threads:
-        monkeypatch.setattr(Flow, "velocity", None)  # nothing here may go round the engine
-
-        def check(name):
-            (tmp_path / name).mkdir()
-            check_case(tts, tmp_path / name, name)
-
-        list(threads.map(check, ["stream", "stream_vc", "zero_shot"]))
+    with load(small_model, trt_concurrent=2) as tts:
+        for graph in tts._engine.parts.token2wav.graphs:
+            monkeypatch.setattr(graph.network, "forward", None)  # nothing here may go round the engine
+        check_cases_at_once(tts, tmp_path, ["stream", "stream_vc", "zero_shot"])
     assert len({thread for context in trt.contexts for thread in context.threads}) == 2
-    assert (len(trt.contexts), trt.counts["build_serialized_network"]) == (4, 2)
-    assert trt.counts["set_optimization_profile_async"] > 0
+    assert trt.counts["build_serialized_network"] == 2
+    assert len({id(context.profile) for context in trt.contexts}) > 2
 
 
 def test_a_call_outside_every_profile_runs_on_pytorch(small_model, tts, trt):
@@ -69,9 +64,10 @@ def test_plans_are_reused_and_a_refused_one_is_rebuilt(small_model, trt):
     [
         ("parse", "not supported"), ("build_serialized_network", "build the estimator"),
         ("deserialize_cuda_engine", "load the estimator"), ("create_execution_context", "context"),
-        ("execute_async_v3", "execute"), (1.02, "agrees with float32 PyTorch to 3"), (float("nan"), "nan dB"),
+        ("execute_async_v3", "execute"), (1.02, "agrees with float32 PyTorch to [345]"), (float("nan"), "nan dB"),
     ],
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore:.*a plainer form")
 def test_a_failure_is_an_error_if_named_and_otherwise_falls_back(
     small_model, trt, monkeypatch, tmp_path, fault, reason
 ):
@@ -83,9 +79,23 @@ def test_a_failure_is_an_error_if_named_and_otherwise_falls_back(
         load(small_model)
 
     monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"prefer_tensorrt": True}))
-    with pytest.warns(CosyVoiceWarning, match=f"{reason}.*Falling back"), load(small_model, flow_backend=None) as tts:
-        assert tts._engine.backend.name == "torch"
+    with (
+        pytest.warns(CosyVoiceWarning, match=f"{reason}.*Falling back to PyTorch"),
+        load(small_model, flow_backend=None) as tts,
+    ):
+        assert tts._engine.backend.name == "torch, CUDA graphs"
         check_case(tts, tmp_path, "stream_sft")
+
+
+def test_a_build_that_failed_is_repeated_only_on_request(small_model, trt, monkeypatch):
+    trt.failures["build_serialized_network"] = 1
+    monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"prefer_tensorrt": True}))
+    for _ in range(2):
+        with pytest.warns(CosyVoiceWarning, match="could not build.*tries again"):
+            load(small_model, flow_backend=None).close()
+    assert trt.counts["build_serialized_network"] == 1
+    with load(small_model) as tts:
+        assert tts._engine.backend.name == "tensorrt, CUDA graphs"
 
 
 def test_failed_calls_lose_no_context(small_model, trt, tmp_path):

@@ -26,12 +26,12 @@ def record_steps(tts, monkeypatch):
     parts, steps = tts._engine.parts, []
     advance, next_tokens = parts.workers._advance, parts.lm._next_tokens
 
-    def advancing(batch, executors):
+    def advancing(batch, runtime):
         steps.append([batch.jobs[0].urgency(), 0])
-        return advance(batch, executors)
+        return advance(batch, runtime)
 
     def reading(batch):
-        steps[-1][1] += sum(len(positions) for _, positions in batch)
+        steps[-1][1] += sum(len(sequence.next_positions) for sequence in batch)
         return next_tokens(batch)
 
     monkeypatch.setattr(parts.workers, "_advance", advancing)
@@ -83,9 +83,9 @@ def test_reading_a_prompt_in_pieces_gives_the_same_tokens(endless, monkeypatch):
 def test_a_one_shot_job_ends_beside_streams_that_are_slower_than_real_time(endless_model, monkeypatch):
     velocity, done = Flow.velocity, threading.Event()
 
-    def slow(flow, features, step, batch):
-        time.sleep(0.6 * bool(batch.chunk))
-        return velocity(flow, features, step, batch)
+    def slow(flow, runtime, features, time_code, batch):
+        time.sleep(0.6 * batch._shape.chunked)
+        return velocity(flow, runtime, features, time_code, batch)
 
     def listen():
         with closing(tts.stream(LONG_TEXT * 9)) as chunks:

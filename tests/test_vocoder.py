@@ -12,8 +12,9 @@ from cosyvoice.models.cosyvoice2.hift import source_noise
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from tests.conftest import DATA
 from tests.support.signals import snr
+from tests.support.speech import CPU, PADDED
 
-NO_PHASE = torch.zeros(1, 9, dtype=torch.float64)
+NO_PHASE = torch.zeros(1, dtype=torch.long)
 
 
 def load(family, **changes):
@@ -27,10 +28,14 @@ def mel(stages):
     return torch.from_numpy(stages["mel_whole"]).T.contiguous()
 
 
+def source_of(vocoder, f0, noise):
+    return vocoder.source(f0, vocoder.harmonic_turns(vocoder.phases(f0, NO_PHASE)), noise)
+
+
 def in_pieces(vocoder, mel, sizes, seed=1):
     state, audio, pieces = vocoder.blank_state(seed), [], mel.split(sizes)
     for index, piece in enumerate(pieces):
-        [(samples, state)] = vocoder.vocode(None, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
+        [(samples, state)] = vocoder.vocode(CPU, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
         audio.append(samples)
     return torch.cat(audio)
 
@@ -38,7 +43,7 @@ def in_pieces(vocoder, mel, sizes, seed=1):
 def test_pitch_source_and_audio(family, stages, mel):
     vocoder = load(family)
     assert snr(vocoder.pitch(mel[None])[0], stages["f0"]) > 100
-    source, _ = vocoder.source(torch.from_numpy(stages["f0"])[None], NO_PHASE, torch.zeros(1, 224 * 480))
+    source = source_of(vocoder, torch.from_numpy(stages["f0"])[None], torch.zeros(1, 224 * 480))
     assert snr(source[0], stages["source"]) > 45  # the expected array summed its phase in float32
     assert snr(in_pieces(vocoder, mel, 224), np.load(DATA / "audio-small.npz")["zero_shot"] / 32768) > 45
 
@@ -51,22 +56,22 @@ def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(family, stages
     assert snr(in_pieces(vocoder, mel, 224, seed=2), whole) < 40
 
 
-def test_a_batch_equals_each_alone(family, mel):
+def test_a_padded_batch_equals_each_alone(family, mel):
     vocoder = load(family, voiced_noise=0.003)
     pieces = [mel[:60], mel[60:100], mel[100:160], mel[:5]]
-    tasks = [VocoderTask(piece, vocoder.blank_state(seed)) for seed, piece in enumerate(pieces)]
-    for task, (audio, _) in zip(tasks, vocoder.vocode(None, tasks), strict=True):
-        torch.testing.assert_close(audio, vocoder.vocode(None, [task])[0][0], atol=1e-3, rtol=0)
+    tasks = [VocoderTask(piece, vocoder.blank_state(seed), last=seed % 2 == 1) for seed, piece in enumerate(pieces)]
+    for task, (audio, _) in zip(tasks, vocoder.vocode(PADDED, tasks), strict=True):
+        torch.testing.assert_close(audio, vocoder.vocode(CPU, [task])[0][0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("hz", "deviation"), [(0.0, 0.1 / 3), (10.0, 0.1 / 3), (200.0, 0.003)])
 def test_noise_is_that_of_nine_mixed_harmonics(family, hz, deviation):
-    source = load(family, voiced_noise=0.003).source
+    vocoder = load(family, voiced_noise=0.003)
     f0 = torch.full((1, 100), hz)
     noisy, clean = (
-        source(f0, NO_PHASE, noise[None])[0].atanh() for noise in (source_noise(3, 0, 48000), torch.zeros(48000))
+        source_of(vocoder, f0, noise[None]).atanh() for noise in (source_noise(3, 0, 48000), torch.zeros(48000))
     )
-    simulated = deviation * torch.randn(48000, 9, generator=torch.Generator().manual_seed(0)) @ source.mix
+    simulated = deviation * torch.randn(48000, 9, generator=torch.Generator().manual_seed(0)) @ vocoder.source.mix
     assert (noisy - clean).std().item() == pytest.approx(simulated.std().item(), rel=0.02)
     assert (clean.std() > 0.01) == (hz > 10)
 
@@ -77,7 +82,8 @@ def test_noise_depends_on_position_not_on_cuts():
 
 def test_phase_stays_exact_over_five_minutes(family):
     f0 = torch.full((1, 15000), 220.25)
-    _, phases = load(family).source(f0, NO_PHASE, torch.zeros(1, 15000 * 480))
+    vocoder = load(family)
+    phases = vocoder.harmonic_turns(vocoder.phases(f0, NO_PHASE))
     assert phases[0, -2, 8] == pytest.approx(9 * 220.25 * 14999 / 50 % 1, abs=1e-5)
 
 

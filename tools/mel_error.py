@@ -8,7 +8,6 @@ Waveforms cannot be compared for this: the vocoder sums pitch, so a tiny change 
 import json
 import sys
 from collections.abc import Generator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,23 +15,22 @@ from torch import Tensor
 from cosyvoice import CosyVoice2
 from cosyvoice.engine.scheduler import Job
 from cosyvoice.llm.base import Urgency
-from cosyvoice.models.base import ChunkTask, Executors, StreamState
-from cosyvoice.models.common.solver import ESTIMATOR
+from cosyvoice.models.base import ChunkTask, Runtime, StreamState
 from cosyvoice.models.common.token2wav import FlowAndVocoder
 
 
-def _two_chunks(executors: Executors, models: list[FlowAndVocoder]) -> Generator[None, None, list[Tensor]]:
+def _two_chunks(runtime: Runtime, models: list[FlowAndVocoder]) -> Generator[None, None, list[Tensor]]:
     [model], generator = models, torch.Generator().manual_seed(0)
     config, cache, mels = model.flow.config, model.new_cache(1), []
-    chunk, velocity = config.chunk_tokens, partial(model.estimator_graph.velocity, executors.get(ESTIMATOR))
+    chunk = config.chunk_tokens
     tokens = torch.randint(config.speech_vocab, (2 * chunk,), generator=generator).tolist()
     speaker = torch.randn(config.speaker_size, generator=generator)
     for index in range(2):
         task = ChunkTask(
             tokens, torch.zeros(0, 0), speaker, StreamState(), index * chunk, (index + 1) * chunk, (1,), index
         )
-        mels += yield from model.flow.solve(velocity, [task], cache, chunked=True)
-    return [torch.cat(mels).cpu()]
+        mels += yield from model.flow.solve(runtime, [task], cache, chunked=True)
+    return [torch.cat(mels)]
 
 
 def mel_of(tts: CosyVoice2) -> Tensor:

@@ -51,7 +51,7 @@ class Chunk(Audio):
     Attributes:
         start: Seconds from the start of the stream.
         text: Its segment as the model was given it; in an interleaved stream, so far.
-        source_text: The same, as the caller wrote it.
+        source_text: The same, as the caller wrote it, less its markup.
     """
 
     start: float

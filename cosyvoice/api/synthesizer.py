@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, 
 from contextlib import ExitStack, closing
 from copy import copy
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ class Synthesizer:
         model_dir: str | os.PathLike[str] | None = None,
         load_jit: bool = False,
         load_trt: bool = False,
-        fp16: bool = False,
+        fp16: bool | Literal["auto"] = False,
         use_vllm: bool = False,
         trt_concurrent: int = 1,
         *,
@@ -67,6 +67,7 @@ class Synthesizer:
         pronunciations: Mapping[str, str] | None = None,
         voices_dir: str | os.PathLike[str] | None = None,
         lm_file: str | None = None,
+        trim_prompt: bool = False,
     ) -> None:
         """Load a model. `close()`, or the end of a `with` block, frees it.
 
@@ -74,14 +75,14 @@ class Synthesizer:
             model_dir: A folder, a hub id, or "demo". By default the published model, fetched once.
             load_jit, load_onnx, use_flow_cache: Accepted, and change nothing.
             load_trt: On a GPU, use TensorRT, or warn and use PyTorch if it fails.
-            fp16: On a GPU, run the flow and vocoder in float16.
+            fp16: On a GPU, run the flow and vocoder in float16. "auto" does so if that passes its check.
             use_vllm, load_vllm: Run the LM on vLLM.
             trt_concurrent: Workers for the flow and vocoder, on any back end.
             gpu_memory_utilization: The share of the card that must be free for vLLM. By default, what it needs.
             vllm_options: Engine arguments for vLLM, which override ours.
             device: "cpu", "cuda", "cuda:N" or "mps". By default CUDA, if there is a card.
             lm_dtype: "float32", "float16" or "bfloat16". By default float32 on a CPU, and 16 bits on CUDA.
-            flow_backend: "torch", "onnx" or "tensorrt", with no falling back. By default chosen by `load_trt`.
+            flow_backend: "torch", "eager", "onnx" or "tensorrt", and no other. By default chosen by `load_trt`.
             flow_steps: Solver steps. Fewer are faster and less exact.
             torch_compile: Compile the flow's estimator, which takes minutes.
             quantize: "int8", on a CPU.
@@ -93,6 +94,7 @@ class Synthesizer:
             pronunciations: What to say in place of certain words.
             voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
             lm_file: The LM's weights in the folder, in place of "llm.pt": CosyVoice3 has "llm.rl.pt" too.
+            trim_prompt: Drop under a second from the front of a stream's prompt, for the soonest first audio.
 
         Raises:
             InputError: An argument cannot be used.
@@ -100,7 +102,8 @@ class Synthesizer:
             EngineError: vLLM, or a back end that was named, did not start or failed its check.
         """
         chosen = choose_device(device)
-        on_gpu = chosen.type == "cuda"
+        on_gpu, is_auto = chosen.type == "cuda", fp16 == "auto"
+        fp16 = bool(fp16) and not is_auto
         needing_gpu = [name for name, on in {"load_jit": load_jit, "load_trt": load_trt, "fp16": fp16}.items() if on]
         if needing_gpu and not on_gpu:
             warnings.warn(f"Ignoring {', '.join(needing_gpu)}: no CUDA GPU is in use.", CosyVoiceWarning, stacklevel=2)
@@ -108,6 +111,8 @@ class Synthesizer:
             device=chosen,
             lm_dtype=choose_lm_dtype(lm_dtype, chosen),
             fp16=fp16 and on_gpu,
+            fp16_if_it_passes=is_auto and on_gpu,
+            trim_prompt=bool(trim_prompt),
             use_vllm=use_vllm or load_vllm,
             vllm_options={} if vllm_options is None else copy(vllm_options),
             gpu_memory_utilization=gpu_memory_utilization,

@@ -1,30 +1,34 @@
 """Choosing what runs a model's graphs, checking it against float32 PyTorch, and falling back."""
 
 import importlib.metadata
+import importlib.util
 import logging
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.backends import tensorrt
-from cosyvoice.backends.device import finish_work
+from cosyvoice.backends.cuda_graphs import CudaGraphs
+from cosyvoice.backends.device import card_batch, finish_work
 from cosyvoice.backends.onnx import OnnxExecutor, export
+from cosyvoice.backends.parity import probe, require_parity
 from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
-from cosyvoice.backends.pytorch import BucketExecutor, DirectExecutor, Function
+from cosyvoice.backends.tensors import FunctionExecutor
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
-from cosyvoice.models.base import ChunkTask, Executor, Executors, Family, Graph, Token2Wav
+from cosyvoice.models.base import Executor, Family, Graph, Runtime, Token2Wav
+from cosyvoice.models.common.ops import Ops
+from cosyvoice.models.common.paged_cache import PagedCache
 
 T = TypeVar("T")
-OpenExecutors = Callable[[], Executors]  # called on each worker's own thread and stream
+OpenRuntime = Callable[[], Runtime]  # called on each worker's own thread and stream
 _OpenExecutor = Callable[[], Executor]
 
 logger = logging.getLogger(__name__)
@@ -46,13 +50,29 @@ class BackendOptions:
         return self.device.type == "cuda"
 
     @property
+    def max_chunks(self) -> int:
+        """In a padded batch; 0 where shapes cost nothing, so that none is padded or captured."""
+        return card_batch(self.device) if self.on_gpu else 0
+
+    @property
     def flow_dtype(self) -> torch.dtype:
         return torch.float16 if self.fp16 else torch.float32
 
     @property
     def least_parity_db(self) -> float:
-        """How closely a back end must agree with float32 PyTorch. GPUs round float32 matmuls to TF32."""
+        """How closely a back end must agree with float32 PyTorch. GPUs round float32 convolutions to TF32."""
         return 15 if self.quantize else 25 if self.fp16 or self.device.type != "cpu" else 60
+
+
+class _Mode(NamedTuple):
+    triton: bool = False
+    captured: bool = False
+
+
+class _Candidate(NamedTuple):
+    name: str
+    prepare: Callable[[Graph], _OpenExecutor | None]
+    modes: Sequence[_Mode]  # the fastest first
 
 
 class Backend:
@@ -65,28 +85,52 @@ class Backend:
         if not (options.flow_backend or options.prefer_tensorrt):
             self._reason = f"the default on {options.device.type}"
         self._parity_db: list[float] = []
+        self._runtimes: list[Runtime] = []
         self.token2wav = run_in_thread(self._read)
-        is_plain = options.device.type == "cpu" and options.flow_backend in (None, "torch")
-        is_exact = is_plain and not (
-            options.quantize or options.torch_compile or options.prefer_tensorrt or options.fp16
-        )
-        self._expected = None if is_exact else run_in_thread(lambda: probe(self.token2wav, {}))
+        is_plain = options.device.type == "cpu" and options.flow_backend in (None, "torch", "eager")
+        changes = options.quantize, options.torch_compile, options.prefer_tensorrt, options.fp16, options.max_chunks
+        standard = partial(probe, self.token2wav, Runtime(torch.device("cpu")))
+        self._expected = None if is_plain and not any(changes) else run_in_thread(standard)
         run_in_thread(self._place)
 
     def describe(self) -> str:
         parity = f"passed at {min(self._parity_db):.0f} dB" if self._parity_db else "it is the standard"
         return f"{self.name} ({self._reason}), {self._options.flow_dtype}; parity: {parity}"
 
-    def start(self, start_workers: Callable[[OpenExecutors], T]) -> T:
+    def start(self, start_workers: Callable[[OpenRuntime], T]) -> T:
         """Call `start_workers` for each candidate in turn, until one passes its checks."""
-        *preferred, last = self._candidates()
-        for name, prepare in preferred:
+        attempts = [partial(self._start, candidate, start_workers) for candidate in self._candidates()]
+        with self._on_device():
+            return self._first_that_works(attempts, "PyTorch")
+
+    def warm_up(self, cache: PagedCache) -> None:
+        """Before any request. It comes after the checks, whose largest batch has shown how much is left for `cache`."""
+
+        def run_all() -> None:
+            with torch.inference_mode(), self._on_device():
+                for runtime in self._runtimes:
+                    self.token2wav.warm_up(runtime, cache)
+                finish_work(self._options.device)
+
+        if self._options.on_gpu:
             try:
-                return self._start(name, prepare, start_workers)
+                run_in_thread(run_all)
+            except RuntimeError as error:
+                warnings.warn(
+                    f"The warm-up failed ({error}). Try a lower state_memory_mb.", CosyVoiceWarning, stacklevel=2
+                )
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self._options.device) if self._options.on_gpu else nullcontext()
+
+    def _first_that_works(self, attempts: Sequence[Callable[[], T]], fallback: str) -> T:
+        for attempt in attempts[:-1]:
+            try:
+                return attempt()
             except EngineError as error:
                 self._reason = str(error)
-                warnings.warn(f"{error} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=2)
-        return self._start(*last, start_workers)
+                warnings.warn(f"{error} Falling back to {fallback}.", CosyVoiceWarning, stacklevel=3)
+        return attempts[-1]()
 
     def _read(self) -> Token2Wav:
         family, options = self._family, self._options
@@ -106,69 +150,72 @@ class Backend:
             is_traced = options.flow_backend == "onnx" or options.torch_compile
             pack_matmuls(token2wav.network, [graph.network for graph in token2wav.graphs if is_traced])
 
-    def _candidates(self) -> list[tuple[str, Callable[[Graph], _OpenExecutor | None]]]:
-        """In order of preference. A back end that was named has no fall-back."""
+    def _candidates(self) -> list[_Candidate]:
+        """In order of preference. A back end that was named has no other behind it."""
         options, named = self._options, self._options.flow_backend
-        found: list[tuple[str, Callable[[Graph], _OpenExecutor | None]]] = []
+        modes = [_Mode(captured=True), _Mode()] if options.max_chunks and named != "eager" else [_Mode()]
+        found = []
         if named == "onnx":
-            found.append(("onnx", self._onnx))
+            found.append(_Candidate("onnx", self._onnx, [_Mode()]))
         if named == "tensorrt" or (options.prefer_tensorrt and not named):
-            found.append(("tensorrt", self._tensorrt))
+            found.append(_Candidate("tensorrt", self._tensorrt, modes))
         if options.torch_compile:
-            found.append(("torch, compiled", partial(self._pytorch, compiled=True)))
-        if options.on_gpu:
-            found.append(("torch, CUDA graphs", partial(self._pytorch, compiled=False)))
-        found.append(("torch", lambda graph: None))
+            found.append(_Candidate("torch, compiled", self._compiled, modes))
+        fused = [_Mode(triton=True, captured=True)] if modes[0].captured and importlib.util.find_spec("triton") else []
+        found.append(_Candidate("torch", lambda graph: None, fused + modes))
         return found[:1] if named else found
 
-    def _start(
-        self, name: str, prepare: Callable[[Graph], _OpenExecutor | None], start_workers: Callable[[OpenExecutors], T]
-    ) -> T:
-        options = self._options
-        self._parity_db.clear()
+    def _start(self, candidate: _Candidate, start_workers: Callable[[OpenRuntime], T]) -> T:
+        def attempt(mode: _Mode) -> T:
+            name = ", ".join([candidate.name, *["Triton"] * mode.triton, *["CUDA graphs"] * mode.captured])
+            self._parity_db, self._runtimes = [], []
+            try:
+                workers = start_workers(partial(self._open_checked, openers, mode))
+            except Exception as error:
+                raise _unusable(name, error) from error
+            self.name = name
+            logger.info("The flow and vocoder run on %s (%s).", name, self._reason)
+            return workers
+
         try:
-            with torch.cuda.device(options.device) if options.on_gpu else nullcontext():
-                openers = {graph.name: opener for graph in self.token2wav.graphs if (opener := prepare(graph))}
-                workers = start_workers(partial(self._open_checked, openers))
+            openers = {graph.name: opener for graph in self.token2wav.graphs if (opener := candidate.prepare(graph))}
         except Exception as error:
-            raise EngineError(f"The {name} back end cannot be used: {str(error).rstrip('.')}.") from error
-        self.name = name
-        logger.info("The flow and vocoder run on %s (%s).", name, self._reason)
-        return workers
+            raise _unusable(candidate.name, error) from error
+        return self._first_that_works([partial(attempt, mode) for mode in candidate.modes], "a plainer form of it")
 
-    def _open_checked(self, openers: dict[str, _OpenExecutor]) -> Executors:
+    def _open_checked(self, openers: dict[str, _OpenExecutor], mode: _Mode) -> Runtime:
+        options, ops = self._options, Ops()
+        if mode.triton:
+            from cosyvoice.backends.triton import TritonOps
+
+            ops = TritonOps()
         executors = {name: open_executor() for name, open_executor in openers.items()}
+        limits = [graph.profile_chunks for graph in self.token2wav.graphs if graph.name in executors]
+        graphs = CudaGraphs(options.device) if mode.captured else None
+        runtime = Runtime(options.device, executors, ops, min([options.max_chunks, *limits]), graphs)
         if self._expected is not None:
-            actual = probe(self.token2wav, executors)
-            self._parity_db.append(require_parity(actual, self._expected, self._options.least_parity_db))
-        if self._options.on_gpu:
-            self._warm_up(executors)
-        return executors
+            # Plain PyTorch is the code that the expected effects came from, so there only rounding could fail them.
+            expected = self._expected if executors or any(mode) else self._expected._replace(effects={})
+            self._parity_db.append(require_parity(probe(self.token2wav, runtime), expected, options.least_parity_db))
+        if graphs:
+            graphs.is_trusted = True
+        self._runtimes.append(runtime)
+        return runtime
 
-    def _warm_up(self, executors: Executors) -> None:
-        """One chunk, so that the first request does not pay for loading kernels."""
-        token2wav, features, chunk = self.token2wav, self._family.prompt_features, self._family.geometry.chunk
-        prompt, speaker = torch.zeros(0, features.mel.bins), torch.ones(features.speaker_size)
-        task = ChunkTask([0] * chunk, prompt, speaker, token2wav.blank_state(0, 1), 0, chunk, last=True)
-        for _ in token2wav.step(executors, [task], cache=token2wav.new_cache(0), chunked=True):
-            pass
-
-    def _pytorch(self, graph: Graph, compiled: bool) -> _OpenExecutor | None:
-        if not graph.buckets():  # its sizes are too many to capture or compile
+    def _compiled(self, graph: Graph) -> _OpenExecutor | None:
+        if not graph.is_worth_compiling:
             return None
-        function: Function = graph.function(portable=False)
-        kind = BucketExecutor if self._options.on_gpu else DirectExecutor
-        return partial(
-            kind, torch.compile(function, dynamic=True) if compiled else function, graph, self._options.device
-        )
+        function = torch.compile(graph.function(portable=False), dynamic=True)
+        return partial(FunctionExecutor, function, graph, self._options.device)
 
     def _onnx(self, graph: Graph) -> _OpenExecutor:
         return partial(OnnxExecutor, self._exported(graph), graph, self._options.device)
 
     def _tensorrt(self, graph: Graph) -> _OpenExecutor:
         device = self._options.device
+        is_named = self._options.flow_backend is not None
         trt = tensorrt.load_tensorrt(device)
-        engine = tensorrt.TensorRtEngine(trt, self._exported(graph), graph, device, self._derived)
+        engine = tensorrt.TensorRtEngine(trt, self._exported(graph), graph, device, self._derived, retry=is_named)
         return partial(tensorrt.TensorRtExecutor, engine)
 
     def _exported(self, graph: Graph) -> Path:
@@ -184,19 +231,5 @@ class Backend:
         return run_in_thread(partial(self._derived.get, graph.name, key, write))
 
 
-def probe(token2wav: Token2Wav, executors: Executors) -> dict[str, Tensor]:
-    return {
-        part: result for graph in token2wav.graphs for part, result in graph.probe(executors.get(graph.name)).items()
-    }
-
-
-def require_parity(actual: dict[str, Tensor], expected: dict[str, Tensor], least_db: float) -> float:
-    """Return the worst signal-to-error ratio, in dB."""
-    ratios = []
-    for part, wanted in expected.items():
-        ratios.append(float(20 * torch.log10(wanted.norm() / ((actual[part] - wanted).norm() + 1e-12))))
-        if not ratios[-1] >= least_db:
-            raise EngineError(
-                f"its {part} agrees with float32 PyTorch to {ratios[-1]:.1f} dB, not the {least_db:g} required"
-            )
-    return min(ratios)
+def _unusable(name: str, error: Exception) -> EngineError:
+    return EngineError(f"The {name} back end cannot be used: {str(error).rstrip('.')}.")

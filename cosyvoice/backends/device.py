@@ -19,7 +19,12 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     except (RuntimeError, TypeError):
         raise InputError(f"{name!r} is not a device. Use 'cpu', 'cuda', 'cuda:N' or 'mps'.") from None
     if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
-        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        try:
+            return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        except RuntimeError as error:
+            raise InputError(
+                f"The device {name!r} cannot be used, as with a driver that is too old: {error}"
+            ) from error
     if device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available()):
         return device
     raise InputError(f"The device {name!r} is not available to torch {torch.__version__} on this machine.")
@@ -50,6 +55,26 @@ def free_bytes(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # a container's limit, which the system's figure ignores
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return max(free, 0)
+
+
+def card_batch(device: torch.device) -> int:
+    """How many requests a CUDA card runs at once. Each takes about 40 MB of working memory."""
+    gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
+    return 64 if gigabytes >= 20 else 32 if gigabytes >= 10 else 16
+
+
+class Throttle:
+    """Keeps a thread one step ahead of the device. With more queued, urgent work could not cut in."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._earlier: torch.cuda.Event | None = None
+
+    def step(self) -> None:
+        if self._device.type == "cuda":
+            earlier, self._earlier = self._earlier, torch.cuda.current_stream(self._device).record_event()
+            if earlier is not None:
+                earlier.synchronize()
 
 
 def own_stream(device: torch.device) -> AbstractContextManager[object]:

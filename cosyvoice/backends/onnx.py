@@ -57,12 +57,12 @@ class OnnxExecutor:
             attach = binding.bind_output if name in self._graph.outputs else binding.bind_input
             place = self._device.type, self._device.index or 0
             attach(name, *place, _NUMPY_TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr())
-        return Call(sizes, tensors, lambda: self._session.run_with_iobinding(binding))
+        return Call(tensors, lambda: self._session.run_with_iobinding(binding))
 
 
 def export(graph: Graph, path: Path) -> None:
     """`graph` is on the CPU. Its types decide the file's, and with that a TensorRT engine's precision."""
-    sizes = _EXAMPLE_SIZES[: len(graph.typical)]
+    sizes = _EXAMPLE_SIZES[: len(graph.smallest)]
     ports, others = input_ports(graph, sizes), input_ports(graph, tuple(size + 2 for size in sizes))
     varying = [
         {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.shape) if size != others[name].shape[axis]}

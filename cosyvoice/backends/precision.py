@@ -22,10 +22,6 @@ def pack_matmuls(network: nn.Module, skipped: Collection[nn.Module] = ()) -> Non
         untouched = {module for part in skipped for module in part.modules()}
         modules = [module for module in network.modules() if module not in untouched and not isinstance(module, Linear)]
         _replace_matmuls(modules, _PackedLinear, _SMALLEST_WORTH_PACKING)
-        # Copy what still points into the checkpoint: one tensor keeps every page that was read from it resident.
-        for module in set(network.modules()) - untouched:
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.clone())
 
 
 def quantize_matmuls(network: nn.Module) -> None:
@@ -38,11 +34,7 @@ def _replace_matmuls(parents: list[nn.Module], kind: Callable[[Linear], nn.Modul
     for parent in parents:
         for name in [name for name, child in parent.named_children() if isinstance(child, Linear)]:
             linear = getattr(parent, name)
-            if (
-                not linear.is_read_directly
-                and linear.weight.dtype == torch.float32
-                and linear.weight.numel() >= smallest
-            ):
+            if linear.weight.dtype == torch.float32 and linear.weight.numel() >= smallest:
                 setattr(parent, name, kind(linear))
 
 

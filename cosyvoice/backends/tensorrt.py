@@ -4,6 +4,8 @@ TensorRT reports most failures by returning False or None, so every result is ch
 """
 
 import logging
+import math
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,13 +13,14 @@ from typing import Any, TypeVar
 import torch
 
 from cosyvoice.backends.device import describe, stream_handle
-from cosyvoice.backends.tensors import allocate, fits, input_ports
+from cosyvoice.backends.tensors import empty, fits, input_ports
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import EngineError
-from cosyvoice.models.base import Call, Graph, Sizes
+from cosyvoice.models.base import Call, Graph, Port, Sizes
 
 T = TypeVar("T")
-_WORKSPACE_BYTES = 1 << 30  # the default is the whole card
+_WORKSPACE_BYTES = 4 << 30  # the default is the whole card
+_FAILED = b"failed: "
 
 logger = logging.getLogger(__name__)
 
@@ -28,60 +31,82 @@ def load_tensorrt(device: torch.device) -> Any:
     try:
         import tensorrt
     except ImportError as error:
-        raise EngineError(f"it cannot be imported ({error}); install this package's gpu extra") from error
+        raise EngineError(f"it cannot be imported ({error}); install this package's tensorrt extra") from error
     return tensorrt
 
 
 class TensorRtEngine:
-    """Shared by all workers; each has a context of its own."""
+    """Shared by all workers."""
 
-    def __init__(self, trt: Any, file: Path, graph: Graph, device: torch.device, cache: DerivedFiles) -> None:
-        self.graph, self.device = graph, device
+    def __init__(
+        self, trt: Any, file: Path, graph: Graph, device: torch.device, derived: DerivedFiles, *, retry: bool
+    ) -> None:
+        """A build takes minutes, so one that failed is remembered, and tried again only with `retry`."""
+        self.trt, self.graph, self.device = trt, graph, device
         self._runtime = trt.Runtime(_trt_logger(trt))
-        key = [file.name, trt.__version__, describe(device)]  # the file's name is the digest of its own key
+        key = [file.name, graph.profiles(), trt.__version__, describe(device)]  # that name is the digest of its own key
+
+        def make(path: Path) -> None:
+            nonlocal retry
+            try:
+                path.write_bytes(build(trt, file, graph))
+            except EngineError as error:
+                path.write_bytes(_FAILED + str(error).encode())
+                retry = False
+
         for _ in range(2):  # a stored plan can be refused, after a driver upgrade for one
-            plan = cache.get(f"{graph.name}-plan", key, lambda path: _build(trt, file, graph, path))
-            self.engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
-            if self.engine is not None:
-                return
-            plan.unlink(missing_ok=True)
+            path = derived.get(f"{graph.name}-plan", key, make)
+            if not (plan := path.read_bytes()).startswith(_FAILED):
+                self.engine = self._runtime.deserialize_cuda_engine(plan)
+                if self.engine is not None:
+                    return
+            elif not retry:
+                raise EngineError(f"{plan.removeprefix(_FAILED).decode()} (flow_backend='tensorrt' tries again)")
+            path.unlink(missing_ok=True)
         raise EngineError(f"TensorRT could not load the {graph.name} plan that it had just built")
 
 
 class TensorRtExecutor:
-    """Made and used on one worker's thread. It shares that worker's CUDA stream with PyTorch, which orders the two."""
+    """For one worker, whose current CUDA stream it shares with PyTorch, which orders the two.
+
+    A CUDA graph needs a context that never changes, so each of the few padded sizes has its own. They share memory.
+    """
 
     def __init__(self, shared: TensorRtEngine) -> None:
-        self._shared = shared
-        self._context = _checked(shared.engine.create_execution_context(), "create an execution context")
-        self._stream = stream_handle(shared.device)
-        self._profile = 0
+        self._shared, graph = shared, shared.graph
+        largest = [graph.ports(profile.largest) for profile in graph.profiles()]
+        self._buffers = {
+            name: empty(Port((max(math.prod(ports[name].shape) for ports in largest),), port.dtype), shared.device)
+            for name, port in largest[0].items()
+        }
+        self._scratch = empty(Port((shared.engine.device_memory_size_v2,), torch.uint8), shared.device)
+        self._calls: dict[Sizes, Call | None] = {}
 
     def bind(self, sizes: Sizes) -> Call | None:
-        graph = self._shared.graph
-        profiles = [index for index, bound in enumerate(graph.largest) if fits(sizes, bound)]
-        if not profiles:
-            return None
-        profile = self._profile if self._profile in profiles else profiles[0]  # a switch slows the next call
-        tensors = allocate(graph, sizes, self._shared.device)
-        return Call(sizes, tensors, lambda: self._run(profile, tensors))
+        if sizes not in self._calls:
+            profiles = enumerate(self._shared.graph.profiles())
+            index = next((index for index, profile in profiles if fits(sizes, profile.largest)), None)
+            self._calls[sizes] = None if index is None else self._new_call(sizes, index)
+        return self._calls[sizes]
 
-    def _run(self, profile: int, tensors: dict[str, torch.Tensor]) -> None:
-        context, outputs = self._context, self._shared.graph.outputs
-        if profile != self._profile:
-            _checked(context.set_optimization_profile_async(profile, self._stream), f"select profile {profile}")
-            self._profile = profile
-        for name, tensor in tensors.items():  # inputs come first, so the outputs' shapes are known by their turn
-            shape = tuple(tensor.shape)
-            if name not in outputs:
+    def _new_call(self, sizes: Sizes, profile: int) -> Call:
+        trt, graph, device = self._shared.trt, self._shared.graph, self._shared.device
+        context = self._shared.engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        _checked(context, "create an execution context")
+        _checked(context.set_optimization_profile_async(profile, stream_handle(device)), f"select profile {profile}")
+        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+        tensors = {}
+        for name, (shape, _) in graph.ports(sizes).items():  # inputs come first, and decide the outputs' shapes
+            tensors[name] = self._buffers[name][: math.prod(shape)].view(shape)
+            if name not in graph.outputs:
                 _checked(context.set_input_shape(name, shape), f"give {name} the shape {shape}")
             else:
                 _checked(tuple(context.get_tensor_shape(name)) == shape, f"agree that {name} has the shape {shape}")
-            _checked(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
-        _checked(context.execute_async_v3(self._stream), "execute")
+            _checked(context.set_tensor_address(name, tensors[name].data_ptr()), f"bind {name}")
+        return Call(tensors, lambda: _checked(context.execute_async_v3(stream_handle(device)), "execute"))
 
 
-def _build(trt: Any, file: Path, graph: Graph, path: Path) -> None:
+def build(trt: Any, file: Path, graph: Graph, configure: Callable[[Any], None] = lambda config: None) -> bytes:
     logger.info("Building the %s with TensorRT %s. This takes minutes, once.", graph.name, trt.__version__)
     builder = trt.Builder(_trt_logger(trt))
     # The only way to choose precision that 10 and 11 share. The flag's value differs between them.
@@ -94,14 +119,15 @@ def _build(trt: Any, file: Path, graph: Graph, path: Path) -> None:
     config = builder.create_builder_config()
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, _WORKSPACE_BYTES)
     config.max_aux_streams = 0  # each would take scratch memory of its own
-    for largest in graph.largest:
+    configure(config)
+    for typical, largest in graph.profiles():
         profile = builder.create_optimization_profile()
-        bounds = [input_ports(graph, sizes) for sizes in (graph.smallest, graph.typical, largest)]
+        bounds = [input_ports(graph, sizes) for sizes in (graph.smallest, typical, largest)]
         for name in bounds[0]:
             profile.set_shape(name, *(ports[name].shape for ports in bounds))
         _checked(config.add_optimization_profile(profile) >= 0, "accept an optimisation profile")
     plan = _checked(builder.build_serialized_network(network, config), f"build the {graph.name}")
-    path.write_bytes(bytes(plan))
+    return bytes(plan)
 
 
 @cache

@@ -3,9 +3,11 @@
 import asyncio
 import atexit
 import gc
+import math
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +16,7 @@ from functools import partial
 from typing import TypeVar
 
 from cosyvoice._concurrency import LoopThread, run_in_thread, start_thread
-from cosyvoice.backends.choice import Backend, OpenExecutors
+from cosyvoice.backends.choice import Backend, OpenRuntime
 from cosyvoice.backends.device import finish_work, free_bytes, release_memory, trim_heap
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.engine.block_manager import BlockManager
@@ -25,19 +27,20 @@ from cosyvoice.engine.request import Request
 from cosyvoice.engine.status import Meters, Status
 from cosyvoice.engine.task import Parts, RequestTask
 from cosyvoice.engine.workers import Workers
-from cosyvoice.errors import BusyError, EngineError, _as_engine_error
+from cosyvoice.errors import BusyError, CosyVoiceWarning, EngineError, _as_engine_error
 from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.llm_torch import TorchQwen2LM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
+from cosyvoice.llm.paged_decoder import PagedDecoder
 from cosyvoice.llm.vllm.settings import VllmSettings
-from cosyvoice.models.base import Family
+from cosyvoice.models.base import Family, Runtime
 
 T = TypeVar("T")
 IDLE_SECONDS = 5.0  # after which free memory goes back to the system
 _TEXT_THREAD_SECONDS = 1.0  # one that is blocked inside the caller's iterator cannot be ended
 # (share of the free memory, cap in bytes) for the flow's cache
-_CPU_CACHE_LIMITS = (0.5, 8 << 30)
-_GPU_CACHE_LIMITS = (0.7, 32 << 30)
+_CPU_CACHE_LIMITS = (0.5, 8.0 * 2**30)
+_GPU_CACHE_LIMITS = (0.7, math.inf)
 _MOST_OF_FREE_MEMORY = 0.9  # whatever is asked for, a step needs some too
 
 
@@ -73,31 +76,49 @@ class Engine:
         if options.use_vllm:  # first, while the GPU is still empty
             settings = VllmSettings(family, device, dtype, places, options.gpu_memory_utilization, options.vllm_options)
             lm = self._started(VllmQwen2LM(settings, derived, options.stall_timeout_s, partial(self.meters.busy, "lm")))
-        self.backend = Backend(family, options, derived)
-        workers = self.backend.start(partial(self._start_workers, options.workers))
+        self._chunk_tokens = family.geometry.chunk
+        workers = self._start_backend(family, derived)
         if lm is None:
             # On a CPU each step uses every core, so two at once would only fight.
-            run_steps = (self._start_workers(1, dict) if options.on_gpu else workers).run_lm
-            load = partial(TorchQwen2LM, family, device, dtype, bool(options.quantize), places, run_steps)
-            lm = self._started(run_in_thread(load))
+            run_steps = (self._start_workers(1, partial(Runtime, device)) if options.on_gpu else workers).run_lm
+            decoder = run_in_thread(partial(PagedDecoder, family, device, dtype, bool(options.quantize), places))
+            lm = self._started(TorchQwen2LM(decoder, places, run_steps, captured=options.max_chunks > 0))
         token2wav, geometry = self.backend.token2wav, family.geometry
         pages = min(
             self._cache_budget() // token2wav.page_bytes, options.max_requests * geometry.longest // geometry.chunk
         )
         blocks = BlockManager(run_in_thread(partial(token2wav.new_cache, pages)))
         finish_work(device)
+        self.backend.warm_up(blocks.cache)
+        release_memory(device)
         running = self._running
         self.parts = Parts(options, geometry, lm, token2wav, workers, blocks, self.meters, lambda: len(running) > 1)
+
+    def _start_backend(self, family: Family, derived: DerivedFiles) -> Workers:
+        start_workers = partial(self._start_workers, self.options.workers)
+        if self.options.fp16_if_it_passes:
+            try:
+                self.backend = Backend(family, replace(self.options, fp16=True), derived)
+                return self.backend.start(start_workers)
+            except EngineError as error:
+                warnings.warn(f"{error} Falling back to float32.", CosyVoiceWarning, stacklevel=1)
+        self.backend = Backend(family, self.options, derived)
+        return self.backend.start(start_workers)
 
     def _started(self, lm: LanguageModel) -> LanguageModel:
         self._held.callback(lm.close)
         self._loop.submit(lm.start()).result()
         return lm
 
-    def _start_workers(self, count: int, open_executors: OpenExecutors) -> Workers:
+    def _start_workers(self, count: int, open_runtime: OpenRuntime) -> Workers:
         options = self.options
         workers = Workers(
-            open_executors, options.device, count, options.max_batch_tokens, options.stall_timeout_s, self.meters
+            open_runtime,
+            options.device,
+            count,
+            options.max_batch_chunks * self._chunk_tokens,
+            options.stall_timeout_s,
+            self.meters,
         )
         self._held.callback(workers.close)
         return workers

@@ -11,7 +11,7 @@ import torch
 from cosyvoice.backends.choice import BackendOptions
 from cosyvoice.errors import InputError
 
-BACKENDS = ("torch", "onnx", "tensorrt")
+BACKENDS = ("torch", "eager", "onnx", "tensorrt")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ class Options(BackendOptions):
     vllm_options: Mapping[str, Any]
     gpu_memory_utilization: float | None
     workers: int
+    fp16_if_it_passes: bool
     first_chunk_ms: float
+    trim_prompt: bool
     state_memory_mb: float | None
     max_requests: int
     stall_timeout_s: float
@@ -57,12 +59,12 @@ class Options(BackendOptions):
 
     @property
     def max_lm_batch(self) -> int:
-        return 32 if self.on_gpu else 16
+        return max(self.max_chunks, 16)
 
     @property
-    def max_batch_tokens(self) -> int:
+    def max_batch_chunks(self) -> int:
         """A CPU is saturated by a few chunks, and a larger batch would only delay each of them."""
-        return 400 if self.on_gpu else 100
+        return self.max_chunks or 4
 
 
 def require_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = False) -> None:

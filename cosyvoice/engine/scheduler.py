@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cosyvoice.llm.base import ONE_SHOT_SLACK_SECONDS, Urgency
-from cosyvoice.models.base import Executors, Stage
+from cosyvoice.models.base import Runtime, Stage
 
 Rank = tuple[float, ...]  # lower goes first
 # Pauses between steps, naming the stage where a new one begins, and returns a result for each task.
 Steps = Generator[Stage | None, None, list[Any]]
-Procedure = Callable[[Executors, list[Any]], Steps]
+Procedure = Callable[[Runtime, list[Any]], Steps]
 
 _STREAM_SECONDS_PER_ONE_SHOT = 3  # so one-shot work gets a quarter of the time when streams would take it all
 
@@ -114,6 +114,8 @@ class Scheduler:
     def _take_batch(self, waiting: list[Job]) -> Batch:
         lead, *others = waiting
         jobs = [lead]
+        if lead.urgency().is_starting:  # a full batch would take several times as long
+            others = [job for job in others if job.urgency().is_starting]
         for job in others:
             # Rows are padded to the longest, and the most urgent job must not wait for a far longer one.
             alike = job.procedure == lead.procedure and 0 < job.tokens <= 2 * lead.tokens <= 8 * job.tokens

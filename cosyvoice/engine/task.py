@@ -22,7 +22,16 @@ from cosyvoice.engine.status import Meters
 from cosyvoice.engine.workers import Workers
 from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.generation import Generation, SpeechTokens
-from cosyvoice.models.base import ChunkGeometry, ChunkResult, ChunkTask, LmPrompt, Samples, StreamState, Token2Wav
+from cosyvoice.models.base import (
+    FRAMES_PER_TOKEN,
+    ChunkGeometry,
+    ChunkResult,
+    ChunkTask,
+    LmPrompt,
+    Samples,
+    StreamState,
+    Token2Wav,
+)
 from cosyvoice.text import Segment
 
 MAX_CHUNKS_PER_STEP = 4
@@ -65,7 +74,13 @@ class _Speech:
 class RequestTask:
     def __init__(self, parts: Parts, request: Request, feeder: Feeder, channel: Channel) -> None:
         self._parts, self._request, self._feeder, self._channel = parts, request, feeder, channel
-        self._prompt_tokens, self._playhead = len(request.voice.tokens), request.playhead
+        self._first_tokens = parts.token2wav.first_chunk_tokens(parts.options.first_chunk_ms / 1000, request.speed)
+        self._voice = voice = request.voice
+        # Chunks count from the start of the flow's prompt, so its length decides how soon the first can end.
+        spare = (len(voice.tokens) + self._first_tokens) % parts.geometry.chunk
+        if parts.options.trim_prompt and request.streaming and 0 < spare < len(voice.tokens):
+            self._voice = replace(voice, tokens=voice.tokens[spare:], mel=voice.mel[spare * FRAMES_PER_TOKEN :])
+        self._prompt_tokens, self._playhead = len(self._voice.tokens), request.playhead
         self._speeches: asyncio.Queue[_Speech | None] = asyncio.Queue(maxsize=1)
         self._wants_text, self._unspoken = False, 0
 
@@ -136,7 +151,7 @@ class RequestTask:
                 samples = await self._step(speech, BlockTable(), 0, self._known(speech), last=True)
                 await self._emit(speech, samples, last=True)
                 continue
-            with blocks.voice(self._request.voice.key) as voice:
+            with blocks.voice(self._voice.key) as voice:
                 async with voice.filling:
                     cached = len(voice.pages)
                     blocks.grow(voice, shareable)
@@ -147,8 +162,7 @@ class RequestTask:
 
     async def _stream(self, speech: _Speech, table: BlockTable) -> None:
         parts, chunk = self._parts, self._parts.geometry.chunk
-        needed = parts.token2wav.first_chunk_tokens(parts.options.first_chunk_ms / 1000, self._request.speed)
-        stop = reach = math.ceil((self._prompt_tokens + needed) / chunk) * chunk
+        stop = reach = math.ceil((self._prompt_tokens + self._first_tokens) / chunk) * chunk
         for index in count():
             await speech.tokens.wait_for(reach + parts.geometry.lookahead - self._prompt_tokens)
             if index and reach == stop:
@@ -188,7 +202,7 @@ class RequestTask:
         """Compute from the end of the table's first `cached` pages up to `stop`, and fill its other pages."""
         if last and not speech.tokens.tokens:
             return np.zeros(0, np.float32)
-        parts, voice, pages = self._parts, self._request.voice, tuple(table.pages)
+        parts, voice, pages = self._parts, self._voice, tuple(table.pages)
         tokens, begin = [*voice.tokens, *speech.tokens.tokens], cached * parts.geometry.chunk
         task = ChunkTask(
             tokens, voice.mel, voice.speaker, speech.state, speech.spoken, stop, pages, cached, first, last

@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 
-from cosyvoice.backends.choice import OpenExecutors
-from cosyvoice.backends.device import finish_work, own_stream
+from cosyvoice.backends.choice import OpenRuntime
+from cosyvoice.backends.device import Throttle, finish_work, own_stream
 from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
 from cosyvoice.engine.status import Meters
 from cosyvoice.errors import EngineError, _as_engine_error
 from cosyvoice.llm.base import Urgency
-from cosyvoice.models.base import Executors
+from cosyvoice.models.base import Runtime
 
 _CLOSE_SECONDS = 5  # for steps in progress; a worker that takes longer is left to end by itself
 
 
 @dataclass(eq=False)
 class _Worker:
+    throttle: Throttle
     runs_lm: bool  # one does, so that the LM's steps never overlap
     started: list[Batch] = field(default_factory=list)
     step: tuple[Batch, float] | None = None  # the batch being advanced, and since when
@@ -34,14 +35,14 @@ class _Worker:
 class Workers:
     def __init__(
         self,
-        open_executors: OpenExecutors,
+        open_runtime: OpenRuntime,
         device: torch.device,
         count: int,
         max_batch_tokens: int,
         stall_seconds: float,
         meters: Meters,
     ) -> None:
-        self._open_executors, self._device, self._stall_seconds = open_executors, device, stall_seconds
+        self._open_runtime, self._device, self._stall_seconds = open_runtime, device, stall_seconds
         self._meters = meters
         self.scheduler = Scheduler(max_batch_tokens)
         self._workers: dict[_Worker, threading.Thread] = {}
@@ -58,7 +59,7 @@ class Workers:
         return any(worker.started for worker in self._workers)
 
     def _add_worker(self, runs_lm: bool) -> Future[None]:
-        worker = _Worker(runs_lm)
+        worker = _Worker(Throttle(self._device), runs_lm)
         self._workers[worker] = threading.Thread(target=self._work, args=[worker], name="cosyvoice-worker", daemon=True)
         self._workers[worker].start()
         return worker.opened
@@ -77,7 +78,7 @@ class Workers:
             result.cancel()
 
     async def run_lm(self, steps: Callable[[], Iterator[None]], urgency: Callable[[], Urgency]) -> None:
-        def procedure(_executors: Executors, tasks: list[None]) -> Steps:
+        def procedure(_runtime: Runtime, tasks: list[None]) -> Steps:
             yield from steps()
             return tasks
 
@@ -110,23 +111,25 @@ class Workers:
     def _work(self, worker: _Worker) -> None:
         with torch.inference_mode(), own_stream(self._device):
             try:
-                executors = self._open_executors()
+                runtime = self._open_runtime()
             except Exception as error:
                 worker.opened.set_exception(error)
                 return
             worker.opened.set_result(None)
-            while self._advance_next(worker, executors):
+            while self._advance_next(worker, runtime):
                 pass
             worker.started.clear()
 
-    def _advance_next(self, worker: _Worker, executors: Executors) -> bool:
+    def _advance_next(self, worker: _Worker, runtime: Runtime) -> bool:
         batch = self.scheduler.next(worker.started, runs_lm=worker.runs_lm)
         if batch is None:
             return False
         worker.step = batch, (began := time.monotonic())
         results: list[Any] | None
         try:
-            results = self._advance(batch, executors)
+            results = self._advance(batch, runtime)
+            with self._meters.busy(batch.stage or batch.jobs[0].first_stage):
+                worker.throttle.step()
         except Exception as error:
             results = [error] * len(batch.jobs)
             is_shared_failure = len(batch.jobs) > 1
@@ -146,19 +149,17 @@ class Workers:
                 _settle(job, result)
         return not worker.retired
 
-    def _advance(self, batch: Batch, executors: Executors) -> list[Any] | None:
+    def _advance(self, batch: Batch, runtime: Runtime) -> list[Any] | None:
         """The results once the batch has ended, or None while steps remain."""
         lead, results = batch.jobs[0], []
         try:
             if batch.wanted:
                 if batch.steps is None:
-                    batch.steps = lead.procedure(executors, [job.task for job in batch.jobs])
+                    batch.steps = lead.procedure(runtime, [job.task for job in batch.jobs])
                     if lead.first_stage != "lm":
                         self._meters.count_batch(len(batch.jobs))
                 with self._meters.busy(batch.stage or lead.first_stage):
-                    if (stage := next(batch.steps)) not in (None, batch.stage):
-                        batch.stage = stage
-                        finish_work(self._device)  # or a GPU's flow would be timed as the vocoder, which waits for it
+                    batch.stage = next(batch.steps) or batch.stage
                 return None
         except StopIteration as end:
             results = end.value

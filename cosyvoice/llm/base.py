@@ -11,6 +11,7 @@ from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import LmSpec
 
 CONTEXT_LENGTH = 8192  # holds the longest segment that the flow can speak, with its text
+TOKENS_PER_PLACE = 2048  # of cache: a 30 s prompt, its transcript and 40 s of speech; longer ones borrow from shorter
 PREFILL_TOKENS = 256  # the most of a prompt that one step reads
 ONE_SHOT_SLACK_SECONDS = 2.0  # how long work that nobody is listening to gives way before it gets a turn
 

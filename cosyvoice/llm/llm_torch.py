@@ -1,25 +1,25 @@
 """The LM on PyTorch, in this process. A step serves the most urgent request, and others that can come along."""
 
 import asyncio
+import itertools
+import math
 import time
+import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
-from cosyvoice.backends.device import finish_work
-from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
-from cosyvoice.checkpoint.weights import WeightFile
-from cosyvoice.errors import _as_engine_error
-from cosyvoice.llm.base import PREFILL_TOKENS, LmRequest, Places, Urgency
-from cosyvoice.llm.sampling import sample_rows
-from cosyvoice.models.base import Family
-from cosyvoice.models.common.attention import chunk_mask
-from cosyvoice.models.common.layers import cast_matmuls
-from cosyvoice.models.common.qwen2 import Decoder, Embedding
+from cosyvoice.backends.cuda_graphs import CudaGraphs
+from cosyvoice.backends.parity import agreement_db
+from cosyvoice.errors import CosyVoiceWarning, EngineError, _as_engine_error
+from cosyvoice.llm.base import PREFILL_TOKENS, TOKENS_PER_PLACE, LmRequest, Places, Urgency
+from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, LENGTH_BUCKETS, PIECE_BUCKETS, PagedDecoder, Row
+from cosyvoice.llm.sampling import SamplingParams
+from cosyvoice.models.common.buckets import REQUESTS
+
+_LEAST_REPLAY_DB = 30  # against the same kernels launched one by one, which should be exact
 
 # Runs an iterator to its end, an item whenever it is the most urgent work. All of them run on one thread.
 RunSteps = Callable[[Callable[[], Iterator[None]], Callable[[], Urgency]], Awaitable[None]]
@@ -32,12 +32,16 @@ class _Sequence:
         self.request = request
         self.ids = list(request.prompt)
         self.drawn: list[int] = []
-        self.kv_cache: Tensor | None = None  # [layers, key and value, kv heads, positions, head size]
+        self.block_table: list[int] = []
         self.cached = 0
         self.last_piece_at: float | None = None  # while its prompt is being read in pieces
         self.closed = False
         self.results: asyncio.Queue[int | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def next_positions(self) -> range:
+        return range(self.cached, min(len(self.ids), self.cached + PREFILL_TOKENS))
 
     def urgency(self) -> Urgency:
         """After each piece, a long prompt queues anew, behind the streams that have run dry or arrived meanwhile."""
@@ -52,43 +56,60 @@ class _Sequence:
         self.send(error)
 
 
-_Batch = list[tuple[_Sequence, range]]  # with the positions that the step reads
-
-
 class TorchQwen2LM:
     alive = ready = True
 
-    def __init__(
-        self, family: Family, device: torch.device, dtype: torch.dtype, int8: bool, places: int, run_steps: RunSteps
-    ) -> None:
-        self.spec = spec = family.lm
-        self._device, self._dtype, self._run_steps = device, dtype, run_steps
-        self._decoder = decoder = WeightFile(family.folder.lm).build(lambda weights: Decoder(weights, spec))
-        cast_matmuls(decoder, dtype)
-        decoder.to(device)
-        finish_work(device)
-        if int8:
-            quantize_matmuls(decoder.layers)
-        if device.type == "cpu":
-            pack_matmuls(decoder)
-        # A mapping of its own, so that the pages read above are let go once the layers have been repacked or moved.
-        self._embedding = Embedding(WeightFile(family.folder.lm).build(spec.embedding_tables))
-        self._places = Places(places)
+    def __init__(self, decoder: PagedDecoder, places: int, run_steps: RunSteps, *, captured: bool) -> None:
+        self.spec, self._decoder, self._run_steps = decoder.spec, decoder, run_steps
+        decoder.is_padded, self._place_count, self._places = captured, places, Places(places)
         self._sequences: list[_Sequence] = []
-        self._resumable: deque[tuple[list[int], Tensor]] = deque(maxlen=places)
+        # The worker's alone: who holds blocks, and the ids and blocks of requests that another will continue.
+        self._free_blocks = list(range(decoder.blocks, 0, -1))
+        self._holders: list[_Sequence] = []
+        self._resumable: deque[tuple[list[int], list[int]]] = deque()
 
     @property
     def waiting(self) -> int:
         return self._places.waiting + sum(not sequence.cached for sequence in self._open())
 
     def describe(self) -> str:
-        return f"PyTorch, {self._dtype}"
+        return f"PyTorch{', CUDA graphs' if self._decoder.graphs else ''}, {self._decoder.dtype}"
 
     async def start(self) -> None:
-        """There is nothing to wait for: the weights are loaded."""
+        if self._decoder.is_padded:
+            try:
+                await self._run_steps(self._capture, lambda: Urgency(0))
+            except EngineError as error:
+                self._decoder.graphs = None
+                warnings.warn(f"{error} The LM runs without CUDA graphs.", CosyVoiceWarning, stacklevel=1)
+
+    def _capture(self) -> Iterator[None]:
+        """Check replays on inputs that they were not captured with, then capture the usual shapes, largest first."""
+        decoder, graphs, sampling = self._decoder, CudaGraphs(self._decoder.device), SamplingParams(0, 1, 1)
+
+        def logits(first: int) -> torch.Tensor:
+            prompt = [(first + 271 * index) % self.spec.speech_vocab for index in range(24)]
+            decoder.run([Row(prompt[:-1], 0, [1], sampling, ())])
+            return decoder.run([Row(prompt[-1:], len(prompt) - 1, [1], sampling, ())] * self._place_count)[1].cpu()
+
+        expected, decoder.graphs = logits(1)[:1], graphs
+        logits(0)
+        if not (score := agreement_db(logits(1), expected)) >= _LEAST_REPLAY_DB:
+            raise EngineError(f"The LM's replays agree with its plain passes to only {score:.1f} dB.")
+        graphs.is_trusted = True
+        shapes = [
+            *((rows, 1) for rows in REQUESTS if rows <= self._place_count),
+            *((1, piece) for piece in PIECE_BUCKETS),
+        ]
+        lengths = (
+            [length for length in LENGTH_BUCKETS if length <= TOKENS_PER_PLACE] if decoder.device.type == "cuda" else []
+        )
+        for length, shape in itertools.product(lengths[::-1], shapes[::-1]):
+            decoder.run([], (*shape, length))
+            yield
 
     def close(self) -> None:
-        self._resumable.clear()
+        """Its worker belongs to the engine."""
 
     async def generate(self, request: LmRequest) -> AsyncGenerator[list[int], None]:
         async with self._places.take(request.urgency):
@@ -125,80 +146,87 @@ class TorchQwen2LM:
         """One-shot requests never slow a stream's step. A further prompt joins only if all of it still fits."""
         batch, room, for_stream = [], PREFILL_TOKENS, lead.urgency().is_stream
         for sequence in sorted(self._open(), key=lambda one: (one is not lead, one.urgency().due)):
-            # One that continues another has mostly been read already, but that shows only in its first step.
-            unread = 0 if sequence.drawn else len(sequence.ids) - sequence.cached
+            unread = len(sequence.ids) - sequence.cached - 1  # besides the one id that decoding reads
             if sequence is lead or (unread <= room and (sequence.urgency().is_stream or not for_stream)):
                 batch.append(sequence)
                 room = max(room - unread, 0)
         return batch
 
     def _step(self, sequences: list[_Sequence]) -> None:
+        """A pass for each piece of a prompt, and one for all that read a single id."""
+        self._collect_blocks()
+        # The lead comes first, and may take the others' blocks.
+        ready = [sequence for sequence in sequences if self._reserve(sequence, may_preempt=sequence is sequences[0])]
+        decoding = [sequence for sequence in ready if len(sequence.ids) - sequence.cached == 1]
+        for batch in filter(None, [*([sequence] for sequence in ready if sequence not in decoding), decoding]):
+            self._advance(batch)
+
+    def _advance(self, batch: list[_Sequence]) -> None:
         try:
-            batch = [(sequence, self._next_positions(sequence)) for sequence in sequences]
-            tokens = self._next_tokens(batch) if batch else []
+            tokens = self._next_tokens(batch)
         except Exception as error:
-            if len(sequences) == 1:
-                sequences[0].end(_as_engine_error("The LM", error))
+            if len(batch) == 1:
+                batch[0].end(_as_engine_error("The LM", error))
             else:
-                for sequence in sequences:  # alone, so that only the one at fault fails
-                    self._step([sequence])
+                for sequence in batch:  # alone, so that only the one at fault fails
+                    self._advance([sequence])
             return
-        for (sequence, positions), token in zip(batch, tokens, strict=True):
-            sequence.cached = positions.stop
+        for sequence, token in zip(batch, tokens, strict=True):
+            sequence.cached = sequence.next_positions.stop
             sequence.last_piece_at = time.monotonic() if sequence.cached < len(sequence.ids) else None
             if sequence.last_piece_at is None and not sequence.closed:
-                self._append(sequence, token)
+                sequence.ids.append(token)
+                sequence.drawn.append(token)
+                sequence.send(token)
+                if token >= self.spec.speech_vocab or len(sequence.drawn) == sequence.request.sampling.count:
+                    sequence.end(None)
 
-    def _append(self, sequence: _Sequence, token: int) -> None:
-        sequence.ids.append(token)
-        sequence.drawn.append(token)
-        sequence.send(token)
-        if token >= self.spec.speech_vocab or len(sequence.drawn) == sequence.request.sampling.count:
-            if sequence.request.continued and sequence.kv_cache is not None:
-                self._resumable.append((sequence.ids[:-1], sequence.kv_cache))
-            sequence.end(None)
-
-    def _next_tokens(self, batch: _Batch) -> list[int]:
+    def _next_tokens(self, batch: list[_Sequence]) -> list[int]:
         """For a prompt that is still not read to its end, the token means nothing."""
-        caches = [sequence.kv_cache for sequence, _ in batch if sequence.kv_cache is not None]
-        spans = [span for _, span in batch]
-        ids = torch.tensor([token for sequence, span in batch for token in sequence.ids[span.start : span.stop]])
-        positions = torch.tensor([position for span in spans for position in span], device=self._device)
-        hidden = self._decoder(self._embedding(ids).to(self._device), positions, _CachedAttention(caches, spans))
-        last_rows = torch.tensor([len(span) for span in spans]).cumsum(0) - 1
-        logits = self._decoder.head(hidden[last_rows])
-        rows = [(sequence.request.sampling, sequence.drawn) for sequence, _ in batch]
-        return sample_rows(logits, rows, self.spec.sampling, self.spec.speech_vocab).tolist()
+        rows = [
+            Row(
+                one.ids[one.cached : one.next_positions.stop],
+                one.cached,
+                one.block_table,
+                one.request.sampling,
+                one.drawn,
+            )
+            for one in batch
+        ]
+        return self._decoder.run(rows)[0].tolist()
 
-    def _next_positions(self, sequence: _Sequence) -> range:
-        """The first time, this allocates the whole cache, and seeds it from the request that this one continues."""
-        if sequence.kv_cache is None:
-            config, length = self.spec.backbone, len(sequence.ids) + sequence.request.sampling.count
-            shape = (config.layers, 2, config.kv_heads, length, config.head_size)
-            sequence.kv_cache = torch.empty(shape, dtype=self._dtype, device=self._device)
-            for index, (ids, kv_cache) in enumerate(self._resumable):
+    def _collect_blocks(self) -> None:
+        for sequence in [holder for holder in self._holders if holder.closed]:
+            if sequence.request.continued and len(sequence.drawn) == sequence.request.sampling.count:
+                self._resumable.append((sequence.ids[: sequence.cached], sequence.block_table))
+                sequence.block_table = []
+            self._release(sequence)
+        while len(self._resumable) > self._place_count:
+            self._free_blocks += self._resumable.popleft()[1]
+
+    def _release(self, sequence: _Sequence) -> None:
+        """If it is still open, it will read all its ids again."""
+        self._holders.remove(sequence)
+        self._free_blocks += sequence.block_table
+        sequence.block_table, sequence.cached = [], 0
+
+    def _reserve(self, sequence: _Sequence, may_preempt: bool) -> bool:
+        """Get the blocks for its next positions. At first, those of the request that it continues."""
+        if sequence not in self._holders:
+            self._holders.append(sequence)
+            for ids, block_table in self._resumable:
                 if len(ids) < len(sequence.ids) and sequence.ids[: len(ids)] == ids:
-                    sequence.cached = len(ids)
-                    sequence.kv_cache[..., : len(ids), :] = kv_cache[..., : len(ids), :]
-                    del self._resumable[index]
+                    sequence.cached, sequence.block_table = len(ids), block_table
+                    self._resumable.remove((ids, block_table))
                     break
-        return range(sequence.cached, min(len(sequence.ids), sequence.cached + PREFILL_TOKENS))
-
-
-class _CachedAttention:
-    """An `Attend` for the new tokens of several sequences, laid end to end."""
-
-    def __init__(self, caches: list[Tensor], spans: list[range]) -> None:
-        self._counts = [len(span) for span in spans]
-        masks = [chunk_mask(span.start, len(span), 1, caches[0].device) for span in spans]
-        self._sequences = list(zip(caches, spans, masks, strict=True))
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries = query.transpose(0, 1).split(self._counts, dim=1)
-        entries = torch.stack([key, value]).transpose(1, 2).split(self._counts, dim=2)
-        attended = []
-        for (cache, span, mask), own_query, entry in zip(self._sequences, queries, entries, strict=True):
-            cache[layer, :, :, span.start : span.stop] = entry
-            keys, values = cache[layer, :, None, :, : span.stop]
-            attended.append(F.scaled_dot_product_attention(own_query[None], keys, values, mask, enable_gqa=True)[0])
-        return torch.cat(attended, dim=1).transpose(0, 1)
+        while len(sequence.block_table) < math.ceil(sequence.next_positions.stop / BLOCK_TOKENS):
+            if self._free_blocks:
+                sequence.block_table.append(self._free_blocks.pop())
+            elif self._resumable:
+                self._free_blocks += self._resumable.popleft()[1]
+            elif may_preempt:
+                others = (holder for holder in self._holders if holder is not sequence)
+                self._release(max(others, key=lambda one: (not one.urgency().is_stream, one.urgency().due)))
+            else:
+                return False
+        return True

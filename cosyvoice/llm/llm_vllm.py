@@ -46,7 +46,7 @@ class VllmQwen2LM:
         # vLLM is given no more than it runs at once, so a request that is silent there is stuck, not queued.
         self._places = Places(settings.arguments()["max_num_seqs"])
         self._parity = "not checked yet"
-        self._process = VllmProcess(settings)
+        self._process = VllmProcess(settings, derived)
         self._checked: VllmProcess | None = None
         self._given_up: str | None = None
         self._changed = asyncio.Event()
@@ -134,7 +134,8 @@ class VllmQwen2LM:
 
         def judge(verdict: Path) -> None:
             try:
-                error = drift.measure_drift(settings.family, settings.dtype, tokens, logprobs)
+                allowed = drift.tolerance(settings.dtype, settings.device)
+                error = drift.measure_drift(settings.family, allowed, tokens, logprobs)
             except drift.Drift as problem:
                 raise EngineError(
                     f"vLLM {version} with torch {torch.__version__} disagrees with the PyTorch decoder: {problem}. "
@@ -157,7 +158,7 @@ class VllmQwen2LM:
                     break
                 logger.warning("Restarting the vLLM engine: %s.", self._process.cause_of_death)
                 restarts.append(time.monotonic())
-                self._process = VllmProcess(self._settings)
+                self._process = VllmProcess(self._settings, self._derived)
                 try:
                     await self._launch()
                 except Exception as error:

@@ -1,7 +1,7 @@
 """The seam: all that the engine, the LM engines and the back ends know of a model family."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cosyvoice.checkpoint.folder import Manifest, ModelFolder
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.errors import EngineError
+from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import PagedCache
 
 FRAMES_PER_TOKEN = 2  # of mel, for each speech token
@@ -116,13 +117,17 @@ class Port(NamedTuple):
     dtype: torch.dtype = torch.float32
 
 
+class Profile(NamedTuple):
+    typical: Sizes
+    largest: Sizes
+
+
 @dataclass(frozen=True)
 class Call:
     """Fill the input tensors, `run`, and read the outputs before the executor's next call."""
 
-    sizes: Sizes  # may exceed those asked for
     tensors: dict[str, Tensor]
-    run: Callable[[], None]
+    run: Callable[[], object]
 
 
 class Executor(Protocol):
@@ -132,7 +137,37 @@ class Executor(Protocol):
         """None if the sizes are out of its range."""
 
 
-Executors = Mapping[str, Executor]  # by the graph's name; a graph that has none runs eagerly
+Function = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
+
+
+class Replay(Protocol):
+    def __call__(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Capture `function` once for each key and shapes, and from then on replay that on new inputs."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What a back end gives one worker."""
+
+    device: torch.device
+    executors: Mapping[str, Executor] = field(default_factory=dict)  # by graph; one that has none runs on PyTorch
+    ops: Ops = field(default_factory=Ops)
+    max_chunks: int = 0  # If not 0, batches are padded to a few shapes, of up to so many chunks in all.
+    replay: Replay | None = None
+
+    def run(self, key: Hashable | None, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Call `function` on the device. Unless `key` is None, it may do nothing that a replay would miss."""
+        if self.replay is None or key is None:
+            return function([tensor.to(self.device) for tensor in inputs])
+        return self.replay(key, function, inputs)
+
+
+class Probe(NamedTuple):
+    """What a back end is judged by, by name and on the CPU."""
+
+    results: dict[str, Tensor]  # [copies, ...], where every copy should be the same
+    # What changes in a result when one thing does. Losing it whole can leave the result itself within any tolerance.
+    effects: dict[str, Tensor]
 
 
 class Graph(Protocol):
@@ -143,14 +178,17 @@ class Graph(Protocol):
     key: tuple[object, ...]  # differs whenever the function does, its precision aside
     outputs: tuple[str, ...]
     smallest: Sizes
-    typical: Sizes
-    largest: tuple[Sizes, ...]  # where a back end needs bounds; a call that fits none of them runs eagerly
+    is_worth_compiling: bool
+
+    @property
+    def profile_chunks(self) -> int:
+        """The most chunks in a batch that its profiles are made for."""
+
+    def profiles(self) -> list[Profile]:
+        """Where a back end needs bounds. A call that fits none of them runs on PyTorch."""
 
     def ports(self, sizes: Sizes) -> dict[str, Port]:
         """The inputs in their order, then the outputs."""
-
-    def buckets(self) -> list[Sizes]:
-        """Rising sizes that a call may be padded to; none if padding would change the result."""
 
     def function(self, *, portable: bool) -> nn.Module:
         """`portable` asks for only such operations as other runtimes have."""
@@ -160,8 +198,8 @@ class Graph(Protocol):
 
     def int8_parts(self) -> list[nn.Module]: ...
 
-    def probe(self, executor: Executor | None) -> dict[str, Tensor]:
-        """The results of short fixed jobs, on the CPU, by which a back end is judged."""
+    def probe(self, runtime: Runtime) -> Probe:
+        """Run short fixed jobs, in the smallest and the largest batch, as a request would."""
 
 
 # Speech tokens to audio
@@ -219,8 +257,11 @@ class Token2Wav(Protocol):
     def first_chunk_tokens(self, seconds: float, speed: float) -> int:
         """How many new tokens a `first` task needs to give that much audio."""
 
+    def warm_up(self, runtime: Runtime, cache: PagedCache) -> None:
+        """Run the usual shapes once, so that no request waits for their kernels or their capture."""
+
     def step(
-        self, executors: Executors, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
+        self, runtime: Runtime, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
     ) -> Generator[Stage | None, None, list[ChunkResult | EngineError]]:
         """Run a batch. It pauses so that others can cut in, naming the stage where a new one begins.
 

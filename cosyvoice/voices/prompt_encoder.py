@@ -22,6 +22,7 @@ from cosyvoice.models.base import Family
 from cosyvoice.voices.features import ENCODER_RATE, flow_mel, speaker_fbank, tokenizer_mel
 from cosyvoice.voices.voice import Voice, VoicePrompt
 
+_LONGEST_FRAMES = 3000  # 30 s
 _CACHED_PROMPTS = 64  # each at most 0.5 MB
 # Letters a second, a syllabic character counting three. People say about 13; these bounds leave room for any of them.
 _PLAUSIBLE_PACE = (2.0, 36.0)
@@ -33,6 +34,7 @@ class PromptEncoder:
 
     def __init__(self, family: Family, device: torch.device) -> None:
         self._folder, self._features, self._device = family.folder, family.prompt_features, device
+        self._split_preamble = family.lm.split_preamble
         self._prompts: OrderedDict[tuple[bytes, int], VoicePrompt] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -45,7 +47,7 @@ class PromptEncoder:
     @cached_property
     def _sessions(self) -> tuple[Any, Any]:
         folder = self._folder
-        return _open(folder.speech_tokenizer, self._device), _open(folder.speaker_encoder, torch.device("cpu"))
+        return _open_on(self._device, folder.speech_tokenizer), _open(folder.speaker_encoder)
 
     def load(self) -> None:
         _ = self.digest, self._sessions
@@ -61,7 +63,8 @@ class PromptEncoder:
         clip = read_prompt(audio)
         if not (transcript and transcript.strip()):
             return Voice(self._prompt_of(clip))
-        letters = sum(map(str.isalnum, transcript)) + 2 * len(_SYLLABIC.findall(transcript))
+        _, said = self._split_preamble(transcript)
+        letters = sum(map(str.isalnum, said)) + 2 * len(_SYLLABIC.findall(said))
         slowest, fastest = _PLAUSIBLE_PACE
         if not slowest * (clip.seconds - 1) <= letters <= fastest * clip.seconds:
             warnings.warn(
@@ -104,9 +107,23 @@ def _at_rate(clip: Clip, rate: int) -> torch.Tensor:
     return torch.tensor(resample(clip.samples, clip.rate, rate))
 
 
-def _open(path: Path, device: torch.device) -> Any:
+def _open_on(device: torch.device, path: Path) -> Any:
+    """The speech tokenizer. A GPU runs the longest prompt now, so that its memory is taken before the cache's."""
+    if device.type != "cuda":
+        return _open(path)
     try:
-        return open_session(path, device)
+        session = open_session(path, device)
+        if "CUDAExecutionProvider" in session.get_providers():
+            _run(session, np.zeros((1, 128, _LONGEST_FRAMES), np.float32), np.array([_LONGEST_FRAMES], np.int32))
+    except Exception as error:
+        session = _open(path)  # which tells a damaged file from a full card
+        warnings.warn(f"Cloning runs on the CPU, since {device} failed: {error}", CosyVoiceWarning, stacklevel=1)
+    return session
+
+
+def _open(path: Path) -> Any:
+    try:
+        return open_session(path, torch.device("cpu"))
     except ImportError:
         raise
     except Exception as error:  # onnxruntime's errors share no narrower base

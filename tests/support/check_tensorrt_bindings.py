@@ -49,6 +49,7 @@ def main():
         print("STRONGLY_TYPED")
     for found in (trt.MemoryPoolType.WORKSPACE, trt.Logger.Severity.ERROR, trt.OnnxParser.num_errors, trt.__version__):
         assert found is not None
+    assert trt.ICudaEngine.device_memory_size_v2 and trt.ExecutionContextAllocationStrategy.USER_MANAGED.name
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Calls through the public API whose audio FunAudioLLM/CosyVoice has computed on the seeded weights."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import soundfile
 import torch
@@ -140,3 +142,12 @@ def check_case(tts, scratch, name, size="small"):
     assert snr(audio, expected) >= 45
     worst = max(np.mean(window**2) for window in np.split(audio - expected, range(2400, len(audio), 2400)))
     assert 10 * np.log10(np.mean(expected**2) / worst) >= 40
+
+
+def check_cases_at_once(tts, scratch, names, size="small"):
+    def check(name):
+        (scratch / name).mkdir()
+        check_case(tts, scratch / name, name, size)
+
+    with ThreadPoolExecutor(len(names)) as threads:
+        list(threads.map(check, names))

@@ -26,6 +26,7 @@ class FakeTensorRt:
         typed = {"STRONGLY_TYPED": 1, "EXPLICIT_BATCH": 0} if version.startswith("10.") else {"STRONGLY_TYPED": 0}
         self.NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", typed)
         self.MemoryPoolType = enum.Enum("MemoryPoolType", ["WORKSPACE"])
+        self.ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", ["USER_MANAGED"])
         for kind in (Logger, Builder, OnnxParser, Runtime):
             setattr(self, kind.__name__, type(kind.__name__, (kind,), {"trt": self}))
 
@@ -153,6 +154,8 @@ class Runtime:
 
 
 class ICudaEngine(Part):
+    device_memory_size_v2 = 1024
+
     def __init__(self, trt, model, profiles):
         import onnxruntime
 
@@ -162,14 +165,14 @@ class ICudaEngine(Part):
         self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     @api
-    def create_execution_context(self):
+    def create_execution_context(self, strategy):
         return None if self.trt.fails("create_execution_context") else IExecutionContext(self)
 
 
 class IExecutionContext(Part):
     def __init__(self, engine):
         self.trt, self.engine, self.profile = engine.trt, engine, engine.profiles[0]
-        self.shapes, self.addresses, self.threads = {}, {}, set()
+        self.shapes, self.addresses, self.threads, self.has_memory = {}, {}, set(), False
         self.types = {port.name: port.type for port in [*engine.session.get_inputs(), *engine.session.get_outputs()]}
         self.trt.contexts.append(self)
 
@@ -179,7 +182,12 @@ class IExecutionContext(Part):
         return True
 
     @api
+    def set_device_memory(self, address, size):
+        self.has_memory = address % 256 == 0 and size >= self.engine.device_memory_size_v2
+
+    @api
     def set_input_shape(self, name, shape):
+        assert not self.threads, "a context that a CUDA graph may hold must not change"
         smallest, _, largest = self.profile[name]
         self.shapes[name] = shape
         return all(low <= size <= high for low, size, high in zip(smallest, shape, largest, strict=True))
@@ -204,13 +212,12 @@ class IExecutionContext(Part):
         self.threads.add(threading.get_ident())
         assert len(self.threads) == 1, "a context belongs to one thread"
         assert len(set(self.addresses.values())) == len(self.addresses), "tensors may not share memory"
-        if self.addresses.keys() != self.types.keys() or self.trt.fails("execute_async_v3"):
+        if not self.has_memory or self.addresses.keys() != self.types.keys() or self.trt.fails("execute_async_v3"):
             return False
         session = self.engine.session
         outputs = session.run(None, {name: self._memory(name, shape) for name, shape in self.shapes.items()})
         for port, output in zip(session.get_outputs(), self.trt.distort(outputs), strict=True):
             self._memory(port.name, output.shape)[...] = output
-        self.addresses = {}  # stricter than TensorRT: the memory may be gone by the next call
         return True
 
     def _memory(self, name, shape):

@@ -7,6 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from cosyvoice.backends.choice import BackendOptions
+from cosyvoice.models.base import Runtime
+
+CPU = Runtime(torch.device("cpu"))
+PADDED = Runtime(CPU.device, max_chunks=8)
 PROMPT_TEXT = "A short prompt."
 TEXT = "Thanks a lot then."
 LONG_TEXT = "This goes on for a good while longer, and then for some more, and more. "
@@ -52,6 +57,11 @@ def record_jobs(tts, monkeypatch):
 def before_each_batch(tts, monkeypatch, action):
     """Have a worker call `action` with the size of each batch of the flow that it begins."""
     monkeypatch.setattr(tts._engine.meters, "count_batch", action)
+
+
+def as_on_a_gpu(monkeypatch, max_chunks=4):
+    """Have models that are loaded from now on pad their batches, and use the buffers of CUDA graphs."""
+    monkeypatch.setattr(BackendOptions, "max_chunks", max_chunks)
 
 
 def finished(steps):

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
@@ -159,7 +158,7 @@ def test_a_killed_engine_fails_its_requests_and_comes_back(served):
 
 def test_a_frozen_engine_times_out_and_starts_that_fail_are_given_up_on(served, monkeypatch, tmp_path):
     """This one comes last, as it leaves the engine down."""
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "removed"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "removed"))
     monkeypatch.setattr(served._engine.parts.lm, "_stall_seconds", 1)
     core = engine_core(served)
     core.suspend()

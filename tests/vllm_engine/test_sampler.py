@@ -65,4 +65,4 @@ def test_an_engine_that_skips_our_sampler_is_noticed(endless_model):
         tokens.append(int(top.indices[0]))
         logprobs.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
     with pytest.raises(drift.Drift, match="greedily"):
-        drift.measure_drift(family, torch.float32, tokens, logprobs)
+        drift.measure_drift(family, drift.tolerance(torch.float32, torch.device("cpu")), tokens, logprobs)

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import torch
 
 from cosyvoice import CosyVoice2, EngineError, ModelError
 from cosyvoice.backends.device import choose_lm_dtype
+from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.llm.vllm.settings import VllmSettings, untested_version
 from tests.support.speech import rewrite
 
@@ -27,11 +29,18 @@ def test_the_gpu_share_covers_weights_cache_and_headroom(published, monkeypatch,
     assert arguments["gpu_memory_utilization"] * card_gb * 1e9 == pytest.approx(1.012e9 + cache + 2**30, rel=0.002)
     assert (arguments["dtype"], arguments["device_ids"], arguments["enable_prefix_caching"]) == ("bfloat16", [1], True)
     assert "enforce_eager" not in arguments
+    assert arguments["max_cudagraph_capture_size"] >= arguments["long_prefill_token_threshold"] + 32
 
     smaller = VllmSettings(published, GPU, torch.bfloat16, 32, overrides={"max_num_seqs": 8}).arguments()
     assert smaller["kv_cache_memory_bytes"] == cache / 4
     assert smaller["gpu_memory_utilization"] < arguments["gpu_memory_utilization"]
     assert VllmSettings(published, GPU, torch.float16, 32, 0.5).arguments()["gpu_memory_utilization"] == 0.5
+
+
+def test_the_folder_that_vllm_starts_from_is_always_the_same(family, tmp_path):
+    first, second = (VllmSettings(family, CPU, torch.float32, 1).model_folder(DerivedFiles(tmp_path)) for _ in range(2))
+    assert first == second
+    assert json.loads((first / "config.json").read_text())["cosyvoice_folder"] == str(family.folder.path)
 
 
 def test_cpu_defaults_and_overrides(family):

@@ -115,7 +115,9 @@ def train_flow(work: Path, steps: int, seconds: float) -> bool:
             for name, rate in (("tokens", 1), ("frames", 2))
         }
         with torch.autocast("cpu"):
-            mu = ConformerEncoder(weights, config, sizes.encoder)(tokens, length, caches)
+            mu = ConformerEncoder(weights, config, sizes.encoder)(
+                F.pad(tokens, (0, config.lookahead), value=-1), length, caches
+            )
             speaker = SpeakerProjection(weights, config)(speakers[voices])[:, None].expand_as(mu)
             conditions = torch.cat([mu, speaker, prompt], dim=2) * guided
             features = torch.cat([noise.lerp(mel, times[:, None, None]), conditions], dim=2)

@@ -121,9 +121,11 @@ def train_vocoder(work: Path, steps: int, seconds: float) -> bool:
         pitch_error = (vocoder.pitch(_roughen(mel)).clamp(min=3) - f0.clamp(min=3)).abs()
 
         mel, f0, real = _crops(takes, 8, 24)
-        source, _ = vocoder.source(f0, torch.zeros(len(f0), config.vocoder.harmonics), torch.randn_like(real))
+        turns = vocoder.harmonic_turns(vocoder.phases(f0, torch.zeros(len(f0), dtype=torch.long)))
+        source = vocoder.source(f0, turns, torch.randn_like(real))
+        spectrum = vocoder.analyse(vocoder.reflected(source, torch.full([len(f0)], source.shape[1]), source.shape[1]))
         with torch.autocast("cpu"):
-            output = vocoder.body(_roughen(mel), vocoder.analyse(source))
+            output = vocoder.body(_roughen(mel), spectrum)
         made = vocoder.synthesise(output)
         return {
             "pitch": pitch_error.mean() / _PITCH_UNIT,

@@ -37,12 +37,17 @@ def decoder_logits(family: Family, ids: Sequence[int], last: int) -> Tensor:
     return WeightFile(family.folder.lm).build(run)
 
 
+def tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """On CUDA, vLLM's float32 attention rounds to TF32, which has float16's ten bits."""
+    return _TOLERANCES[torch.float16 if dtype == torch.float32 and device.type == "cuda" else dtype]
+
+
 class Drift(Exception):
     pass
 
 
 def measure_drift(
-    family: Family, dtype: torch.dtype, tokens: Sequence[int], logprobs: Sequence[Mapping[int, float]]
+    family: Family, allowed: float, tokens: Sequence[int], logprobs: Sequence[Mapping[int, float]]
 ) -> float:
     """Judge what an engine drew for the probe, and each step's top log-probabilities. Returns their mean error."""
     spec = family.lm
@@ -51,8 +56,8 @@ def measure_drift(
     logits = decoder_logits(family, [*probe_prompt(spec), *tokens[:-1]], len(tokens))
     pairs = zip(logits.log_softmax(dim=1), logprobs, strict=True)
     error = torch.cat([row[list(given)] - torch.tensor(list(given.values())) for row, given in pairs]).abs().mean()
-    if not error <= _TOLERANCES[dtype]:
-        raise Drift(f"its log-probabilities are off by {error:.3f} on average, where {_TOLERANCES[dtype]} is allowed")
+    if not error <= allowed:
+        raise Drift(f"its log-probabilities are off by {error:.3f} on average, where {allowed} is allowed")
 
     rows = [(PROBE_PARAMS, tokens[:step]) for step in range(len(tokens))]
     speech = slice(spec.speech_vocab)

@@ -2,23 +2,21 @@
 
 import asyncio
 import itertools
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from cosyvoice._concurrency import off_loop
+from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.llm.vllm import frontend
 from cosyvoice.llm.vllm.frontend import Abort, Died, Failed, Generate, Imported, Output, Started
@@ -30,12 +28,12 @@ _EXIT_SECONDS = 2
 class VllmProcess:
     """All but `stop` is used on the engine's loop."""
 
-    def __init__(self, settings: VllmSettings) -> None:
+    def __init__(self, settings: VllmSettings, derived: DerivedFiles) -> None:
         self.version = ""
         self.core_pids: list[int] = []
         self.cause_of_death: str | None = None
         self.died = asyncio.Event()
-        self._settings = settings
+        self._settings, self._derived = settings, derived
         self._frontend: subprocess.Popen[bytes] | None = None
         self._requests: dict[int, asyncio.Queue[Output | Failed | Died]] = {}
         self._request_ids = itertools.count()
@@ -43,10 +41,7 @@ class VllmProcess:
 
     async def start(self) -> None:
         try:
-            folder = self._held.enter_context(
-                tempfile.TemporaryDirectory(prefix="cosyvoice-vllm-", ignore_cleanup_errors=True)
-            )
-            Path(folder, "config.json").write_text(json.dumps(self._settings.model_config()))
+            folder = await off_loop(lambda: str(self._settings.model_folder(self._derived)))
             reader, self._writer = await asyncio.open_connection(sock=self._spawn())
             self._listener = asyncio.create_task(self._listen(reader, started := asyncio.Event()))
             frontend.send(self._writer, {"model": folder, **self._settings.arguments()})

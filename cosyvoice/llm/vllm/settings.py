@@ -2,23 +2,26 @@
 
 import importlib.metadata
 import importlib.util
+import json
 import logging
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from cosyvoice._files import atomic_path
+from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import EngineError
-from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS
+from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
 from cosyvoice.llm.vllm import ARCHITECTURE, register
 from cosyvoice.models.base import Family, LmSpec
 
 SUPPORTED_VERSIONS = ((0, 32), (0, 35))
 PLUGIN_NAME = "cosyvoice"
-_TOKENS_PER_SEQUENCE = 2048  # a 30 s prompt, its transcript and 40 s of speech; longer requests borrow from shorter
 _GPU_HEADROOM = 1 << 30  # activations, CUDA graphs and the sampler
 
 
@@ -53,10 +56,19 @@ class VllmSettings:
             "eos_token_id": None,
         }
 
+    def model_folder(self, derived: DerivedFiles) -> Path:
+        """One that holds that file. Its path is part of the key of vLLM's compile cache, so it must not change."""
+        config = json.dumps(self.model_config())
+        folder = derived.get("vllm-config", [config], Path.touch).with_suffix("")
+        folder.mkdir(exist_ok=True)
+        with atomic_path(folder / "config.json") as scratch:
+            scratch.write_text(config)
+        return folder
+
     def arguments(self) -> dict[str, Any]:
         config = self.family.lm.backbone
         batch = self.overrides.get("max_num_seqs", self.max_batch)
-        tokens = max(batch * _TOKENS_PER_SEQUENCE, 2 * CONTEXT_LENGTH)
+        tokens = max(batch * TOKENS_PER_PLACE, 2 * CONTEXT_LENGTH)
         needed = tokens * config.layers * 2 * config.kv_heads * config.head_size * self.dtype.itemsize
         cache_bytes = self.overrides.get("kv_cache_memory_bytes") or needed
         arguments = {
@@ -78,6 +90,8 @@ class VllmSettings:
             footprint = _parameters(self.family.lm) * self.dtype.itemsize + cache_bytes + _GPU_HEADROOM
             share = footprint / torch.cuda.get_device_properties(self.device).total_memory
             arguments["gpu_memory_utilization"] = self.gpu_memory_utilization or min(share, 0.95)
+            if not self.overrides.get("enforce_eager") and "compilation_config" not in self.overrides:
+                arguments["max_cudagraph_capture_size"] = 2 * PREFILL_TOKENS  # by default, prompts get no graph
             if self.device.index:
                 arguments["device_ids"] = [self.device.index]
         else:
@@ -90,6 +104,7 @@ class VllmSettings:
         verbose = logging.getLogger("cosyvoice").isEnabledFor(logging.DEBUG)
         variables = {
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_USE_FLASHINFER_SAMPLER": "0",  # its warm-up would compile a sampler that we never use
             "RAY_USAGE_STATS_ENABLED": "0",
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
             "VLLM_LOGGING_LEVEL": "INFO" if verbose else "ERROR",
@@ -122,7 +137,7 @@ def require_vllm() -> None:
     if importlib.util.find_spec("vllm") is None:
         raise EngineError(
             "use_vllm=True needs vLLM, which is not installed. "
-            "Install this package with its gpu extra (`pip install '.[gpu]'`), or run `pip install 'vllm>=0.32,<0.36'`."
+            "Install this package's extra (`pip install '.[vllm]'`), or run `pip install 'vllm>=0.32,<0.36'`."
         )
     installed = importlib.metadata.entry_points(group="vllm.general_plugins")
     if not any(entry.name == PLUGIN_NAME and entry.module == register.__module__ for entry in installed):

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cosyvoice.models.common.ops import Ops, side_by_side
+
 
 def chunk_mask(past: int, new: int, chunk: int | None, device: torch.device) -> Tensor | None:
     """[new, past + new], true where visible; None when all is. `chunk` is None in whole mode."""
@@ -30,26 +32,26 @@ def batch_mask(past: int, past_lengths: Tensor, lengths: Tensor, ends: Tensor) -
 class LayerCache:
     """Serves one forward pass, whose layers call it in their order. This class has no past; subclasses do."""
 
-    def __init__(
-        self,
-        mask: Tensor | None,
-        past: int = 0,
-        past_lengths: Tensor | None = None,
-        conv_state: Tensor | None = None,
-        kept_lengths: Tensor | None = None,
-    ) -> None:
-        """`conv_state` is [rows, positions, all convolutions' channels]; the next is taken after `kept_lengths`."""
-        self.mask = mask  # broadcasts to [rows, heads, new, past + new]
-        self.past, self._past_lengths = past, past_lengths
+    ops = Ops()
+    dtype = torch.float32  # of what attention remembers, and so of the matmuls
+    past = 0
+
+    def __init__(self, mask: Tensor | None, conv_state: Tensor | None = None, kept: Tensor | None = None) -> None:
+        """`conv_state` is [rows, positions, all convolutions' channels]. The next is taken after `kept` positions."""
+        self._mask = mask
+        self._folded_mask: Tensor | None = None
         self._conv_state, self._next_conv_state, self._channel = conv_state, list[Tensor](), 0
-        if conv_state is not None and kept_lengths is not None:
-            steps = torch.arange(conv_state.shape[1], device=conv_state.device)
-            self._last_inputs = (kept_lengths[:, None] + steps)[:, :, None]
+        if conv_state is not None and kept is not None:
+            self._last_inputs = (kept[:, None] + torch.arange(conv_state.shape[1], device=kept.device))[:, :, None]
+
+    @property
+    def mask(self) -> Tensor | None:
+        """Broadcasts to [rows, heads, new, past + new]."""
+        return self._mask
 
     def positions(self, x: Tensor) -> Tensor:
         """[rows or 1, new]: where each position of `x` lies, counted from the start of the prompt."""
-        new = torch.arange(x.shape[1], device=x.device)[None]
-        return new if self._past_lengths is None else self._past_lengths[:, None] + new
+        return torch.arange(x.shape[1], device=x.device)[None]
 
     def with_past(self, kv: Tensor) -> Tensor:
         """What attention remembers: [rows, new, width] to [rows, past + new, width]."""
@@ -59,19 +61,48 @@ class LayerCache:
         """A causal convolution's input: [rows, new, channels] to [rows, count + new, channels]."""
         if self._conv_state is None:
             return F.pad(x, (0, 0, count, 0))
-        channels = x.shape[2]
-        padded = torch.cat([self._conv_state[:, :, self._channel : self._channel + channels], x], dim=1)
-        self._channel += channels
-        self._next_conv_state.append(padded.gather(1, self._last_inputs.expand(-1, -1, channels)))
+        padded = torch.cat([state := self._own_state(x), x], dim=1)
+        self._next_conv_state.append(padded.gather(1, self._last_inputs.expand_as(state)))
         return padded
+
+    def taps(self, x: Tensor, kernel: int) -> Tensor:
+        """The same as rows for a matmul: [rows, new, kernel * channels]."""
+        if self._conv_state is None:
+            return side_by_side(self.with_last_inputs(x, kernel - 1), kernel)
+        taps, state = self.ops.taps(x, self._own_state(x), self._last_inputs, self.dtype)
+        self._next_conv_state.append(state)
+        return taps
+
+    def _own_state(self, x: Tensor) -> Tensor:
+        assert self._conv_state is not None
+        self._channel += x.shape[2]
+        return self._conv_state[:, :, self._channel - x.shape[2] : self._channel]
 
     def next_conv_state(self) -> Tensor:
         return torch.cat(self._next_conv_state, dim=2)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, large_scores: bool = False) -> Tensor:
-        """All are [rows, heads, positions, size]; key and value may have one head, shared by all.
+    def self_attention(self, query: Tensor, kv: Tensor, scale: float, large_scores: bool = False) -> Tensor:
+        """`attend` to the past and to `kv`, which is remembered."""
+        return self.attend(query, self.with_past(kv), scale, large_scores)
 
-        `large_scores` must be held in float32, as PyTorch's kernels do anyway.
+    def attend(self, query: Tensor, kv: Tensor, scale: float, large_scores: bool = False) -> Tensor:
+        """[rows, new, heads, size] to [rows, new, heads * size]. `large_scores` must be held in float32.
+
+        `kv` is [rows, past + new, keys then values], or one vector of that size that is every head's key and value.
         """
-        key, value = (part.expand(-1, query.shape[1], -1, -1) for part in (key, value))
-        return F.scaled_dot_product_attention(query, key, value, self.mask, scale=scale)
+        rows, new, heads, size = query.shape
+        if kv.shape[2] != size:
+            key, value = (part.unflatten(2, (heads, size)).transpose(1, 2) for part in kv.chunk(2, dim=2))
+            attended = self._softmax_sum(query.transpose(1, 2), key, value, self.mask, scale, large_scores)
+            return attended.transpose(1, 2).flatten(2)
+        # The heads become further rows of queries, so the shared vectors are read once and never copied.
+        if self._folded_mask is None and (mask := self.mask) is not None:
+            self._folded_mask = mask.unsqueeze(-2).expand(*mask.shape[:-1], heads, -1).flatten(-3, -2)
+        shared, folded = kv[:, None], query.flatten(1, 2)[:, None]
+        return self._softmax_sum(folded, shared, shared, self._folded_mask, scale, large_scores).reshape(rows, new, -1)
+
+    def _softmax_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, large_scores: bool
+    ) -> Tensor:
+        """PyTorch's kernels hold the scores in float32 anyway."""
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)

@@ -1,23 +1,19 @@
 """One solver step as a `Graph`: the past comes in as a tensor, and only the new frames' share of it goes out."""
 
-import itertools
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from cosyvoice.models.base import MIN_SIZE, Executor, Port, Sizes
+from cosyvoice.models.base import MIN_SIZE, ChunkTask, Port, Probe, Profile, Runtime, Sizes, StreamState
 from cosyvoice.models.common.attention import LayerCache, batch_mask
+from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
 from cosyvoice.models.common.layers import cast_matmuls
-from cosyvoice.models.common.paged_cache import CacheBatch, PagedCache, PageSpan
-from cosyvoice.models.common.solver import BRANCHES, ESTIMATOR, Estimator, Flow
+from cosyvoice.models.common.paged_cache import PagedCache, PageSpan
+from cosyvoice.models.common.solver import BRANCHES, ESTIMATOR, Estimator, Flow, SolverState
 
-_ROW_BUCKETS = (2, 4, 8, 16, 32)
-_CHUNK_BUCKETS = (1, 2, 4)
-_PAST_BUCKETS = (256, 512, 1024, 2048)
-_MAX_CHUNK_ROWS = 32  # larger calls keep the GPU busy without a graph
-_MAX_PAST_BYTES = 512 << 20
+_PROFILE_PAGES, _PROFILE_CHUNKS, _WHOLE_CHUNKS = 24, 16, 40
+_MOST_PAST_NUMBERS = 1 << 30  # in the one tensor that holds a batch's past
 
 
 class EstimatorGraph:
@@ -26,13 +22,29 @@ class EstimatorGraph:
     name = ESTIMATOR
     outputs: tuple[str, ...] = ("velocity", "next_conv_state", "new_kv")
     smallest: Sizes = (BRANCHES, MIN_SIZE, MIN_SIZE)
+    is_worth_compiling = True
 
     def __init__(self, flow: Flow, key: tuple[object, ...]) -> None:
         self._flow, self.key = flow, key
         self.network: nn.Module = flow.estimator
-        chunk = flow.config.chunk_frames
-        self.typical: Sizes = (BRANCHES, chunk, 300)
-        self.largest: tuple[Sizes, ...] = ((32, 4 * chunk, 2000), (2, 2000, 750))  # many chunks; one whole segment
+
+    @property
+    def profile_chunks(self) -> int:
+        estimator, chunks = self._flow.estimator, _PROFILE_CHUNKS
+        numbers = BRANCHES * estimator.layers * _PROFILE_PAGES * self._flow.config.chunk_frames * estimator.kv_width
+        while chunks > CAPTURED_CHUNKS and chunks * numbers > _MOST_PAST_NUMBERS:
+            chunks //= 2
+        return chunks
+
+    def profiles(self) -> list[Profile]:
+        """One chunk each of many streams; several each of fewer; and a whole segment, or a voice's prompt."""
+        chunk, rows = self._flow.config.chunk_frames, BRANCHES * self.profile_chunks
+        past = _PROFILE_PAGES * chunk
+        return [
+            Profile((rows // 2, chunk, past // 3), (rows, chunk, past)),
+            Profile((BRANCHES, 2 * chunk, past // 3), (rows // 2, CAPTURED_CHUNKS * chunk, past)),
+            Profile((BRANCHES, 12 * chunk, MIN_SIZE), (BRANCHES, _WHOLE_CHUNKS * chunk, past // 3)),
+        ]
 
     def ports(self, sizes: Sizes) -> dict[str, Port]:
         (rows, new, past), bins, estimator = sizes, self._flow.config.mel_bins, self._flow.estimator
@@ -51,15 +63,6 @@ class EstimatorGraph:
             "new_kv": Port((estimator.layers, rows, new, estimator.kv_width), estimator.kv_dtype),
         }
 
-    def buckets(self) -> list[Sizes]:
-        buckets: list[Sizes] = []
-        for rows, chunks, past in itertools.product(_ROW_BUCKETS, _CHUNK_BUCKETS, _PAST_BUCKETS):
-            sizes = rows, chunks * self._flow.config.chunk_frames, past
-            shape, dtype = self.ports(sizes)["past_kv"]
-            if rows * chunks <= _MAX_CHUNK_ROWS and math.prod(shape) * dtype.itemsize <= _MAX_PAST_BYTES:
-                buckets.append(sizes)
-        return buckets
-
     def function(self, *, portable: bool) -> nn.Module:
         return _Step(self._flow.estimator, _PortableLayerCache if portable else _TensorLayerCache)
 
@@ -70,56 +73,62 @@ class EstimatorGraph:
     def int8_parts(self) -> list[nn.Module]:
         return self._flow.estimator.int8_parts()
 
-    def velocity(self, executor: Executor | None, features: Tensor, step: int, batch: CacheBatch) -> Tensor:
-        """Given an executor, a `Velocity`."""
-        rows, new = batch.rows, batch.new
-        call = executor.bind((rows, new, max(batch.past, MIN_SIZE))) if executor else None
-        if call is None:
-            return self._flow.velocity(features, step, batch)
-        tensors = call.tensors
-        if call.sizes[:2] != (rows, new):
-            # Padding is masked, but a NaN that an earlier call left there would pass through the mask.
-            for name in ("features", "conv_state", "past_lengths", "kept_lengths"):
-                tensors[name].zero_()
-            tensors["lengths"].fill_(1)
-            tensors["chunk_ends"].fill_(1)
-        tensors["features"][:rows, :new] = features
-        tensors["time"][0] = self._flow.time_table[step]
-        tensors["conv_state"][:rows] = batch.conv_state[step]
-        tensors["past_lengths"][:rows] = batch.past_lengths
-        tensors["lengths"][:rows] = batch.lengths
-        tensors["kept_lengths"][:rows] = batch.kept_lengths
-        tensors["chunk_ends"][:new] = batch.chunk_ends
-        batch.gather(step, tensors["past_kv"])
-        call.run()
-        batch.scatter(step, tensors["new_kv"])
-        batch.conv_state[step] = tensors["next_conv_state"][:rows]
-        return tensors["velocity"][:rows, :new]
+    def probe(self, runtime: Runtime) -> Probe:
+        flow, generator = self._flow, torch.Generator().manual_seed(0)
+        config, step, chunk = flow.config, min(1, len(flow.steps) - 1), flow.config.chunk_tokens
+        specs = flow.cache_specs()
+        cache = PagedCache(specs | {ESTIMATOR: replace(specs[ESTIMATOR], steps=step + 1)}, chunk, 2, runtime.device)
+        tokens = torch.randint(config.speech_vocab, (4 * chunk,), generator=generator).tolist()
+        speaker = torch.randn(config.speaker_size, generator=generator)
+        # Each chunk differs from the next in level, so that it matters which of them a frame sees.
+        levels = torch.tensor([-9.0, 1, -4, -4]).repeat_interleave(config.chunk_frames)[:, None]
+        mel = levels + torch.randn(len(levels), config.mel_bins, generator=generator)
 
-    def probe(self, executor: Executor | None) -> dict[str, Tensor]:
-        """One solver step of two chunks, then of a batch with unequal pasts and lengths."""
-        config, device = self._flow.config, self._flow.noise.device
-        spec, generator = replace(self._flow.cache_specs()[ESTIMATOR], steps=1), torch.Generator().manual_seed(0)
-        cache = PagedCache({ESTIMATOR: spec}, config.chunk_tokens, 1, device)
+        def begin(spans: list[PageSpan], chunked: bool = True) -> SolverState:
+            [(_, shape)] = flow_batches(spans, chunk, chunked, runtime.max_chunks)
+            stops = (span.cached * chunk + span.tokens for span in spans)
+            tasks = [
+                ChunkTask(tokens, mel, speaker, StreamState(), 0, stop, cached=span.cached)
+                for span, stop in zip(spans, stops, strict=True)
+            ]
+            return flow.begin(runtime, cache, tasks, spans, shape)
 
-        def step(*spans: PageSpan) -> Tensor:
-            batch = cache.batch(spans, chunked=True)[ESTIMATOR]
-            features = torch.randn(batch.rows, batch.new, 4 * config.mel_bins, generator=generator).to(device)
-            velocity = self.velocity(executor, features, 0, batch)
-            batch.commit()
-            return velocity[torch.arange(batch.new, device=device) < batch.lengths[:, None]].cpu()
+        def moved(state: SolverState, frames: int = config.chunk_frames) -> Tensor:
+            return (flow.advance(runtime, cache, state, step).x - state.x)[:, :frames].cpu()
 
-        return {
-            "flow": step(PageSpan((1,), 0, config.chunk_tokens + 2)),
-            "flow from its cache": step(PageSpan((1,), 1, 4), PageSpan((), 0, 6)),
+        # Both modes get the same conditions, since the encoder's would differ between them.
+        two_chunks = begin([PageSpan((1, 2), 0, 2 * chunk)])
+        whole = moved(begin([PageSpan((), 0, 2 * chunk)], chunked=False)._replace(conditions=two_chunks.conditions))
+        chunked = moved(two_chunks)
+
+        # Attention takes pages in any order, and the convolutions go on from the last. So each can change alone.
+        copies = max(runtime.max_chunks - 1, 1)
+        batches = [begin([*[PageSpan(pages, 2, 8)] * copies, PageSpan((), 0, 6)]) for pages in [(1, 2), (2, 2), (2, 1)]]
+        conditions = batches[0].conditions
+        usual, other_past, other_state = (moved(batch._replace(conditions=conditions), 16) for batch in batches)
+        results = {
+            "encoder": conditions[:copies, :16].cpu(),
+            "flow": chunked,
+            "flow from its cache": usual[:copies],
+            "flow of a short row": usual[copies : copies + 1, :12],
         }
+        effects = {"cache": usual - other_past, "convolutions' state": (usual - other_state)[:, :4]}
+        return Probe(results, {"chunk mask": chunked - whole} | {name: one[:copies] for name, one in effects.items()})
 
 
 class _TensorLayerCache(LayerCache):
     def __init__(self, mask: Tensor, past_kv: Tensor, past_lengths: Tensor, conv_state: Tensor, kept: Tensor) -> None:
-        super().__init__(mask, past_kv.shape[2], past_lengths, conv_state, kept)
-        self._past_kv = past_kv
+        super().__init__(mask, conv_state, kept)
+        self._past_kv, self._past_lengths, self.past, self.dtype = (
+            past_kv,
+            past_lengths,
+            past_kv.shape[2],
+            past_kv.dtype,
+        )
         self.new_kv: list[Tensor] = []
+
+    def positions(self, x: Tensor) -> Tensor:
+        return self._past_lengths[:, None] + super().positions(x)
 
     def with_past(self, kv: Tensor) -> Tensor:
         self.new_kv.append(kv)
@@ -129,11 +138,13 @@ class _TensorLayerCache(LayerCache):
 class _PortableLayerCache(_TensorLayerCache):
     """Attention in the form that TensorRT fuses and float16 survives: the query scaled first, and a finite mask."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, large_scores: bool = False) -> Tensor:
-        assert self.mask is not None
+    def _softmax_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, large_scores: bool
+    ) -> Tensor:
+        assert mask is not None
         if large_scores:
             query, key = query.float(), key.float()
-        scores = torch.where(self.mask, (query * scale) @ key.transpose(2, 3), -1e9 if large_scores else -1e4)
+        scores = torch.where(mask, (query * scale) @ key.transpose(2, 3), -1e9 if large_scores else -1e4)
         return scores.softmax(dim=3).to(value.dtype) @ value
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.attention import LayerCache
+from cosyvoice.models.common.ops import side_by_side
 
 
 class Linear(nn.Module):
@@ -19,7 +20,6 @@ class Linear(nn.Module):
         self.bias: Tensor | None
         self.register_buffer("weight", weight)  # [out, in]
         self.register_buffer("bias", bias)
-        self.is_read_directly = False  # by its owner, so that no back end may repack or quantise the weight
 
     @classmethod
     def load(cls, weights: Weights, inputs: int, outputs: int, *, bias: bool = True) -> "Linear":
@@ -47,8 +47,7 @@ class FrameConv(nn.Module):
         self.matmul = Linear(weight, weights.take("bias", outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        taps = [x[:, tap : (tap + 1 - self.kernel) or None] for tap in range(self.kernel)]
-        return self.matmul(torch.cat(taps, dim=2) if self.kernel > 1 else x)
+        return self.matmul(side_by_side(x, self.kernel))
 
 
 class CausalConv(nn.Module):
@@ -59,7 +58,7 @@ class CausalConv(nn.Module):
         self.kernel, self.conv = kernel, FrameConv(weights, inputs, outputs, kernel)
 
     def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
-        return self.conv(cache.with_last_inputs(x, self.kernel - 1))
+        return self.conv.matmul(cache.taps(x, self.kernel))
 
 
 class Conv(nn.Module):

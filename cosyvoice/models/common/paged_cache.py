@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cosyvoice.models.common.attention import LayerCache, batch_mask, chunk_ends, chunk_mask
+from cosyvoice.models.common.ops import TABLE_HEAD, Ops, PagedLayer
 
-NULL_PAGE = 0  # all zeros, and never written: it pads block tables, and is what comes before a first chunk
+NULL_PAGE = 0  # always zeros: it pads block tables, and is what comes before a first chunk
 _TOUCH_EVERY_BYTES = 1024  # under a page of memory, so that PyTorch finds enough elements to share out
 _CACHE_SKEW = 16  # numbers; frames exactly 4 KiB apart would compete for the same few lines of the CPU's cache
 
@@ -52,6 +54,27 @@ class PageSpan(NamedTuple):
     tokens: int
 
 
+@dataclass(frozen=True)
+class BatchShape:
+    """All of a batch that decides which operations run. The defaults suit any requests that fit."""
+
+    requests: int
+    past_pages: int
+    tokens: int
+    chunked: bool
+    is_padded: bool = True
+    is_ragged: bool = True
+    keeps_any: bool = True
+    keeps_all: bool = False
+
+    @classmethod
+    def exact(cls, spans: Sequence[PageSpan], chunk_tokens: int, chunked: bool) -> "BatchShape":
+        past_pages, tokens = max(span.cached for span in spans), max(span.tokens for span in spans)
+        is_ragged = any((span.cached, span.tokens) != (past_pages, tokens) for span in spans)
+        kept = [(len(span.block_table) - span.cached) * chunk_tokens for span in spans]
+        return cls(len(spans), past_pages, tokens, chunked, False, is_ragged, max(kept) > 0, min(kept) == tokens)
+
+
 class PagedCache:
     """The pages, numbered from 1. Who owns which is the engine's business."""
 
@@ -76,13 +99,25 @@ class PagedCache:
         self._mappings.append((memory, torch.frombuffer(memory, dtype=dtype).view(shape)))
         return self._mappings[-1][1]
 
-    def batch(self, spans: Sequence[PageSpan], *, chunked: bool) -> dict[str, "CacheBatch"]:
-        """Each stack's view of these requests."""
+    def table(self, spans: Sequence[PageSpan], shape: BatchShape) -> Tensor:
+        """All that a step needs to know of these requests, on the host: see `PagedLayer.table`."""
         self._fault_in(page for span in spans for page in span.block_table[span.cached :])
-        return {
-            name: CacheBatch(self._kv[name], self._conv[name], spans, spec.positions // self._chunk_tokens, chunked)
-            for name, spec in self._specs.items()
-        }
+        table = np.full(
+            (shape.requests, TABLE_HEAD + shape.past_pages + -(-shape.tokens // self._chunk_tokens)),
+            NULL_PAGE,
+            np.int64,
+        )
+        table[:, 1] = 1  # a row of padding attends to itself
+        for row, (pages, cached, tokens) in zip(table, spans, strict=False):
+            row[: TABLE_HEAD + cached] = cached, tokens, len(pages) - cached, *pages[:cached]
+            row[TABLE_HEAD + shape.past_pages :][: len(pages) - cached] = pages[cached:]
+        return torch.from_numpy(table)
+
+    def batch(self, stack: str, table: Tensor, shape: BatchShape, step: Tensor, ops: Ops) -> "CacheBatch":
+        kv, per_token = self._kv[stack], self._specs[stack].positions // self._chunk_tokens
+        return CacheBatch(
+            PagedLayer(kv, step, 0, table, shape.past_pages, per_token, shape.chunked), self._conv[stack], shape, ops
+        )
 
     def _fault_in(self, pages: Iterable[int]) -> None:
         """On all cores at once. Left to the solver, one core would do it while the others wait."""
@@ -103,112 +138,122 @@ class PagedCache:
                     memory.madvise(mmap.MADV_DONTNEED, start, length)
 
 
-class CacheBatch:
-    """One stack's pages as a batch sees them. A row is its past, then its new positions, each padded on the right.
+class CacheBatch(LayerCache):
+    """One stack's pages in one pass over a batch. A row is its past, then its new positions, each padded on the right.
 
-    Whatever the number of requests and pages, reading is one operation and writing another. Both go by slot: the
-    number of a position's vector among all of them, in the first layer of the first step.
+    Whatever the number of requests and pages, reading a layer is one operation and writing it another. All is worked
+    out on the device from the table, so that the pass can be captured. Both go by slot: the number of a position's
+    vector among all in the cache, for this step's first layer.
     """
 
-    def __init__(self, kv: Tensor, conv: Tensor, spans: Sequence[PageSpan], per_token: int, chunked: bool) -> None:
-        self._kv, self._vectors, self._conv = kv, kv.flatten(0, -2), conv
-        _, _, self.layers, self._branches, self._page, _ = kv.shape
-        self._old_pages = [span.block_table[: span.cached] for span in spans]
-        self._new_pages = [span.block_table[span.cached :] for span in spans]
-        lengths, pasts = [span.tokens * per_token for span in spans], [span.cached * self._page for span in spans]
-        kept = [len(pages) * self._page for pages in self._new_pages]
-        self.rows, self.past, self.new = self._branches * len(spans), max(pasts), max(lengths)
-        self.is_ragged = min(pasts) != self.past or min(lengths) != self.new
-        self.chunk = self._page if chunked else None
-        self._keeps_any, self._keeps_all = max(kept) > 0, min(kept) == self.new
-        by_row = torch.tensor([pasts, lengths, kept]).repeat_interleave(self._branches, dim=1)
-        self.past_lengths, self.lengths, self.kept_lengths = by_row.to(kv.device)
-        self.chunk_ends = chunk_ends(self.new, self.chunk, kv.device)
-        self._graph_slots: dict[tuple[int, int], Tensor] = {}
+    def __init__(self, place: PagedLayer, conv: Tensor, shape: BatchShape, ops: Ops) -> None:
+        self._place, self._conv, self._shape, self._layer = place, conv, shape, -1
+        self._vectors, self.ops, self.dtype = place.kv.flatten(0, -2), ops, place.kv.dtype
+        _, _, self._layers, self._branches, self._page, _ = place.kv.shape
+        self.rows, self.new = self._branches * shape.requests, shape.tokens * place.per_token
+        self.past = shape.past_pages * self._page
+        self._counts, pages = place.table[:, :TABLE_HEAD], place.table[:, TABLE_HEAD:]
+        self._old_pages, self._new_pages = pages[:, : shape.past_pages], pages[:, shape.past_pages :]
+        by_row = self._counts[:, None].expand(-1, self._branches, -1).flatten(0, 1)
+        self.past_lengths, self.kept_lengths = by_row[:, 0] * self._page, by_row[:, 2] * self._page
+        self.lengths = by_row[:, 1] * place.per_token
+        # With no past, this reads the table's first column, which is then zero too.
+        last_pages = place.table.gather(1, (self._counts[:, :1] > 0) * (self._counts[:, :1] + TABLE_HEAD - 1))[:, 0]
+        self.conv_state = conv[last_pages, place.step].flatten(0, 1)
+        super().__init__(None, self.conv_state, self.kept_lengths)
 
-        self._new_slots = self._slots(self._new_pages, self.new)  # [rows, new]
-        kept_rows, kept_positions = (torch.arange(self.new) < by_row[2, :, None]).nonzero(as_tuple=True)
-        self._kept = kept_rows.to(kv.device), kept_positions.to(kv.device)
-        self._kept_slots = self._new_slots[self._kept]
-        last_pages = [pages[-1] if pages else NULL_PAGE for pages in self._old_pages]
-        # [steps, rows, positions, width]. Each step reads its own, then replaces it.
-        self.conv_state = conv[last_pages].transpose(0, 1).flatten(1, 2)
+    def save_conv_state(self, state: Tensor) -> None:
+        """With the last page that each request fills. Those that fill none write zeros over the null page's."""
+        if self._shape.keeps_any:
+            kept = self._counts[:, 2:]
+            pages = self._new_pages.gather(1, (kept - 1).clamp(min=0))[:, 0]
+            by_request = state.unflatten(0, (-1, self._branches))
+            self._conv[pages, self._place.step] = torch.where(kept[:, :, None, None] > 0, by_request, 0)
 
-    def _slots(self, tables: Sequence[Sequence[int]], positions: int) -> Tensor:
-        """[rows, positions]"""
-        width = -(-positions // self._page)
-        table = torch.tensor([[*pages, *[NULL_PAGE] * (width - len(pages))] for pages in tables], dtype=torch.long)
-        within = torch.arange(self._branches * self._page).view(self._branches, 1, self._page)
-        slots = table[:, None, :, None] * math.prod(self._kv.shape[1:-1]) + within
-        return slots.flatten(2)[..., :positions].flatten(0, 1).to(self._kv.device)
-
-    def _from(self, step: int, layer: int) -> Tensor:
-        return self._vectors[(step * self.layers + layer) * self._branches * self._page :]
+    @cached_property
+    def chunk_ends(self) -> Tensor:
+        return chunk_ends(self.new, self._page if self._shape.chunked else None, self._conv.device)
 
     @cached_property
     def mask(self) -> Tensor | None:
-        if not self.is_ragged:
-            return chunk_mask(self.past, self.new, self.chunk, self._kv.device)
-        return batch_mask(self.past, self.past_lengths, self.lengths, self.chunk_ends)
+        if self._shape.is_ragged:
+            return batch_mask(self.past, self.past_lengths, self.lengths, self.chunk_ends)
+        return chunk_mask(self.past, self.new, self._page if self._shape.chunked else None, self._conv.device)
 
-    def commit(self) -> None:
-        """Save the convolutions' state with the last page that each request has filled."""
-        if keepers := [index for index, pages in enumerate(self._new_pages) if pages]:
-            by_request = self.conv_state.unflatten(1, (-1, self._branches)).transpose(0, 1)
-            self._conv[[self._new_pages[index][-1] for index in keepers]] = by_request[keepers]
+    def positions(self, x: Tensor) -> Tensor:
+        return self.past_lengths[:, None] + super().positions(x)
 
-    # A layer at a time, for eager PyTorch
+    @cached_property
+    def _slots(self) -> Tensor:
+        """[rows, past + new]"""
+        kv, step, _, table, *_ = self._place
+        within = torch.arange(self._branches * self._page, device=kv.device).view(self._branches, 1, self._page)
+        first = (table[:, TABLE_HEAD:] * kv.shape[1] + step) * (self._layers * self._branches * self._page)
+        return (first[:, None, :, None] + within).flatten(2)[..., : self.past + self.new].flatten(0, 1)
 
-    def layer_cache(self, step: int) -> LayerCache:
-        return _PagedLayerCache(self, step)
+    @cached_property
+    def _is_kept(self) -> Tensor:
+        return (torch.arange(self.new, device=self._conv.device) < self.kept_lengths[:, None]).flatten()
+
+    @cached_property
+    def _new_slots(self) -> Tensor:
+        return self._slots[:, self.past :].flatten()
+
+    def _write(self, layer_offsets: Tensor | int, new: Tensor) -> None:
+        """`new` is [(layers,) rows * new, width]."""
+        slots = self._new_slots
+        if self._shape.is_padded:  # as many writes each time: what is not kept goes to the null page, as zeros
+            new = torch.where(self._is_kept[:, None], new, 0)
+        elif not self._shape.keeps_all:  # on a CPU, that would give the null page memory
+            slots, new = slots[self._is_kept], new[..., self._is_kept, :]
+        if isinstance(layer_offsets, int):
+            self._vectors[layer_offsets:].index_copy_(0, slots, new)
+        else:
+            self._vectors.index_copy_(0, (layer_offsets + slots).flatten(), new.flatten(0, 1))
+
+    # A layer at a time
 
     @cached_property
     def _scratch(self) -> tuple[Tensor, Tensor]:
-        """Room for one layer's rows, small enough to stay in the CPU's cache, and the slots that fill it."""
-        slots = torch.cat([self._slots(self._old_pages, self.past), self._new_slots], dim=1).flatten()
-        return self._kv.new_empty(len(slots), self._kv.shape[-1] + _CACHE_SKEW)[:, :-_CACHE_SKEW], slots
+        """Room for one layer's rows, small enough to stay in a CPU's cache, and the slots that fill it."""
+        slots, width = self._slots.flatten(), self._vectors.shape[1]
+        return self._vectors.new_empty(len(slots), width + _CACHE_SKEW * slots.is_cpu)[:, :width], slots
 
-    def extend(self, step: int, layer: int, new: Tensor) -> Tensor:
-        """Save [rows, new, width], and return it behind the past. That is valid until the next call."""
-        vectors = self._from(step, layer)
-        if self._keeps_any:
-            vectors.index_copy_(0, self._kept_slots, new.flatten(0, 1) if self._keeps_all else new[self._kept])
+    def with_past(self, kv: Tensor) -> Tensor:
+        """The result is valid until the next call."""
+        self._layer += 1
+        offset = self._layer * self._branches * self._page
+        if self._shape.keeps_any:
+            self._write(offset, kv.flatten(0, 1))
         if not self.past:
-            return new
+            return kv
         scratch, slots = self._scratch
-        whole = torch.index_select(vectors, 0, slots, out=scratch).unflatten(0, (self.rows, -1))
-        if not self._keeps_all:
-            whole[:, self.past :] = new
+        whole = torch.index_select(self._vectors[offset:], 0, slots, out=scratch).unflatten(0, (self.rows, -1))
+        if not self._shape.keeps_all:
+            whole[:, self.past :] = kv
         return whole
 
-    # All layers at once, for graphs, whose tensors may be larger than the batch
+    def self_attention(self, query: Tensor, kv: Tensor, scale: float, large_scores: bool = False) -> Tensor:
+        if not self.ops.reads_pages:
+            return super().self_attention(query, kv, scale, large_scores)
+        self._layer += 1
+        return self.ops.paged_attention(query, kv, self._place._replace(layer=self._layer), scale)
+
+    # All layers at once, for executors
 
     @cached_property
     def _layer_offsets(self) -> Tensor:
-        return torch.arange(self.layers, device=self._kv.device)[:, None] * (self._branches * self._page)
+        return torch.arange(self._layers, device=self._conv.device)[:, None] * (self._branches * self._page)
 
-    def gather(self, step: int, out: Tensor) -> None:
-        """Fill all of `out`, which is [layers, rows, past, width]."""
-        _, rows, past, _ = out.shape
-        if (rows, past) not in self._graph_slots:
-            tables = [*self._old_pages, *[()] * ((rows - self.rows) // self._branches)]
-            self._graph_slots[rows, past] = (self._layer_offsets + self._slots(tables, past).flatten()).flatten()
-        torch.index_select(self._from(step, 0), 0, self._graph_slots[rows, past], out=out.flatten(0, 2))
+    def gather(self, out: Tensor) -> None:
+        """Fill `out`, which is [layers, rows, past, width]. With no past, it is all padding."""
+        if self.past:
+            slots = self._layer_offsets + self._slots[:, : self.past].flatten()
+            torch.index_select(self._vectors, 0, slots.flatten(), out=out.flatten(0, 2))
+        else:
+            out.zero_()
 
-    def scatter(self, step: int, new: Tensor) -> None:
+    def scatter(self, new: Tensor) -> None:
         """Save from `new`, which is [layers, rows, new, width]."""
-        if self._keeps_any:
-            is_exact = self._keeps_all and new.shape[1:3] == (self.rows, self.new)
-            kept = new if is_exact else new[:, self._kept[0], self._kept[1]]
-            slots = (self._layer_offsets + self._kept_slots).flatten()
-            self._from(step, 0).index_copy_(0, slots, kept.flatten(0, -2))
-
-
-class _PagedLayerCache(LayerCache):
-    def __init__(self, batch: CacheBatch, step: int) -> None:
-        super().__init__(batch.mask, batch.past, batch.past_lengths, batch.conv_state[step], batch.kept_lengths)
-        self._batch, self._step, self._layer = batch, step, -1
-
-    def with_past(self, kv: Tensor) -> Tensor:
-        self._layer += 1
-        return self._batch.extend(self._step, self._layer, kv)
+        if self._shape.keeps_any:
+            self._write(self._layer_offsets, new.flatten(1, 2))

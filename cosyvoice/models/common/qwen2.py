@@ -71,7 +71,6 @@ class Layer(nn.Module):
         self.qkv = Linear.fuse(weights / "self_attn", width, {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width})
         self.attention_output = Linear.load(weights / "self_attn.o_proj", width, width, bias=False)
         self.mlp_norm = _RmsNorm(weights / "post_attention_layernorm", config)
-        # Not fused: these are most of the weights, and joining them would copy them out of the mapped file.
         self.gate = Linear.load(weights / "mlp.gate_proj", width, mlp_width, bias=False)
         self.expand = Linear.load(weights / "mlp.up_proj", width, mlp_width, bias=False)
         self.contract = Linear.load(weights / "mlp.down_proj", mlp_width, width, bias=False)

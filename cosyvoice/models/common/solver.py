@@ -1,27 +1,27 @@
 """The flow: speech tokens to mel for a batch of requests, each continuing from its own pages."""
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
-from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
-from cosyvoice.models.common.attention import LayerCache
+from cosyvoice.models.base import FRAMES_PER_TOKEN, MIN_SIZE, ChunkTask, Runtime
+from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
 from cosyvoice.models.common.layers import Linear
-from cosyvoice.models.common.paged_cache import CacheBatch, CacheSpec, PagedCache, PageSpan
+from cosyvoice.models.common.ops import Ops
+from cosyvoice.models.common.paged_cache import BatchShape, CacheBatch, CacheSpec, PagedCache, PageSpan
 
 MAX_FRAMES = 15000  # the length of the fixed noise
 BRANCHES = 2  # of classifier-free guidance; a request's rows in a batch are 2i, guided, and 2i + 1
 ESTIMATOR = "estimator"  # its name as a graph, and as a stack in the cache
-
-# (features [rows, new, 4 * mel bins], solver step, the estimator's cache) to velocity [rows, new, mel bins]
-Velocity = Callable[[Tensor, int, CacheBatch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class FlowConfig:
 class Encoder(nn.Module):
     """Speech tokens to `mu`, the mel-shaped guide of the solver.
 
-    `forward(tokens, count, caches)` takes [batch, count + up to `lookahead`], with -1 past an utterance's end, and a
+    `forward(tokens, count, caches)` takes [batch, count + lookahead], with -1 past an utterance's end, and a
     `LayerCache` for each of `cache_specs`. It returns [batch, 2 * count, mel bins].
     """
 
@@ -71,9 +71,17 @@ class Estimator(nn.Module):
     conv_positions: int
     conv_width: int
     kv_dtype = torch.float32
+    reads_pages = True  # through `self_attention` alone, if a kernel can
 
     def int8_parts(self) -> list[nn.Module]:
         raise NotImplementedError
+
+
+class SolverState(NamedTuple):
+    x: Tensor  # [requests, new, mel bins]
+    conditions: Tensor  # [requests, new, (mu, speaker, prompt mel)]
+    table: Tensor
+    shape: BatchShape
 
 
 class Flow(nn.Module):
@@ -92,9 +100,15 @@ class Flow(nn.Module):
         self.speaker = SpeakerProjection(weights, config)
         # Rounded in this order, as in the model's own code: the time code multiplies a last digit by a thousand.
         times = 1 - torch.cos(torch.arange(steps + 1) / steps * (math.pi / 2))
-        self.step_sizes: list[float] = times.diff().tolist()
+        self.steps: Tensor
+        self.step_sizes: Tensor
+        self.seen_by_branch: Tensor
         self.time_table: Tensor
         self.noise: Tensor
+        self.register_buffer("steps", torch.arange(steps))
+        self.register_buffer("step_sizes", times.diff())
+        is_x = torch.arange(4 * config.mel_bins) < config.mel_bins  # all that the unguided branch sees
+        self.register_buffer("seen_by_branch", torch.stack([torch.ones_like(is_x), is_x]).float()[:, None])
         self.register_buffer("time_table", time_table(times[:-1]))
         noise = torch.randn(config.mel_bins, MAX_FRAMES, generator=torch.Generator().manual_seed(0))
         self.register_buffer("noise", noise.T.contiguous())  # [frames, mel bins]
@@ -102,7 +116,7 @@ class Flow(nn.Module):
     def cache_specs(self) -> dict[str, CacheSpec]:
         estimator = self.estimator
         spec = CacheSpec(
-            steps=len(self.step_sizes),
+            steps=len(self.steps),
             branches=BRANCHES,
             layers=estimator.layers,
             positions=self.config.chunk_frames,
@@ -113,52 +127,103 @@ class Flow(nn.Module):
         )
         return {**self.encoder.cache_specs, ESTIMATOR: spec}
 
-    def velocity(self, features: Tensor, step: int, batch: CacheBatch) -> Tensor:
-        """A `Velocity` on eager PyTorch."""
-        cache = batch.layer_cache(step)
-        velocity = self.estimator(features, self.time_table[step : step + 1], cache)
-        batch.conv_state[step] = cache.next_conv_state()
-        return velocity
-
     def solve(
-        self, velocity: Velocity, tasks: Sequence[ChunkTask], cache: PagedCache, *, chunked: bool
+        self, runtime: Runtime, tasks: Sequence[ChunkTask], cache: PagedCache, *, chunked: bool
     ) -> Generator[None, None, list[Tensor]]:
-        """Return each task's mel [frames, mel bins] from its `start` on. Pauses after each Euler step."""
-        bins, cfg_rate = self.config.mel_bins, self.config.cfg_rate
-        ranges = [range(task.cached * self.config.chunk_tokens, task.stop) for task in tasks]
-        spans = [PageSpan(task.block_table, task.cached, len(own)) for task, own in zip(tasks, ranges, strict=True)]
-        batches = cache.batch(spans, chunked=chunked)
-        features = self._features(tasks, ranges, batches)[:, None].repeat(1, BRANCHES, 1, 1)
-        features[:, 1, :, bins:] = 0  # the unguided branch sees x alone
-        x = features[..., :bins]  # [tasks, branches, new, mel bins], advanced in place
-        for step, size in enumerate(self.step_sizes):
-            both = velocity(features.flatten(0, 1), step, batches[ESTIMATOR]).unflatten(0, (-1, BRANCHES))
-            x += size * ((1 + cfg_rate) * both[:, :1] - cfg_rate * both[:, 1:])
-            yield
-        for batch in batches.values():
-            batch.commit()
-        return [
-            mel[(task.start - own.start) * FRAMES_PER_TOKEN : len(own) * FRAMES_PER_TOKEN].clone()
-            for task, own, mel in zip(tasks, ranges, x[:, 0], strict=True)
+        """Return each task's mel [frames, mel bins] from its `start` on, on the host. Pauses after each Euler step."""
+        chunk = self.config.chunk_tokens
+        spans = [PageSpan(task.block_table, task.cached, task.stop - task.cached * chunk) for task in tasks]
+        groups = list(flow_batches(spans, chunk, chunked, runtime.max_chunks))
+        states = [
+            self.begin(runtime, cache, [tasks[i] for i in own], [spans[i] for i in own], shape) for own, shape in groups
         ]
+        for step in range(len(self.steps)):
+            states = [self.advance(runtime, cache, state, step) for state in states]
+            yield
+        mels = torch.cat([state.x.flatten(0, 1) for state in states]).cpu()
+        results, row = {}, 0
+        for own, shape in groups:
+            batch = mels[row : (row := row + shape.requests * shape.tokens * FRAMES_PER_TOKEN)].unflatten(
+                0, (shape.requests, -1)
+            )
+            for index, mel in zip(own, batch, strict=False):
+                skipped = tasks[index].start - tasks[index].cached * chunk
+                results[index] = mel[skipped * FRAMES_PER_TOKEN : spans[index].tokens * FRAMES_PER_TOKEN]
+        return [results[index] for index in range(len(tasks))]
 
-    def _features(self, tasks: Sequence[ChunkTask], ranges: list[range], batches: dict[str, CacheBatch]) -> Tensor:
-        """The estimator's input at the first step: [tasks, new, (noise, mu, speaker, prompt mel)]."""
-        device, count = self.noise.device, max(map(len, ranges))
-        tokens, prompt = [], torch.zeros(len(tasks), count * FRAMES_PER_TOKEN, self.config.mel_bins)
-        for task, own, row in zip(tasks, ranges, prompt, strict=True):
-            tokens.append(torch.tensor(task.tokens[own.start : own.stop + self.config.lookahead]))
-            if len(known := task.prompt_mel[own.start * FRAMES_PER_TOKEN : own.stop * FRAMES_PER_TOKEN]):
-                row[: len(known)] = known
+    def begin(
+        self,
+        runtime: Runtime,
+        cache: PagedCache,
+        tasks: Sequence[ChunkTask],
+        spans: Sequence[PageSpan],
+        shape: BatchShape,
+    ) -> SolverState:
+        """Run the encoder."""
+        config = self.config
+        tokens = np.full((shape.requests, shape.tokens + config.lookahead), -1, np.int64)
+        prompts = np.zeros((shape.requests, shape.tokens * FRAMES_PER_TOKEN, config.mel_bins), np.float32)
+        speakers = np.zeros((shape.requests, config.speaker_size), np.float32)
+        for row, task in enumerate(tasks):
+            first = task.cached * config.chunk_tokens
+            known = task.tokens[first : task.stop + config.lookahead]
+            tokens[row, : len(known)], speakers[row] = known, task.speaker.numpy()
+            if len(mel := task.prompt_mel[first * FRAMES_PER_TOKEN : task.stop * FRAMES_PER_TOKEN]):
+                prompts[row, : len(mel)] = mel.numpy()
+        inputs = cache.table(spans, shape), *map(torch.from_numpy, (tokens, prompts, speakers))
+        x, conditions = runtime.run(self._key("encoder", cache, shape), partial(self._encode, cache, shape), *inputs)
+        if (
+            runtime.ops.reads_pages
+            and self.estimator.reads_pages
+            and ESTIMATOR not in runtime.executors
+            and shape.chunked
+        ):
+            shape = replace(shape, past_pages=MAX_FRAMES // config.chunk_frames)  # so one graph serves any past
+        return SolverState(x, conditions, cache.table(spans, shape).to(x.device, non_blocking=True), shape)
 
-        caches: dict[str, LayerCache] = {name: batches[name].layer_cache(0) for name in self.encoder.cache_specs}
-        mu = self.encoder(pad_sequence(tokens, batch_first=True, padding_value=-1).to(device), count, caches)
-        for name, cache in caches.items():
-            batches[name].conv_state[0] = cache.next_conv_state()
-        frames = batches[ESTIMATOR].past_lengths[::BRANCHES, None] + torch.arange(mu.shape[1], device=device)
-        noise = self.noise[frames.clamp(max=MAX_FRAMES - 1)]
-        speaker = self.speaker(torch.stack([task.speaker for task in tasks]).to(device))[:, None].expand_as(mu)
-        return torch.cat([noise, mu, speaker, prompt.to(device)], dim=2)
+    def advance(self, runtime: Runtime, cache: PagedCache, state: SolverState, step: int) -> SolverState:
+        """Take one Euler step."""
+        function, inputs = partial(self._euler, runtime, cache, state.shape), (*state[:3], self.steps[step : step + 1])
+        return state._replace(x=runtime.run(self._key(ESTIMATOR, cache, state.shape), function, *inputs)[0])
+
+    def _key(self, name: str, cache: PagedCache, shape: BatchShape) -> Hashable | None:
+        is_captured = shape.is_padded and shape.tokens <= CAPTURED_CHUNKS * self.config.chunk_tokens
+        return (name, cache, shape) if is_captured else None
+
+    def _encode(self, cache: PagedCache, shape: BatchShape, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        table, tokens, prompts, speakers = inputs
+        caches = {name: cache.batch(name, table, shape, self.steps[:1], Ops()) for name in self.encoder.cache_specs}
+        mu = self.encoder(tokens, shape.tokens, caches)
+        for batch in caches.values():
+            batch.save_conv_state(batch.next_conv_state())
+        frames = table[:, :1] * self.config.chunk_frames + torch.arange(mu.shape[1], device=mu.device)
+        conditions = torch.cat([mu, self.speaker(speakers)[:, None].expand_as(mu), prompts], dim=2)
+        return self.noise[frames.clamp(max=MAX_FRAMES - 1)], conditions
+
+    def _euler(self, runtime: Runtime, cache: PagedCache, shape: BatchShape, inputs: Sequence[Tensor]) -> tuple[Tensor]:
+        (x, conditions, table, step), cfg_rate = inputs, self.config.cfg_rate
+        features = (torch.cat([x, conditions], dim=2)[:, None] * self.seen_by_branch).flatten(0, 1)
+        batch = cache.batch(ESTIMATOR, table, shape, step, runtime.ops)
+        both = self.velocity(runtime, features, self.time_table[step], batch).unflatten(0, (-1, BRANCHES))
+        return (x + self.step_sizes[step] * ((1 + cfg_rate) * both[:, 0] - cfg_rate * both[:, 1]),)
+
+    def velocity(self, runtime: Runtime, features: Tensor, time: Tensor, batch: CacheBatch) -> Tensor:
+        """[rows, new, 4 * mel bins] to [rows, new, mel bins], on the estimator's executor if that takes the sizes."""
+        executor = runtime.executors.get(ESTIMATOR)
+        if not (call := executor and executor.bind((batch.rows, batch.new, max(batch.past, MIN_SIZE)))):
+            velocity = self.estimator(features, time, batch)
+            batch.save_conv_state(batch.next_conv_state())
+            return velocity
+        tensors = call.tensors
+        tensors["features"].copy_(features)
+        tensors["time"].copy_(time)
+        for name in ("conv_state", "past_lengths", "lengths", "kept_lengths", "chunk_ends"):
+            tensors[name].copy_(getattr(batch, name))
+        batch.gather(tensors["past_kv"])
+        call.run()
+        batch.scatter(tensors["new_kv"])
+        batch.save_conv_state(tensors["next_conv_state"])
+        return tensors["velocity"]
 
 
 class SpeakerProjection(nn.Module):

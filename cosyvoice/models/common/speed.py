@@ -27,7 +27,7 @@ class Stretch:
         elif not self.received and count:
             step = received / count  # the whole utterance at once fits its ends exactly
         position = ((torch.arange(self.made, count, dtype=torch.float64) + 0.5) * step - 0.5).clamp(0, received - 1)
-        left = (position.long() - (received - len(known))).to(mel.device)
-        share = position.frac().float().to(mel.device)[:, None]
+        left = position.long() - (received - len(known))
+        share = position.frac().float()[:, None]
         stretched = torch.lerp(known[left], known[(left + 1).clamp(max=len(known) - 1)], share)
         return stretched, replace(self, kept=known[-math.ceil(self.speed) - 2 :], received=received, made=count)

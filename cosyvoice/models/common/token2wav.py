@@ -3,7 +3,6 @@
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,15 +14,16 @@ from cosyvoice.models.base import (
     ChunkGeometry,
     ChunkResult,
     ChunkTask,
-    Executors,
     Graph,
+    Runtime,
     Stage,
     StreamState,
 )
+from cosyvoice.models.common.buckets import REQUESTS, usual_shapes
 from cosyvoice.models.common.estimator_graph import EstimatorGraph
-from cosyvoice.models.common.hift import VOCODER, Hift, VocoderConfig, VocoderState, VocoderTask
+from cosyvoice.models.common.hift import Hift, VocoderConfig, VocoderState, VocoderTask
 from cosyvoice.models.common.paged_cache import PagedCache
-from cosyvoice.models.common.solver import ESTIMATOR, MAX_FRAMES, Flow, FlowConfig
+from cosyvoice.models.common.solver import MAX_FRAMES, Flow, FlowConfig
 from cosyvoice.models.common.speed import Stretch
 
 _WINDOW_FRAMES = 400  # the most new frames in one call of the vocoder
@@ -47,7 +47,7 @@ class _State(StreamState):
 
 class FlowAndVocoder:
     def __init__(self, flow: Flow, estimator_graph: EstimatorGraph, vocoder: Hift, vocoder_graph: Graph) -> None:
-        self.flow, self.vocoder, self.estimator_graph = flow, vocoder, estimator_graph
+        self.flow, self.vocoder = flow, vocoder
         self.network: nn.Module = nn.ModuleList([flow, vocoder])
         self.graphs: Sequence[Graph] = (estimator_graph, vocoder_graph)
 
@@ -67,11 +67,19 @@ class FlowAndVocoder:
         source_frames = (frames + self.vocoder.first_hold_back) * speed + (speed < 1)  # interpolating needs the next
         return math.ceil(source_frames / FRAMES_PER_TOKEN)
 
+    def warm_up(self, runtime: Runtime, cache: PagedCache) -> None:
+        config, vocoder, most = self.flow.config, self.vocoder, runtime.max_chunks or 1
+        for shape in usual_shapes(config.chunk_tokens, most):
+            self.flow.advance(runtime, cache, self.flow.begin(runtime, cache, [], [], shape), 0)
+        for frames in range(3 * vocoder.frame_step, 0, -vocoder.frame_step):
+            task = VocoderTask(torch.zeros(frames - 1, config.mel_bins), vocoder.blank_state(0), last=True)
+            for rows in reversed([rows for rows in REQUESTS if rows <= most]):
+                vocoder.vocode(runtime, [task] * rows)
+
     def step(
-        self, executors: Executors, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
+        self, runtime: Runtime, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
     ) -> Generator[Stage | None, None, list[ChunkResult | EngineError]]:
-        velocity = partial(self.estimator_graph.velocity, executors.get(ESTIMATOR))
-        mels = yield from self.flow.solve(velocity, tasks, cache, chunked=chunked)
+        mels = yield from self.flow.solve(runtime, tasks, cache, chunked=chunked)
         windows, stretches, states = [], [], []
         for task, mel in zip(tasks, mels, strict=True):
             assert isinstance(task.state, _State)
@@ -89,16 +97,14 @@ class FlowAndVocoder:
                 if turn < len(own)
                 for is_final in [turn == len(own) - 1]
             }
-            for i, (audio, state) in zip(
-                due, self.vocoder.vocode(executors.get(VOCODER), [*due.values()]), strict=True
-            ):
+            for i, (audio, state) in zip(due, self.vocoder.vocode(runtime, [*due.values()]), strict=True):
                 pieces[i].append(audio)
                 states[i] = state
         return list(map(_result, pieces, stretches, states))
 
 
 def _result(pieces: list[Tensor], stretch: Stretch, vocoder: VocoderState) -> ChunkResult | EngineError:
-    samples = torch.cat(pieces).cpu().numpy()
+    samples = torch.cat(pieces).numpy()
     if not np.isfinite(samples).all():
         return EngineError("The audio is not finite. Check the voice and the weights, or turn fp16 off.")
     return ChunkResult(samples, _State(stretch, vocoder))

@@ -43,7 +43,6 @@ class ConformerEncoder(Encoder):
     def __init__(self, weights: Weights, config: FlowConfig, sizes: EncoderConfig) -> None:
         super().__init__()
         inner, width = weights / "encoder", sizes.width
-        self.lookahead = config.lookahead
         self.table: Tensor
         self.register_buffer("table", weights.take("input_embedding.weight", config.speech_vocab, sizes.input_width))
         self.token_input = _Input(inner / "embed", sizes.input_width, width)
@@ -63,7 +62,7 @@ class ConformerEncoder(Encoder):
 
     def forward(self, tokens: Tensor, count: int, caches: Mapping[str, LayerCache]) -> Tensor:
         x = self.token_input(F.embedding(tokens.clamp(min=0), self.table)) * (tokens >= 0)[:, :, None]
-        ahead = F.leaky_relu(self.ahead(F.pad(x, (0, 0, 0, count + self.lookahead - x.shape[1]))), 0.01)
+        ahead = F.leaky_relu(self.ahead(x), 0.01)
         x = self.token_blocks(x[:, :count] + self.behind(ahead, caches["tokens"]), caches["tokens"])
         x = self.upsample(x.repeat_interleave(FRAMES_PER_TOKEN, dim=1), caches["frames"])
         return self.output(self.norm(self.frame_blocks(self.frame_input(x), caches["frames"])))

@@ -63,8 +63,8 @@ class UNet(Estimator):
         h = self.down_conv(skip, cache)
         for index, stage in enumerate(self.middle, start=1):
             h = stage(h, time[:, index : index + 1], cache)
-        h = self.up(torch.cat([h.float(), skip], dim=2), time[:, -1:], cache)
-        return self.output(self.last_unit(self.up_conv(h, cache), cache)).float()
+        h = self.up(torch.cat([h, skip], dim=2), time[:, -1:], cache)
+        return self.output(self.last_unit(self.up_conv(h, cache), cache, torch.zeros_like(time[:, :1]))).float()
 
 
 def time_biases(weights: Weights, sizes: UNetConfig, times: Tensor) -> Tensor:
@@ -82,8 +82,9 @@ class _Unit(nn.Module):
         self.conv = CausalConv(weights / "block.0", inputs, width, _KERNEL)
         self.norm = LayerNorm(weights / "block.2", width)
 
-    def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
-        return F.mish(self.norm(self.conv(x.float(), cache)))
+    def forward(self, x: Tensor, cache: LayerCache, added: Tensor) -> Tensor:
+        norm = self.norm
+        return cache.ops.norm(self.conv(x, cache), norm.weight, norm.bias, norm.eps, torch.float32, mish_plus=added)[1]
 
 
 class _Stage(nn.Module):
@@ -97,42 +98,35 @@ class _Stage(nn.Module):
         )
 
     def forward(self, x: Tensor, time_bias: Tensor, cache: LayerCache) -> Tensor:
-        h = self.second(self.first(x, cache) + time_bias, cache) + self.shortcut(x)
+        h, delta = self.second(self.first(x, cache, time_bias), cache, self.shortcut(x)), None
         for block in self.blocks:
-            h = block(h, cache)
-        return h
+            h, delta = block(h, delta, cache)
+        return h if delta is None else h + delta
 
 
 class _Transformer(nn.Module):
     def __init__(self, weights: Weights, sizes: UNetConfig, compact: bool) -> None:
         super().__init__()
-        width, inner = sizes.width, sizes.heads * sizes.head_size
-        self.heads, self.inner, self.scale = (sizes.heads, sizes.head_size), inner, sizes.head_size**-0.5
+        width, inner, attention = sizes.width, sizes.heads * sizes.head_size, weights / "attn1"
+        self.heads, self.inner, self.scale, self.compact = sizes.heads, inner, sizes.head_size**-0.5, compact
         self.attention_norm = LayerNorm(weights / "norm1", width)
-        self.qkv = Linear.fuse(weights / "attn1", width, dict.fromkeys(["to_q", "to_k", "to_v"], inner), bias=False)
-        self.compact = self.qkv.is_read_directly = compact
-        self.attention_output = Linear.load(weights / "attn1.to_out.0", inner, width)
+        self.attention_input = Linear.fuse(attention, width, dict.fromkeys(["to_q", "to_k", "to_v"], inner), bias=False)
+        self.attention_output = Linear.load(attention / "to_out.0", inner, width)
+        if compact:  # with no biases or positions, the key weights can join the query's, and the values' the output's
+            query, key, value = self.attention_input.weight.view(3, sizes.heads, sizes.head_size, width)
+            output = self.attention_output.weight.view(width, sizes.heads, sizes.head_size)
+            self.attention_input = Linear((key.mT @ query).flatten(0, 1), None)
+            self.attention_output.weight = torch.einsum("ohd,hdw->ohw", output, value).flatten(1).contiguous()
         self.mlp_norm = LayerNorm(weights / "norm3", width)
         self.expand = Linear.load(weights / "ff.net.0.proj", width, 4 * width)
         self.contract = Linear.load(weights / "ff.net.2", 4 * width, width)
 
-    def forward(self, h: Tensor, cache: LayerCache) -> Tensor:
-        attend = self._attend_to_inputs if self.compact else self._attend_to_keys
-        h = h + self.attention_output(attend(self.attention_norm(h), cache).transpose(1, 2).flatten(2))
-        return h + self.contract(F.gelu(self.expand(self.mlp_norm(h))))
-
-    def _attend_to_keys(self, x: Tensor, cache: LayerCache) -> Tensor:
-        query, kv = self.qkv(x).split([self.inner, 2 * self.inner], dim=2)
-        key, value = cache.with_past(kv).split(self.inner, dim=2)
-        return cache.attend(self._by_head(query), self._by_head(key), self._by_head(value), self.scale)
-
-    def _attend_to_inputs(self, x: Tensor, cache: LayerCache) -> Tensor:
-        # With no biases or positions, the key weights can move onto the query and the value weights past the sum.
-        to_query, to_key, to_value = self.qkv.weight.split(self.inner)
-        x = x.to(to_query.dtype)
-        query = self._by_head(F.linear(x, to_query)) @ to_key.unflatten(0, self.heads)  # [batch, heads, new, width]
-        inputs = cache.with_past(x)[:, None]
-        return cache.attend(query, inputs, inputs, self.scale) @ to_value.unflatten(0, self.heads).transpose(1, 2)
-
-    def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, self.heads).transpose(1, 2)
+    def forward(self, h: Tensor, delta: Tensor | None, cache: LayerCache) -> tuple[Tensor, Tensor]:
+        """The true stream is `h + delta`: each sum is left to the norm that follows it."""
+        first, second = self.attention_norm, self.mlp_norm
+        h, x = cache.ops.norm(h, first.weight, first.bias, first.eps, cache.dtype, delta=delta)
+        projected = self.attention_input(x)
+        query, kv = (projected, x) if self.compact else projected.split([self.inner, 2 * self.inner], dim=2)
+        attended = self.attention_output(cache.self_attention(query.unflatten(2, (self.heads, -1)), kv, self.scale))
+        h, x = cache.ops.norm(h, second.weight, second.bias, second.eps, cache.dtype, delta=attended)
+        return h, self.contract(F.gelu(self.expand(x)))

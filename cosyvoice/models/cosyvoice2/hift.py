@@ -1,4 +1,4 @@
-"""CosyVoice2's vocoder networks. Their convolutions see both sides."""
+"""CosyVoice2's vocoder networks. Their convolutions see both sides, so padding must be zeroed before each."""
 
 import math
 
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.hift import Snake, VocoderConfig
 from cosyvoice.models.common.layers import Conv, FrameConv, Linear
+from cosyvoice.models.common.ops import Ops, masked
 
 _NOISE_BLOCK = 4800
 
@@ -23,21 +24,16 @@ class Source(nn.Module):
         self.register_buffer("mix", weights.take("l_linear.weight", 1, config.harmonics)[0])
         self.register_buffer("bias", weights.take("l_linear.bias", 1))
 
-    def forward(self, f0: Tensor, start_phase: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the source [batch, samples] and the phase after each frame [batch, frames, harmonics].
-
-        `f0` is [batch, frames] and `noise` is [batch, samples] of unit variance. Phases are in turns, wrapped, and
-        summed in float64 on the CPU: float32 drifts audibly within seconds, and Apple GPUs have no float64.
-        """
+    def forward(self, f0: Tensor, turns: Tensor, noise: Tensor, valid: Tensor | None = None) -> Tensor:
+        """Return [batch, samples]. `turns` is each frame's phases, and `noise` is [batch, samples] of unit variance."""
         config, size = self.config, self.config.frame_samples
-        rates = f0.cpu().double()[:, :, None] * torch.arange(1, config.harmonics + 1) / config.sample_rate % 1
-        phases = (start_phase[:, None] + size * rates.cumsum(dim=1)) % 1
+        rates = f0[:, :, None] * torch.arange(1, config.harmonics + 1, device=f0.device) / config.sample_rate % 1
 
         # The phase is linear between frame centres, and flat outside the first and last of them.
-        between = rates[:, 1:].float().to(f0.device)
+        between = masked(rates, valid)[:, 1:]
         slopes = torch.stack([F.pad(between, (0, 0, 1, 0)), F.pad(between, (0, 0, 0, 1))], dim=2)
         offsets = (torch.arange(size, device=f0.device) + 0.5 - size / 2).view(2, -1, 1)
-        turns = phases.float().to(f0.device)[:, :, None, None] + slopes[:, :, :, None] * offsets
+        turns = turns[:, :, None, None] + slopes[:, :, :, None] * offsets
         tone = (torch.sin(2 * math.pi * turns) @ self.mix).flatten(2)  # [batch, frames, size]
 
         # Mixing independent noise from each harmonic gives one Gaussian, scaled by the mix's norm.
@@ -45,7 +41,7 @@ class Source(nn.Module):
         voiced = (f0 > config.voiced_threshold)[:, :, None]
         amplitude = config.sine_amplitude
         wave = torch.where(voiced, amplitude * tone + config.voiced_noise * hiss, amplitude / 3 * hiss)
-        return torch.tanh(wave + self.bias).flatten(1), phases
+        return torch.tanh(wave + self.bias).flatten(1)
 
 
 def source_noise(seed: int, start: int, count: int) -> Tensor:
@@ -64,10 +60,10 @@ class Pitch(nn.Module):
         )
         self.output = Linear.load(weights / "classifier", width, 1)
 
-    def forward(self, mel: Tensor) -> Tensor:
-        """[batch, frames, mel bins] to [batch, frames], in Hz."""
+    def forward(self, mel: Tensor, valid: Tensor | None = None) -> Tensor:
+        """[batch, frames, mel bins] to [batch, frames], in Hz. `valid` is [batch, frames, 1]."""
         for conv in self.convs:
-            mel = F.elu(conv(F.pad(mel, (0, 0, 1, 1))))
+            mel = masked(F.elu(conv(F.pad(mel, (0, 0, 1, 1)))), valid)
         return self.output(mel)[..., 0].abs()
 
 
@@ -80,12 +76,23 @@ class Body(nn.Module):
         self.stages = nn.ModuleList(_Stage(weights, config, index) for index in range(len(config.rates)))
         self.output = Conv(weights / "conv_post", config.width >> len(config.rates), config.fft_size + 2, 7)
 
-    def forward(self, mel: Tensor, spectrum: Tensor) -> Tensor:
-        """`mel` is [batch, frames, mel bins]. The result, log magnitudes then phases, has the shape of `spectrum`."""
+    def forward(self, mel: Tensor, spectrum: Tensor, lengths: Tensor | None = None, ops: Ops | None = None) -> Tensor:
+        """Return log magnitudes then phases, in the shape of `spectrum`.
+
+        `mel` is [batch, frames, mel bins]. Past each row's frames in `lengths`, both inputs are zeros.
+        """
         h = self.input(mel.transpose(1, 2))
+        valid, ops = _valid(h, lengths), ops or Ops()
         for stage in self.stages:
-            h = stage(h, spectrum)
-        return self.output(F.leaky_relu(h, 0.01)).float()
+            assert isinstance(stage, _Stage)
+            h = stage.upsampled(h, valid)
+            lengths = None if lengths is None else lengths * stage.upsample.stride + int(stage.last)
+            h = stage(h, spectrum, valid := _valid(h, lengths), ops)
+        return self.output(masked(F.leaky_relu(h, 0.01), valid)).float()
+
+
+def _valid(h: Tensor, lengths: Tensor | None) -> Tensor | None:
+    return None if lengths is None else torch.arange(h.shape[2], device=h.device) < lengths[:, None, None]
 
 
 class _Stage(nn.Module):
@@ -117,29 +124,36 @@ class _Stage(nn.Module):
             for number, shape in enumerate(shapes, start=index * len(shapes))
         )
 
-    def forward(self, h: Tensor, spectrum: Tensor) -> Tensor:
-        h = self.upsample(F.leaky_relu(h, self.slope)).float()
-        if self.last:
-            h = torch.cat([h[:, :, 1:2], h], dim=2)  # one reflected sample: the spectrum has one more column
-        h = h + self.source_block(self.source_input(spectrum).float())
-        first, *others = (block(h) for block in self.blocks)
+    def upsampled(self, h: Tensor, valid: Tensor | None) -> Tensor:
+        h = self.upsample(masked(F.leaky_relu(h, self.slope), valid)).float()
+        return torch.cat([h[:, :, 1:2], h], dim=2) if self.last else h  # the spectrum has one more column
+
+    def forward(self, h: Tensor, spectrum: Tensor, valid: Tensor | None, ops: Ops) -> Tensor:
+        h = h + self.source_block(self.source_input(spectrum).float(), valid, ops)
+        first, *others = (block(h, valid, ops) for block in self.blocks)
         return sum(others, first) / len(self.blocks)
 
 
 class _Block(nn.Module):
     def __init__(self, weights: Weights, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
         super().__init__()
-        self.branches = nn.ModuleList(
-            nn.Sequential(
-                Snake(weights / "activations1" / index, width),
-                Conv(weights / "convs1" / index, width, width, kernel, dilation=dilation),
-                Snake(weights / "activations2" / index, width),
-                Conv(weights / "convs2" / index, width, width, kernel),
-            )
+        self.layers = nn.ModuleList(
+            _SnakeConv(weights, half, index, width, kernel, dilation if half == 1 else 1)
             for index, dilation in enumerate(dilations)
+            for half in (1, 2)
         )
 
-    def forward(self, h: Tensor) -> Tensor:
-        for branch in self.branches:
-            h = h + branch(h)
+    def forward(self, h: Tensor, valid: Tensor | None, ops: Ops) -> Tensor:
+        for index in range(0, len(self.layers), 2):
+            h = h + self.layers[index + 1](self.layers[index](h, valid, ops), valid, ops)
         return h
+
+
+class _SnakeConv(nn.Module):
+    def __init__(self, weights: Weights, half: int, index: int, width: int, kernel: int, dilation: int) -> None:
+        super().__init__()
+        self.snake = Snake(weights / f"activations{half}" / index, width)
+        self.conv = Conv(weights / f"convs{half}" / index, width, width, kernel, dilation=dilation)
+
+    def forward(self, x: Tensor, valid: Tensor | None, ops: Ops) -> Tensor:
+        return self.conv(self.snake(x, ops, valid, self.conv.weight.dtype))

@@ -17,6 +17,7 @@ from cosyvoice.models.common.solver import Encoder, Estimator, FlowConfig, time_
 
 _POSITION_KERNEL, _POSITION_GROUPS = 31, 16
 _TIME_CODE = 256
+_EPS = 1e-6
 _MODULATIONS = 6  # for each block: shift, 1 + scale and gate of its attention, then of its MLP
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [rows, frames, head size / 2]
@@ -25,7 +26,7 @@ Rotation = tuple[Tensor, Tensor]  # cosines and sines, [rows, frames, head size 
 class LookaheadEncoder(Encoder):
     def __init__(self, weights: Weights, config: FlowConfig, channels: int) -> None:
         super().__init__()
-        self.lookahead, bins = config.lookahead, config.mel_bins
+        bins = config.mel_bins
         self.table: Tensor
         self.register_buffer("table", weights.take("input_embedding.weight", config.speech_vocab, bins))
         self.ahead = FrameConv(weights / "pre_lookahead_layer.conv1", bins, channels, config.lookahead + 1)
@@ -34,7 +35,7 @@ class LookaheadEncoder(Encoder):
 
     def forward(self, tokens: Tensor, count: int, caches: Mapping[str, LayerCache]) -> Tensor:
         x = F.embedding(tokens.clamp(min=0), self.table) * (tokens >= 0)[:, :, None]
-        ahead = F.leaky_relu(self.ahead(F.pad(x, (0, 0, 0, count + self.lookahead - x.shape[1]))), 0.01)
+        ahead = F.leaky_relu(self.ahead(x), 0.01)
         return (x[:, :count] + self.behind(ahead, caches["tokens"])).repeat_interleave(FRAMES_PER_TOKEN, dim=1)
 
 
@@ -81,7 +82,7 @@ class Dit(Estimator):
             _Block(weights / "transformer_blocks" / index, sizes, compact) for index in range(sizes.blocks)
         )
         self.output = Linear.load(weights / "proj_out", width, bins)
-        self.compact, self.layers = compact, sizes.blocks
+        self.compact, self.reads_pages, self.layers = compact, not compact, sizes.blocks
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
         self.conv_positions, self.conv_width = _POSITION_KERNEL - 1, 2 * width
 
@@ -95,16 +96,24 @@ class Dit(Estimator):
         return h + mixed
 
     def forward(self, features: Tensor, time: Tensor, cache: LayerCache) -> Tensor:
-        """`time` is [rows or 1, modulations, width]."""
+        """`time` is [1, modulations, width]."""
         h, positions = self.embed(features, cache), cache.positions(features)
         for_queries = for_keys = self._rotation(positions)
         if self.compact:
             past = torch.arange(cache.past, device=h.device).expand(positions.shape[0], -1)
             for_keys = self._rotation(torch.cat([past, positions], dim=1))
-        modulations = time.split(1, dim=1)
+        modulations, delta, gate = time[0].unbind(), None, None
         for index, block in enumerate(self.blocks):
-            h = block(h, modulations[_MODULATIONS * index : _MODULATIONS * (index + 1)], for_queries, for_keys, cache)
-        return self.output(_modulated(h, modulations[-1], modulations[-2])).float()
+            assert isinstance(block, _Block)
+            shift, scale, attention_gate, mlp_shift, mlp_scale, mlp_gate = modulations[_MODULATIONS * index :][
+                :_MODULATIONS
+            ]
+            h, x = cache.ops.norm(h, scale, shift, _EPS, cache.dtype, delta=delta, gate=gate)
+            delta = block.attention(x, for_queries, for_keys, cache)
+            h, x = cache.ops.norm(h, mlp_scale, mlp_shift, _EPS, cache.dtype, delta=delta, gate=attention_gate)
+            delta, gate = block.mlp(x), mlp_gate
+        _, x = cache.ops.norm(h, modulations[-2], modulations[-1], _EPS, cache.dtype, delta=delta, gate=gate)
+        return self.output(x).float()
 
     def _rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, :, None].float() * self.frequencies
@@ -130,10 +139,6 @@ def time_modulations(weights: Weights, sizes: DitConfig, times: Tensor) -> Tenso
     )
 
 
-def _modulated(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:], eps=1e-6), scale)
-
-
 class _Block(nn.Module):
     def __init__(self, weights: Weights, sizes: DitConfig, compact: bool) -> None:
         super().__init__()
@@ -145,25 +150,11 @@ class _Block(nn.Module):
         self.expand = Linear.load(weights / "ff.ff.0.0", width, sizes.mlp_width)
         self.contract = Linear.load(weights / "ff.ff.2", sizes.mlp_width, width)
 
-    def forward(
-        self, h: Tensor, modulations: tuple[Tensor, ...], for_queries: Rotation, for_keys: Rotation, cache: LayerCache
-    ) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulations
-        x = _modulated(h, shift, scale)
-        query = self._rotated(self.query(x), for_queries)
-        if self.compact:
-            kv = self._rotated(self.key_value(cache.with_past(x.to(query.dtype))), for_keys)
-        else:
-            kv = cache.with_past(self._rotated(self.key_value(x), for_keys))
-        query, key, value = (part.unflatten(2, self.heads).transpose(1, 2) for part in (query, *kv.chunk(2, dim=2)))
-        attended = cache.attend(query, key, value, self.heads[1] ** -0.5, large_scores=True)
-        h = torch.addcmul(h, gate, self.attention_output(attended.transpose(1, 2).flatten(2)).float())
-        hidden = F.gelu(self.expand(_modulated(h, mlp_shift, mlp_scale)).float(), approximate="tanh")
-        return torch.addcmul(h, mlp_gate, self.contract(hidden).float())
+    def attention(self, x: Tensor, for_queries: Rotation, for_keys: Rotation, cache: LayerCache) -> Tensor:
+        query, scale = cache.ops.rotate(self.query(x), *for_queries).unflatten(2, self.heads), self.heads[1] ** -0.5
+        kv = cache.ops.rotate(self.key_value(cache.with_past(x) if self.compact else x), *for_keys)
+        attend = cache.attend if self.compact else cache.self_attention
+        return self.attention_output(attend(query, kv, scale, large_scores=True))
 
-    def _rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """Only the first head has positions. Its pairs come out as two halves, in queries and keys alike."""
-        (cos, sin), size = rotation, self.heads[1]
-        even, odd = x[:, :, 0:size:2].float(), x[:, :, 1:size:2].float()
-        turned = torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=2)
-        return torch.cat([turned.to(x.dtype), x[:, :, size:]], dim=2)
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.contract(F.gelu(self.expand(x), approximate="tanh"))

@@ -11,6 +11,7 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.attention import LayerCache
 from cosyvoice.models.common.hift import Snake, VocoderConfig
 from cosyvoice.models.common.layers import CausalConv, Conv, FrameConv, Linear
+from cosyvoice.models.common.ops import Ops
 
 PITCH_LOOKAHEAD = 3
 _NOISE_BLOCK = 240_000
@@ -23,7 +24,7 @@ class Pitch(nn.Module):
         self.ahead = FrameConv(weights / "condnet.0", config.mel_bins, width, PITCH_LOOKAHEAD + 1)
         self.convs = nn.ModuleList(CausalConv(weights / "condnet" / i, width, width, 3) for i in (2, 4, 6, 8))
         self.output = Linear.load(weights / "classifier", width, 1)
-        self.state_shape = 2, len(self.convs) * width
+        self.state_width = len(self.convs) * width
 
     def forward(self, mel: Tensor, cache: LayerCache) -> Tensor:
         """[batch, frames + look-ahead, mel bins] to [batch, frames], in Hz."""
@@ -46,46 +47,50 @@ class Source(nn.Module):
         self.register_buffer("bias", weights.take("l_linear.bias", 1))
         self._generator, self._drawing = torch.Generator().manual_seed(0), threading.Lock()
         torch.rand(skipped_noise, generator=self._generator)
+        self._host_mix = self.mix.clone()
         self._noise: list[Tensor] = []
 
     def noise(self, start: int, count: int) -> Tensor:
-        """The harmonics' noise, mixed. It is the same for every utterance, and drawn as far as any has needed it."""
+        """The harmonics' noise, mixed, on the host. All utterances share it, and it is drawn as far as any needs."""
         blocks = slice(start // _NOISE_BLOCK, math.ceil((start + count) / _NOISE_BLOCK))
         with self._drawing:
             while len(self._noise) < blocks.stop:
                 table = torch.rand(_NOISE_BLOCK, self.config.harmonics, generator=self._generator)
-                self._noise.append((table @ self.mix.cpu()).to(self.mix.device))
-        return torch.cat(self._noise[blocks])[start % _NOISE_BLOCK :][:count]
+                self._noise.append(table @ self._host_mix)
+        first, *others = self._noise[blocks]
+        return (torch.cat([first, *others]) if others else first)[start % _NOISE_BLOCK :][:count]
 
-    def forward(self, f0: Tensor, start_phase: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the source [batch, samples] and the fundamental's phase in each frame [batch, frames].
-
-        Phases are in turns, wrapped, and summed in float64 on the CPU: Apple GPUs have none.
-        """
+    def forward(self, f0: Tensor, turns: Tensor, noise: Tensor) -> Tensor:
+        """Return [batch, samples]. `turns` is each frame's phases."""
         config = self.config
-        turns = f0.cpu().double() * (config.frame_samples / config.sample_rate)
-        phases = (start_phase[:, None] + turns.cumsum(dim=1)) % 1
-        harmonics = (phases[:, :, None] * torch.arange(1, config.harmonics + 1) % 1).float().to(f0.device)
-        tone = config.sine_amplitude * torch.sin(2 * math.pi * harmonics) @ self.mix
+        tone = config.sine_amplitude * torch.sin(2 * math.pi * turns) @ self.mix
         hiss, voiced = noise.unflatten(1, (-1, config.frame_samples)), (f0 > config.voiced_threshold)[:, :, None]
         wave = torch.where(voiced, tone[:, :, None] + config.voiced_noise * hiss, config.sine_amplitude / 3 * hiss)
-        return torch.tanh(wave + self.bias).flatten(1), phases
+        return torch.tanh(wave + self.bias).flatten(1)
 
 
 class _Carry:
     """All convolutions' last inputs, as one vector a row. It serves one pass, whose layers call it in their order."""
 
-    def __init__(self, state: Tensor) -> None:
-        self._state, self._used = state, 0
+    def __init__(self, state: Tensor, lengths: Tensor, ops: Ops) -> None:
+        self._state, self._used, self.ops = state, 0, ops
+        self._lengths, self._last_inputs = lengths, dict[tuple[int, int], Tensor]()
         self.next: list[Tensor] = []
 
-    def before(self, x: Tensor, count: int, spare: int = 0) -> Tensor:
-        """[rows, channels, new] behind the `count` inputs before it. The next pass begins `spare` before its end."""
+    def upsample(self, rate: int) -> None:
+        self._lengths, self._last_inputs = self._lengths * rate, {}
+
+    def before(self, x: Tensor, count: int, stride: int = 1) -> Tensor:
+        """[rows, channels, new] behind the `count` inputs before it. It has `stride` for each of the stage's."""
         size = x.shape[1] * count
         earlier = self._state[:, self._used : self._used + size].unflatten(1, (x.shape[1], count))
         joined = torch.cat([earlier, x.float()], dim=2)
         self._used += size
-        self.next.append(joined[:, :, -count - spare : -spare or None].flatten(1))
+        if (count, stride) not in self._last_inputs:
+            self._last_inputs[count, stride] = self._lengths[:, None, None] * stride + torch.arange(
+                count, device=x.device
+            )
+        self.next.append(joined.gather(2, self._last_inputs[count, stride].expand_as(earlier)).flatten(1))
         return joined
 
 
@@ -110,13 +115,15 @@ class Body(nn.Module):
         self.output = _CarryingConv(weights / "conv_post", config.width >> len(config.rates), config.fft_size + 2, 7)
         self.state_size = sum(part.carried for part in self.modules() if isinstance(part, _CarryingConv | _Stage))
 
-    def forward(self, mel: Tensor, spectrum: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, mel: Tensor, spectrum: Tensor, state: Tensor, starts: Tensor, lengths: Tensor, ops: Ops | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return log magnitudes and phases [rows, bins, columns], and the next state.
 
         `mel` is [rows, frames + look-ahead, mel bins]. `spectrum` has those frames' columns and one more. `starts` is
-        1 for the rows that begin an utterance.
+        1 for the rows that begin an utterance, and the next state is taken after each row's frames in `lengths`.
         """
-        h, carry = self.input(mel.transpose(1, 2)).float(), _Carry(state)
+        h, carry = self.input(mel.transpose(1, 2)).float(), _Carry(state, lengths, ops or Ops())
         for stage in self.stages:
             h = stage(h, spectrum, starts, carry)
         return self.output(F.leaky_relu(h, 0.01), carry), torch.cat(carry.next, dim=1)
@@ -144,12 +151,13 @@ class _Stage(nn.Module):
 
     def forward(self, h: Tensor, spectrum: Tensor, starts: Tensor, carry: _Carry) -> Tensor:
         h = self.upsample(F.leaky_relu(h, self.slope), carry).unflatten(1, (-1, self.rate)).mT.flatten(2)
+        carry.upsample(self.rate)
         if self.stride == 1:  # the last stage runs a column behind: an utterance begins with a copy of its second
             late = carry.before(h, 1)
             h = torch.cat([torch.where(starts[:, None, None] > 0, h[:, :, 1:2], late[:, :, :1]), h[:, :, :-1]], dim=2)
             spectrum = spectrum[:, :, :-1]
         else:
-            spectrum = carry.before(spectrum, self.stride - 1, spare=1)
+            spectrum = carry.before(spectrum, self.stride - 1, self.stride)
         h = h + self.source_block(self.source_input(spectrum).float(), carry)
         first, *others = (block(h, carry) for block in self.blocks)
         return sum(others, first) / len(self.blocks)
@@ -188,4 +196,4 @@ class _Branch(nn.Module):
         self.second = _CarryingConv(weights / "convs2" / index, width, width, kernel)
 
     def forward(self, h: Tensor, carry: _Carry) -> Tensor:
-        return self.second(self.second_snake(self.first(self.first_snake(h), carry)), carry)
+        return self.second(self.second_snake(self.first(self.first_snake(h, carry.ops), carry), carry.ops), carry)

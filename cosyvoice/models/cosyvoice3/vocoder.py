@@ -1,135 +1,141 @@
 """CosyVoice3's mel to audio, piece by piece. Each piece computes its own frames alone, and nothing is faded."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.base import Executor, Port, Sizes
+from cosyvoice.models.base import Port, Runtime, Sizes
 from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.hift import PROBE_FRAMES, BodyGraph, Hift, VocoderConfig, VocoderState, VocoderTask
+from cosyvoice.models.common.hift import (
+    BodyGraph,
+    Hift,
+    VocoderConfig,
+    VocoderResult,
+    VocoderState,
+    VocoderTask,
+    stacked,
+)
 from cosyvoice.models.cosyvoice3.hift import PITCH_LOOKAHEAD, Body, Pitch, Source
 
-_OVERLAP = 3  # columns of the inverse STFT that reach into later samples
+_OVERLAP = 3  # columns of the inverse transform that reach into later samples
 
 
 @dataclass(frozen=True)
 class _Stream(VocoderState):
-    mel: Tensor  # [frames, mel bins] that have so far been look-ahead only
-    start: int  # the position of the first of them in the utterance
-    pitch_state: Tensor
-    phase: Tensor  # the fundamental's, before that frame
-    source: Tensor  # half a window of samples before it
-    body_state: Tensor
-    columns: Tensor  # [bins, up to _OVERLAP]: the body's last outputs
+    """Its mel has so far been look-ahead only."""
+
+    carried: Tensor  # on the device, end to end: see `CausalVocoder._carried_sizes`
 
 
 class CausalVocoder(Hift):
+    frame_step = 25
+
     def __init__(self, weights: Weights, config: VocoderConfig, lookahead: int, skipped_noise: int) -> None:
         super().__init__(config)
         self.lookahead, self.first_hold_back = lookahead, lookahead + 1  # for the few samples that overlap
         self.pitch = Pitch(weights / "f0_predictor", config)
         self.source = Source(weights / "m_source", config, skipped_noise)
-        self.body = Body(weights, config, lookahead)
+        self.body = body = Body(weights, config, lookahead)
+        # The pitch's and the body's convolutions, half a window of the source, and the body's last columns.
+        self._carried_sizes = [
+            2 * self.pitch.state_width,
+            body.state_size,
+            config.fft_size // 2,
+            _OVERLAP * (config.fft_size + 2),
+        ]
+        self.nothing_carried: Tensor
+        self.register_buffer("nothing_carried", torch.zeros(sum(self._carried_sizes)))
 
     def blank_state(self, seed: int) -> VocoderState:
         """The seed plays no part: the noise is a fixed table."""
-        zeros, config = self.window.new_zeros, self.config
-        return _Stream(
-            mel=zeros(0, config.mel_bins),
-            start=0,
-            pitch_state=zeros(0),
-            phase=torch.zeros((), dtype=torch.float64),
-            source=zeros(0),
-            body_state=zeros(0),
-            columns=zeros(config.fft_size + 2, 0),
+        return _Stream(torch.zeros(0, self.config.mel_bins), 0, 0, self.nothing_carried)
+
+    def frames_due(self, task: VocoderTask) -> int:
+        """An utterance has one column more than its frames, which a frame of nothing at its end brings out."""
+        known = len(task.state.mel)
+        return known + 1 if task.last and known else max(known - self.lookahead, 0)
+
+    def vocode_batch(self, runtime: Runtime, tasks: list[VocoderTask], rows: int, frames: int) -> list[VocoderResult]:
+        streams, lengths = (
+            [task.state for task in tasks if isinstance(task.state, _Stream)],
+            [*map(self.frames_due, tasks)],
         )
-
-    def vocode(self, executor: Executor | None, tasks: Sequence[VocoderTask]) -> list[tuple[Tensor, VocoderState]]:
-        """Pieces of equal length and place run as one batch."""
-        results: dict[int, tuple[Tensor, VocoderState]] = {}
-        alike: dict[tuple[int, bool, bool], dict[int, _Stream]] = defaultdict(dict)
-        for index, task in enumerate(tasks):
-            assert isinstance(task.state, _Stream)
-            stream = replace(task.state, mel=torch.cat([task.state.mel, task.mel]))
-            if len(stream.mel) > (0 if task.last else self.lookahead):
-                alike[len(stream.mel), not stream.start, task.last][index] = stream
-            else:
-                results[index] = stream.mel.new_zeros(0), stream
-        for (_, starts, ends), batch in alike.items():
-            results.update(zip(batch, self._vocode_alike(executor, [*batch.values()], starts, ends), strict=True))
-        return [results[index] for index in range(len(tasks))]
-
-    def _vocode_alike(
-        self, executor: Executor | None, streams: list[_Stream], starts: bool, ends: bool
-    ) -> list[tuple[Tensor, _Stream]]:
-        config, rows, device = self.config, len(streams), self.window.device
-        size, margin, hop = config.frame_samples, config.fft_size // 2, config.fft_hop
-
-        def carried(name: str, *shape: int) -> Tensor:
-            """Zeros at the start. They are made here, so that the engine's loop does no tensor work."""
-            if starts:
-                return self.window.new_zeros(rows, *shape)
-            return torch.stack([getattr(stream, name) for stream in streams])
-
-        # An utterance has one column more than its frames, which a frame of nothing at its end brings out.
-        mel = F.pad(torch.stack([stream.mel for stream in streams]), (0, 0, 0, (self.lookahead + 1) * ends))
-        frames = mel.shape[1] - self.lookahead
-
+        size, hop = self.config.frame_samples, self.config.fft_hop
+        facts = zip(lengths, streams, tasks, strict=True)
+        counts = stacked(
+            [torch.tensor([due, one.phase, not one.start, task.last]) for due, one, task in facts], rows, 4
+        )
+        mel = stacked([one.mel for one in streams], rows, frames + self.lookahead)
         # The last columns reach a few samples into the next frame, so that frame's source is needed too.
-        lengths = torch.full((rows,), frames, device=device)
-        pitch_cache = LayerCache(None, conv_state=carried("pitch_state", *self.pitch.state_shape), kept_lengths=lengths)
+        samples = (frames + 1) * size
+        noise = stacked([self.source.noise(one.start * size, samples) for one in streams], rows, samples)
+        carried = torch.stack([one.carried for one in streams] + [self.nothing_carried] * (rows - len(streams)))
+        inputs = counts, mel, noise, carried
+        both, carried = self.run_captured(runtime, partial(self._pass, runtime), frames, *inputs)
+        # Each gets memory of its own, in one operation, so that a stream that stalls does not hold its whole batch's.
+        own_carried = torch._foreach_mul(list(carried[: len(streams)]), 1)
+        f0, audio = both.cpu().tensor_split([frames], dim=1)
+        phases = self.phases(f0, counts[:, 1])
+
+        results: list[VocoderResult] = []
+        for row, (task, stream, due) in enumerate(zip(tasks, streams, lengths, strict=True)):
+            zero = _OVERLAP * hop  # where this piece's first sample lies; the two hops before it were not yet final
+            final = audio[
+                row, zero - 2 * hop * bool(stream.start) : zero + due * size - (size if task.last else 2 * hop)
+            ]
+            after = _Stream(stream.mel[due:].clone(), stream.start + due, int(phases[row, due - 1]), own_carried[row])
+            results.append((final, after))
+        return results
+
+    def _pass(self, runtime: Runtime, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return each row's pitch and then its samples, and what it carries on."""
+        (counts, mel, noise, carried), config = inputs, self.config
+        (lengths, phase, starts, ends), (rows, frames) = counts.unbind(1), (len(mel), mel.shape[1] - self.lookahead)
+        size, margin, per_frame = config.frame_samples, config.fft_size // 2, config.frame_samples // config.fft_hop
+        pitch_state, body_state, source_before, columns_before = carried.split(self._carried_sizes, dim=1)
+
+        pitch_cache = LayerCache(None, pitch_state.unflatten(1, (2, -1)), lengths)
         f0 = self.pitch(mel[:, : frames + 1 + PITCH_LOOKAHEAD], pitch_cache)
-        noise = torch.stack([self.source.noise(stream.start * size, (frames + 1) * size) for stream in streams])
-        source, phases = self.source(f0, torch.stack([stream.phase for stream in streams]), noise)
-        before = source[:, 1 : margin + 1].flip(1) if starts else carried("source")
-        if ends:
-            end = (frames - 1) * size
-            source[:, end : end + margin] = source[:, end - margin - 1 : end - 1].flip(1)
-        spectrum = self.analyse(torch.cat([before, source[:, : frames * size + margin]], dim=1), centred=False)
+        source = self.source(f0, self.harmonic_turns(self.phases(f0, phase)), noise)
+        source = self.reflected(source, (lengths + 1 - 2 * ends) * size, frames * size)
+        source[:, :margin] = torch.where(starts[:, None] > 0, source[:, :margin], source_before)
 
-        inputs = mel, spectrum, carried("body_state", self.body.state_size), torch.full_like(lengths, starts)
-        output, body_state = self.run_body(executor, (rows, frames), *inputs)
-        columns = torch.cat([carried("columns", config.fft_size + 2, 0), output], dim=2)
-        audio = self.synthesise(columns[:, :, : 1 - size // hop] if ends else columns)
-        audio = audio[:, 0 if starts else hop : None if ends else -hop]
+        inputs = mel, self.analyse(source), body_state, starts, lengths
+        output, body_state = self.run_body(runtime, (rows, frames), *inputs) or self.body(*inputs, runtime.ops)
+        columns = torch.cat([columns_before.unflatten(1, (-1, _OVERLAP)), output], dim=2)
+        number = torch.arange(-_OVERLAP, output.shape[2], device=mel.device)
+        count = ((lengths - ends) * per_frame + ends)[:, None, None]
+        audio = self.synthesise(columns, (number < count) & ((number >= 0) | (starts[:, None, None] == 0)))
 
-        carry = pitch_cache.next_conv_state(), phases[:, frames - 1], source[:, frames * size - margin : frames * size]
-        parts = zip(mel[:, frames:], *carry, body_state, columns[:, :, -_OVERLAP:], strict=True)
-        return [
-            (samples, _Stream(rest.clone(), stream.start + frames, *(part.clone() for part in own)))
-            for samples, stream, (rest, *own) in zip(audio, streams, parts, strict=True)
-        ]
+        last_samples = lengths[:, None] * size + torch.arange(margin, device=mel.device)
+        last_columns = (count + torch.arange(_OVERLAP, device=mel.device)).expand(-1, columns.shape[1], -1)
+        parts = (
+            pitch_cache.next_conv_state(),
+            body_state,
+            source.gather(1, last_samples),
+            columns.gather(2, last_columns),
+        )
+        return torch.cat([f0[:, :frames], audio], dim=1), torch.cat([part.flatten(1) for part in parts], dim=1)
 
 
 class CausalBodyGraph(BodyGraph):
-    outputs = ("output", "next_state")
-    typical: Sizes = (1, 50)
-    largest = ((16, 105), (4, 405))
+    outputs: tuple[str, ...] = ("output", "next_state")
     vocoder: CausalVocoder
 
     def ports(self, sizes: Sizes) -> dict[str, Port]:
         (rows, frames), vocoder, config = sizes, self.vocoder, self.vocoder.config
         bins, columns = config.fft_size + 2, frames * config.frame_samples // config.fft_hop
-        state = Port((rows, vocoder.body.state_size))
+        state, by_row = Port((rows, vocoder._carried_sizes[1])), Port((rows,), torch.int64)
         return {
             "mel": Port((rows, frames + vocoder.lookahead, config.mel_bins)),
             "spectrum": Port((rows, bins, columns + 1)),
             "state": state,
-            "starts": Port((rows,), torch.int64),
+            "starts": by_row,
+            "lengths": by_row,
             "output": Port((rows, bins, columns)),
             "next_state": state,
         }
-
-    def probe(self, executor: Executor | None) -> dict[str, Tensor]:
-        vocoder, (mel, spectrum) = self.vocoder, self.probe_inputs(self.vocoder.lookahead)
-        state, starts = mel.new_zeros(1, vocoder.body.state_size), torch.ones(1, dtype=torch.int64, device=mel.device)
-        first, state = (
-            part.clone() for part in vocoder.run_body(executor, (1, PROBE_FRAMES), mel, spectrum, state, starts)
-        )
-        second, _ = vocoder.run_body(executor, (1, PROBE_FRAMES), mel, spectrum, state, 0 * starts)
-        return {"vocoder": first.cpu(), "vocoder from its state": second.cpu()}

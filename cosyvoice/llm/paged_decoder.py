@@ -1,0 +1,104 @@
+"""The decoder over one preallocated cache of blocks. A pass draws its tokens too, so a GPU replays it all as one."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cosyvoice.backends.cuda_graphs import CudaGraphs
+from cosyvoice.backends.device import finish_work
+from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
+from cosyvoice.checkpoint.weights import WeightFile
+from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
+from cosyvoice.llm.sampling import PLAN_COLUMNS, SamplingParams, sample
+from cosyvoice.models.base import Family, Runtime
+from cosyvoice.models.common.buckets import REQUESTS, rounded_up
+from cosyvoice.models.common.layers import cast_matmuls
+from cosyvoice.models.common.qwen2 import Decoder, Embedding
+
+BLOCK_TOKENS = 128
+# Block 0 is nobody's. Its first slot is always zeros, and is read for padding; padding is written to its second.
+_NULL_SLOT, _WASTE_SLOT = 0, 1
+PIECE_BUCKETS = (1, 8, 32, 64, 128, PREFILL_TOKENS)
+LENGTH_BUCKETS = (256, 512, 1024, 2048, 4096, CONTEXT_LENGTH)
+
+
+class Row(NamedTuple):
+    """What one pass does for one request."""
+
+    ids: Sequence[int]  # to read now
+    start: int  # the position of the first
+    block_table: Sequence[int]
+    sampling: SamplingParams
+    drawn: Sequence[int]
+
+
+class PagedDecoder:
+    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype, int8: bool, places: int) -> None:
+        self.spec, self.device, self.dtype = family.lm, device, dtype
+        weights, config = WeightFile(family.folder.lm), family.lm.backbone
+        self.network = weights.build(lambda weights: Decoder(weights, self.spec))
+        cast_matmuls(self.network, dtype)
+        self.network.to(device)
+        if int8:
+            quantize_matmuls(self.network.layers)
+        if device.type == "cpu":
+            pack_matmuls(self.network)
+        self._embedding = Embedding(weights.build(self.spec.embedding_tables))
+        self.blocks = max(places * TOKENS_PER_PLACE, CONTEXT_LENGTH) // BLOCK_TOKENS  # numbered from 1
+        # [layers, slots, (keys, values) by kv head, head size]. A CPU takes the memory as it is first written.
+        shape = config.layers, (1 + self.blocks) * BLOCK_TOKENS, 2 * config.kv_heads, config.head_size
+        self._cache = torch.empty(shape, dtype=dtype, device=device)
+        self._cache[:, _NULL_SLOT] = 0
+        finish_work(device)
+        self.is_padded = False
+        self.graphs: CudaGraphs | None = None
+
+    def run(self, rows: Sequence[Row], shape: tuple[int, int, int] | None = None) -> tuple[Tensor, Tensor]:
+        """Return each row's next token and its logits, on the device. `shape` is (rows, ids, positions seen)."""
+        count, piece, length = shape or self._shape(rows)
+        window, blocks = self.spec.sampling.window, math.ceil(length / BLOCK_TOKENS)
+        ids, facts = np.zeros((count, piece), np.int64), np.zeros((count, 2 + window + blocks), np.int64)
+        plans = np.zeros((count, PLAN_COLUMNS), np.float32)
+        for index, (own, start, block_table, sampling, drawn) in enumerate(rows):
+            known = [start, len(own), *sampling.window(drawn, window), *block_table[:blocks]]
+            ids[index, : len(own)], facts[index, : len(known)] = own, known
+            plans[index] = sampling.plan.numpy()[len(drawn)]
+        inputs = self._embedding(torch.from_numpy(ids)), torch.from_numpy(facts), torch.from_numpy(plans)
+        tokens, logits = Runtime(self.device, replay=self.graphs).run(length, partial(self._pass, length), *inputs)
+        return tokens[: len(rows)], logits[: len(rows)]
+
+    def _shape(self, rows: Sequence[Row]) -> tuple[int, int, int]:
+        sizes = len(rows), max(len(row.ids) for row in rows), max(row.start + len(row.ids) for row in rows)
+        if not self.is_padded:
+            return sizes
+        return rounded_up(sizes[0], REQUESTS), rounded_up(sizes[1], PIECE_BUCKETS), rounded_up(sizes[2], LENGTH_BUCKETS)
+
+    def _pass(self, length: int, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        (x, facts, plans), config, window = inputs, self.spec.backbone, self.spec.sampling.window
+        (count, piece, _), group = x.shape, config.heads // config.kv_heads
+        start, read, windows, block_table = facts.tensor_split([1, 2, 2 + window], dim=1)
+        seen, positions = torch.arange(length, device=x.device), start + torch.arange(piece, device=x.device)
+        slots = block_table[:, seen // BLOCK_TOKENS] * BLOCK_TOKENS + seen % BLOCK_TOKENS
+        new_slots = torch.where(positions < start + read, slots.gather(1, positions.clamp(max=length - 1)), _WASTE_SLOT)
+        new_slots, slots = new_slots.flatten(), torch.where(seen < start + read, slots, _NULL_SLOT).flatten()
+        # [rows, 1, piece * group, length]: the heads that share their keys are further rows of queries.
+        bias = torch.where(seen <= positions[:, :, None], 0.0, -math.inf).to(self.dtype)
+        bias = bias[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)[:, None].contiguous()
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            cache = self._cache[layer].index_copy_(0, new_slots, torch.cat([key, value], dim=1))
+            key, value = cache.index_select(0, slots).unflatten(0, (count, length)).transpose(1, 2).chunk(2, dim=1)
+            query = query.reshape(count, piece, config.kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
+            attended = F.scaled_dot_product_attention(query, key, value, bias).unflatten(2, (piece, group))
+            return attended.transpose(1, 2).reshape(count * piece, config.heads, -1)
+
+        hidden = self.network(x.flatten(0, 1), positions.flatten(), attend)
+        last = torch.arange(count, device=x.device) * piece + (read[:, 0] - 1).clamp(min=0)
+        logits = self.network.head(hidden[last])
+        return sample(logits, windows, plans, self.spec.sampling, self.spec.speech_vocab), logits
