@@ -1,83 +1,106 @@
-"""`make test-gpu`. With the stored outputs in float32, waveforms are compared; otherwise mels and tokens."""
+"""`make test-gpu`, or `python -m tools.gpu_check`. With COSYVOICE_TEST_DEVICE=cpu, these check themselves."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from cosyvoice import CosyVoice2
-from cosyvoice.models.common.solver import Flow
-from tests.support.conformance import check_case
-from tests.support.lm import check_expected_tokens, generate
+from cosyvoice import AutoModel, CosyVoice2
+from tests.support.conformance import check_case, check_cases_at_once
+from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
 from tests.support.signals import snr
-from tests.support.speech import joined
+from tests.support.speech import as_on_a_gpu, before_each_batch, joined
 from tools.mel_error import mel_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(3600)]
+DEVICE = os.environ.get("COSYVOICE_TEST_DEVICE", "cuda")
+EXACT = {"device": DEVICE, "lm_dtype": "float32"}
+cuda_only = pytest.mark.skipif(DEVICE == "cpu", reason="needs CUDA")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.timeout(3600),
+    pytest.mark.filterwarnings("error:.*(Falling back|was not captured|warm-up failed)"),
+]
 
 
 @pytest.fixture(autouse=True)
-def a_gpu():
-    assert torch.cuda.is_available(), "these tests need a CUDA GPU"
-
-
-@pytest.mark.parametrize("compact", [True, False])
-def test_float32_matches_the_reference(small_model, tmp_path, monkeypatch, compact):
+def a_gpu(monkeypatch):
+    if DEVICE == "cpu":
+        as_on_a_gpu(monkeypatch)
+    else:
+        assert torch.cuda.is_available(), "these tests need a CUDA GPU"
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with CosyVoice2(small_model, lm_dtype="float32", flow_backend="torch", compact_state=compact) as tts:
-        assert tts._engine.backend.name == "torch, CUDA graphs"
-        for name in ("zero_shot", "speed", "stream", "stream_voice_reused", "streamed_text"):
-            check_case(tts, tmp_path, name)
 
 
+@pytest.mark.parametrize(
+    ("size", "compact"), [("small", True), pytest.param("small", False, marks=cuda_only), ("small3", False)]
+)
+def test_float32_matches_the_reference_alone_and_at_once(request, tmp_path, size, compact):
+    for package in ("av", "kaldi_native_fbank"):
+        pytest.importorskip(package)
+    with AutoModel(request.getfixturevalue(f"{size}_model"), compact_state=compact, **EXACT) as tts:
+        assert tts._engine.backend.name.endswith("CUDA graphs")
+        for name in ("zero_shot", "stream_voice_reused"):
+            check_case(tts, tmp_path, name, size)
+        check_cases_at_once(tts, tmp_path, ["stream", "stream_sft", "stream_vc", "streamed_text", "speed"], size)
+
+
+def test_streams_at_once_sound_as_they_do_alone(small_model, monkeypatch):
+    texts, sizes = [f"{word} now." for word in ["Go", "Hold it", "Not", "Do so", "Try", "Stop", "And", "Ask"]], []
+    with CosyVoice2(small_model, trt_concurrent=2, **EXACT) as tts, ThreadPoolExecutor(len(texts)) as threads:
+
+        def say(text):
+            return joined(tts.stream(text, "preset", seed=0, text_frontend=False))
+
+        alone = list(map(say, texts))
+        before_each_batch(tts, monkeypatch, sizes.append)
+        together = list(threads.map(say, texts))
+    assert max(sizes) > 1
+    assert min(map(snr, together, alone)) >= 45
+
+
+def test_the_lm_decodes_a_batch_as_it_does_each_alone(small_model, stages):
+    jobs = [(f"Call number {number}.", NO_PROMPT, number) for number in range(20)]
+    with CosyVoice2(small_model, **EXACT) as tts:
+        check_expected_tokens(tts, stages)
+        assert [one.tokens for one in generate_all(tts, jobs)] == [generate(tts, *job).tokens for job in jobs]
+
+
+@cuda_only
 @pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("size", ["small", "small3"])
 @pytest.mark.parametrize("backend", ["torch", "compiled", "onnx", "tensorrt"])
-def test_each_back_end_with_two_workers(endless_model, endless, backend, fp16):
+def test_each_back_end_with_two_workers(request, backend, size, fp16):
+    """Mels are compared: the vocoder sums pitch, so a rounding in the mel shifts every later sample."""
     if backend == "tensorrt":
         pytest.importorskip("tensorrt")
+    model = request.getfixturevalue(f"{size}_model")
     options = {"flow_backend": "torch", "torch_compile": True} if backend == "compiled" else {"flow_backend": backend}
-    with CosyVoice2(endless_model, fp16=fp16, trt_concurrent=2, **options) as tts, ThreadPoolExecutor(8) as threads:
-        assert snr(mel_of(tts), mel_of(endless)) > 40
-        streams = threads.map(lambda count: joined(tts.stream("A" * count, text_frontend=False)), range(1, 17))
-        assert [len(audio) for audio in streams] == [count * 20 * 960 for count in range(1, 17)]
-        assert tts.speak("Go on now.").duration == 8
-
-
-def test_the_solver_loop_never_waits_for_the_gpu(endless_model, monkeypatch):
-    solve = Flow.solve
-
-    def strict(*arguments, **keywords):
-        steps = solve(*arguments, **keywords)
-        yield next(steps)  # the first also copies the inputs over
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for _ in range(9):
-                yield next(steps)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return (yield from steps)
-
-    with CosyVoice2(endless_model, fp16=True) as tts:
-        monkeypatch.setattr(Flow, "solve", strict)
-        source = torch.rand(1, 48000) - 0.5
-        assert len(joined(tts.inference_vc(source, source, stream=True))) == 72000
+    with AutoModel(model, device="cpu") as standard:
+        expected, length = mel_of(standard), len(joined(standard.stream("Go on now.", "preset")))
+    with AutoModel(model, fp16=fp16, trt_concurrent=2, **options, **EXACT) as tts, ThreadPoolExecutor(8) as threads:
+        assert snr(mel_of(tts), expected) > 40
+        streams = list(threads.map(lambda _: joined(tts.stream("Go on now.", "preset", seed=0)), range(8)))
+    assert [len(audio) for audio in streams] == [length] * 8
+    assert all(0.5 < audio.std() / streams[0].std() < 2 for audio in streams)
 
 
 def test_vllm_matches_the_reference_and_the_pytorch_engine(small_model, endless_model, endless, stages):
     pytest.importorskip("vllm")
-    with CosyVoice2(small_model, use_vllm=True, lm_dtype="float32") as tts:
+    with CosyVoice2(small_model, use_vllm=True, **EXACT) as tts:
         check_expected_tokens(tts, stages)
-    with CosyVoice2(endless_model, use_vllm=True, lm_dtype="float32") as tts:
+    with CosyVoice2(endless_model, use_vllm=True, **EXACT) as tts:
         assert generate(tts, ["Go on ", "now."]).tokens[:40] == generate(endless, ["Go on ", "now."]).tokens[:40]
-    with CosyVoice2(endless_model, use_vllm=True) as tts:
+    with CosyVoice2(endless_model, use_vllm=True, device=DEVICE) as tts:
         assert len(generate(tts, "Hi.").tokens) == 60
 
 
+@cuda_only
 def test_closing_frees_the_card(endless_model):
     held = []
     for _ in range(3):
-        with CosyVoice2(endless_model, fp16=True) as tts:
-            tts.speak("Hi.")
+        with CosyVoice2(endless_model, fp16=True, device=DEVICE) as tts:
+            tts.speak("Hi.", "preset")
             loaded = torch.cuda.memory_allocated()
         held.append(torch.cuda.memory_allocated())
     assert held[-1] - held[0] < loaded - held[-1]

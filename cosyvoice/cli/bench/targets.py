@@ -15,7 +15,7 @@ from cosyvoice._concurrency import start_thread
 from cosyvoice.errors import BusyError, EngineError, InputError
 
 if TYPE_CHECKING:
-    from cosyvoice import CosyVoice2
+    from cosyvoice import CosyVoice2, Voice
 
 OK, BUSY, UNREACHABLE, BROKEN = "200", "429", "unreachable", "broken"
 _PCM_BYTES_PER_SECOND = 24_000 * 2
@@ -46,7 +46,7 @@ class Target(Protocol):
 class Library:
     """Errors count under the status that a server would have given."""
 
-    def __init__(self, tts: "CosyVoice2", voice: str) -> None:
+    def __init__(self, tts: "CosyVoice2", voice: "Voice | str") -> None:
         self._tts, self._voice = tts, voice
 
     def keep_busy(self, texts: Sequence[str]) -> None:
