@@ -1,9 +1,10 @@
 import os
+import shutil
 
 import pytest
 import torch
 
-from cosyvoice import CosyVoice2
+from cosyvoice import AutoModel, CosyVoice2
 from tests.support.conformance import CASES, check_case
 from tests.support.speech import joined
 from tools.seeded.make_checkpoint import make
@@ -45,7 +46,16 @@ def test_at_the_published_size(full_model, tmp_path, use_vllm):
 
 
 @pytest.mark.slow
-def test_the_published_folder_streams_chinese_through_vllm(real_data, full_model, tmp_path):
+def test_cosyvoice3_at_the_published_size(tmp_path):
+    make("full3", folder := tmp_path / "model")
+    with AutoModel(folder, device="cpu") as tts:
+        check_case(tts, tmp_path, "stream", "full3")
+    shutil.rmtree(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_the_published_folder_streams_chinese_through_vllm(real_data, full_model, tmp_path, backend):
     published = real_data / "published-folder"
     for source in [*(path for path in published.rglob("*") if path.is_file()), *full_model.glob("*.onnx")]:
         link = tmp_path / (source.relative_to(published) if source.is_relative_to(published) else source.name)
@@ -54,7 +64,7 @@ def test_the_published_folder_streams_chinese_through_vllm(real_data, full_model
     for name in ("llm.pt", "flow.pt", "hift.pt"):
         os.symlink(full_model / name, tmp_path / name)
 
-    with CosyVoice2(tmp_path, use_vllm=True, device="cpu") as tts:
+    with CosyVoice2(tmp_path, use_vllm=True, flow_backend=backend, device="cpu") as tts:
         torch.manual_seed(0)
         prompt = str(real_data / "zero_shot_prompt.wav")
         outputs = list(

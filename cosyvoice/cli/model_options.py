@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def add_model_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help='a folder, a hub id or "demo" (default: the published model, fetched once)')
+    parser.add_argument("--model", help='a folder, a hub id, "demo", "cosyvoice3" or "cosyvoice2" (the default)')
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -22,19 +22,19 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `CosyVoice2`."""
-    return {"model_dir": args.model, "use_vllm": args.vllm, **args.options}
+    """The arguments of `AutoModel`."""
+    return {"model_dir": args.model, "use_vllm": args.vllm, "fp16": "auto", **args.options}
 
 
 def load_model(args: argparse.Namespace) -> "CosyVoice2":
     import inspect
 
-    from cosyvoice import CosyVoice2
+    from cosyvoice import AutoModel, CosyVoice2
 
     keywords = model_keywords(args)
     if unknown := keywords.keys() - inspect.signature(CosyVoice2).parameters.keys():
         raise InputError(f"--options has keywords that CosyVoice2 does not take: {', '.join(sorted(unknown))}.")
-    return CosyVoice2(**keywords)
+    return AutoModel(**keywords)
 
 
 def add_speech_options(parser: argparse.ArgumentParser) -> None:

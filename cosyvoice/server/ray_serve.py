@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from ray import serve
 
-from cosyvoice import CosyVoice2
+from cosyvoice import AutoModel, CosyVoice2
 from cosyvoice.errors import EngineError, InputError
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service
@@ -37,7 +37,7 @@ class _Fleet(BaseModel):
 
 class _Replica:
     def __init__(self, keywords: dict[str, Any], settings: Settings) -> None:
-        self._service = Service(CosyVoice2(**keywords), _with_key_from_environment(settings))
+        self._service = Service(AutoModel(**keywords), _with_key_from_environment(settings))
         self._service.warm_up()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -62,7 +62,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     except ValidationError as error:
         faults = "; ".join(": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
         raise InputError(f"build_app cannot use its arguments. {faults}") from None
-    keywords = {"model_dir": fleet.model, "use_vllm": fleet.vllm, **fleet.options}
+    keywords = {"model_dir": fleet.model, "use_vllm": fleet.vllm, "fp16": "auto", **fleet.options}
     known = inspect.signature(CosyVoice2).parameters
     if unknown := keywords.keys() - known.keys():
         raise InputError(f"options has keywords that CosyVoice2 does not take: {', '.join(sorted(unknown))}.")
