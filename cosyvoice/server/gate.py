@@ -16,6 +16,7 @@ from cosyvoice.server.settings import ANY_ORIGIN
 _HEALTH = ("/health", "/ready")
 _MONITORING = (*_HEALTH, "/metrics")  # wanted most when the server is full or draining
 _LISTINGS = ("/v1/audio/models", "/v1/audio/voices")
+_PLAIN_FORM = "application/x-www-form-urlencoded"
 _STALLED_BODY_SECONDS = 30
 _WHOLE_BODY_SECONDS = 300
 
@@ -36,12 +37,12 @@ class Gate:
             if is_counted:
                 self._check_load()
             if (length := headers.get("content-length", "")).isdecimal():
-                self._check_size(int(length))
+                self._check_size(int(length), headers)
         except Problem as problem:
             return await _refuse(problem, scope, receive, send)
         self._service.connections += is_counted
         try:
-            return await self._app(scope, self._bounded(receive) if scope["type"] == "http" else receive, send)
+            return await self._app(scope, self._bounded(receive, headers) if scope["type"] == "http" else receive, send)
         finally:
             self._service.connections -= is_counted
 
@@ -83,12 +84,16 @@ class Gate:
             self._service.waits.make_room(in_engine=False)  # for the retry
             raise Problem(429, "The server has too many connections. Try again shortly.", code="too_many_connections")
 
-    def _check_size(self, size: int) -> None:
+    def _check_size(self, size: int, headers: Headers) -> None:
+        # Such a form can hold no recording, and is slow to decode.
+        if size > self._settings.max_form_bytes and _PLAIN_FORM in headers.get("content-type", "").lower():
+            message = f"The form is too large. A text may have {self._settings.max_text_chars} characters."
+            raise Problem(413, message, code="request_too_large")
         if size > self._settings.max_body_bytes:
             message = f"The request is too large. A recording may have {self._settings.max_upload_mb:g} MiB."
             raise Problem(413, message, code="request_too_large")
 
-    def _bounded(self, receive: Receive) -> Receive:
+    def _bounded(self, receive: Receive, headers: Headers) -> Receive:
         size, is_complete, began = 0, False, time.monotonic()
 
         async def receive_within_limits() -> Message:
@@ -102,7 +107,7 @@ class Gate:
             except TimeoutError:
                 raise Problem(408, "The rest of the request did not arrive.", code="request_timeout") from None
             size, is_complete = size + len(message.get("body", b"")), not message.get("more_body")
-            self._check_size(size)
+            self._check_size(size, headers)
             return message
 
         return receive_within_limits

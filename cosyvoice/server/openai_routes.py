@@ -23,7 +23,7 @@ _SPEECH: dict[str, Any] = {"content": {kind: {} for kind in (*map(media_type, FO
 
 class _BoundedRequest(Request):
     async def json(self) -> Any:
-        return parse_json(await self.body(), self.app.state.service.settings)
+        return await parse_json(await self.body(), self.app.state.service.settings)
 
 
 class _BoundedRoute(APIRoute):

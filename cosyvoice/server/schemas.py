@@ -1,5 +1,6 @@
 """What clients send. Unknown fields are ignored, because clients add their own."""
 
+import asyncio
 import base64
 import json
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from cosyvoice.server.settings import Settings
 DEFAULT_VOICE = "default"
 _SPARE_VALUES = 10_000  # in a JSON document, for the fields that clients add
 _MAX_DIGITS = 40
+_WORTH_A_THREAD = 1 << 18  # characters; there, the loop runs between the steps of parsing
 _MAX_NAME_CHARS = 256
 # Clients of vllm-omni name the language.
 _LANGUAGE_CODES = {
@@ -32,12 +34,18 @@ Name = Annotated[str, Field(max_length=_MAX_NAME_CHARS)]
 Format = Annotated[str, Field(json_schema_extra={"enum": [*FORMATS]})]
 
 
-def parse_json(document: str | bytes, settings: Settings) -> Any:
+async def parse_json(document: str | bytes, settings: Settings) -> Any:
+    if len(document) < _WORTH_A_THREAD:
+        return _parsed(document, settings)
+    return await asyncio.to_thread(_parsed, document, settings)
+
+
+def _parsed(document: str | bytes, settings: Settings) -> Any:
     """Parsing holds the GIL, and what takes long is not a document's size but the number of values in it."""
     most = settings.max_chars_per_request + _SPARE_VALUES  # the marks may all be within its texts
     try:
         text = document if isinstance(document, str) else document.decode(json.detect_encoding(document))
-        if len(text) > most and sum(map(text.count, ",[{")) > most:
+        if len(text) > most and sum(text.count(mark) for mark in ",[{") > most:
             raise Problem(413, f"The JSON has too many values. The limit is {most}.", code="request_too_large")
         return json.loads(text, parse_int=_short_integer)
     except (ValueError, RecursionError) as error:

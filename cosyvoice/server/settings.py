@@ -49,7 +49,11 @@ class Settings:
         return _TEXTS_PER_REQUEST * self.max_text_chars
 
     @property
+    def max_form_bytes(self) -> int:
+        """Room for the longest texts, with every character escaped."""
+        return _BYTES_PER_ESCAPED_CHARACTER * self.max_chars_per_request + _FRAMING_BYTES
+
+    @property
     def max_body_bytes(self) -> int:
-        """Room for the largest recording, in base64, beside the longest texts."""
-        texts = _BYTES_PER_ESCAPED_CHARACTER * self.max_chars_per_request
-        return self.max_upload_bytes * 4 // 3 + texts + _FRAMING_BYTES
+        """Room for the largest recording, in base64, beside those."""
+        return self.max_upload_bytes * 4 // 3 + self.max_form_bytes

@@ -102,7 +102,7 @@ class _Session:
         if frame is None:
             raise Problem(400, "Send messages as JSON in text frames.", code="invalid_body")
         try:
-            message = CLIENT_MESSAGES.validate_python(parse_json(frame, self._service.settings))
+            message = CLIENT_MESSAGES.validate_python(await parse_json(frame, self._service.settings))
         except ValidationError as error:
             raise invalid_fields(error.errors()) from None
         if isinstance(message, SessionConfig):

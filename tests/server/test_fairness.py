@@ -176,6 +176,12 @@ def test_json_of_very_many_values_is_refused_unparsed(server, monkeypatch):
     assert server.speak(commas, instructions=commas[:99], model=commas * 2, embedding=[0.5] * 2048).status_code == 200
 
 
+def test_so_is_a_form_that_is_larger_than_its_texts_could_be(server):
+    fields = {"tts_text": "\U0001f600" * 4096, "spk_id": "preset"}
+    assert server.post("/inference_sft", data=fields).status_code == 200
+    assert error_of(server.post("/inference_sft", data=fields | {"unknown": "%" * 100_000}), 413)["param"] is None
+
+
 @pytest.mark.parametrize("value", ["[" * 5000 + "]" * 5000, "9" * 4000, '"\\ud800"', "NaN"], ids=len)
 def test_odd_json_is_the_clients_fault(server, value):
     with server.session() as session:
