@@ -46,7 +46,7 @@ def _parsed(document: str | bytes, settings: Settings) -> Any:
     try:
         text = document if isinstance(document, str) else document.decode(json.detect_encoding(document))
         if len(text) > most and sum(text.count(mark) for mark in ",[{") > most:
-            raise Problem(413, f"The JSON has too many values. The limit is {most}.", code="request_too_large")
+            raise Problem(400, f"The JSON has too many values. The limit is {most}.", code="invalid_body")
         return json.loads(text, parse_int=_short_integer)
     except (ValueError, RecursionError) as error:
         raise Problem(400, f"The request must be a JSON object, sent as JSON. {error}.", code="invalid_body") from None

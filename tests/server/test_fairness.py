@@ -170,8 +170,8 @@ def test_json_of_very_many_values_is_refused_unparsed(server, monkeypatch):
         patch.setattr(schemas.json, "loads", None)
         reply = server.post(SPEECH, content=body, headers={"Content-Type": "application/json"})
         session.socket.send(body)
-        assert "request_too_large" in session.socket.recv(PATIENCE)
-    assert error_of(reply, 413)["code"] == "request_too_large"
+        assert "too many values" in session.socket.recv(PATIENCE)
+    assert "too many values" in error_of(reply, 400)["message"]
     commas = "," * 4096
     assert server.speak(commas, instructions=commas[:99], model=commas * 2, embedding=[0.5] * 2048).status_code == 200
 
