@@ -2,6 +2,8 @@
 
 import numbers
 import os
+import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -50,6 +52,7 @@ _FORMATS = {
     "aac": _Format("audio/aac", (".aac",), "adts", "aac", "fltp", (*_MPEG_RATES, 64_000, 88_200, 96_000), 96_000),
     "pcm": _Format("audio/pcm", (".pcm", ".raw"), "s16le", "pcm_s16le"),
     "mulaw": _Format("audio/x-mulaw", (".mulaw", ".ulaw"), "mulaw", "pcm_mulaw"),
+    "alaw": _Format("audio/x-alaw", (".alaw",), "alaw", "pcm_alaw"),
 }
 FORMATS = tuple(_FORMATS)
 
@@ -87,6 +90,36 @@ class StreamEncoder:
         """Return what the resampler and the codec still held."""
         self._muxer.finish()
         return self._bytes.take()
+
+
+class FileEncoder:
+    """A whole file with true headers, kept in a nameless temporary one: `encode` all, `finish`, `read`, `close`."""
+
+    def __init__(self, format: str, source_rate: int, sample_rate: int | None = None) -> None:
+        spec, rate = _format(format), _output_rate(format, source_rate, sample_rate)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._muxer = _Muxer(self._file, spec, source_rate, rate, spec.file_options)
+        self._lock = threading.Lock()  # a caller that gives up closes it while another thread may still encode
+
+    def encode(self, samples: np.ndarray) -> None:
+        with self._lock:
+            self._muxer.write(samples)
+
+    def finish(self) -> int:
+        """Return the file's size in bytes."""
+        with self._lock:
+            self._muxer.finish()
+            size = self._file.seek(0, os.SEEK_END)
+            self._file.seek(0)
+            return size
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(size)
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):  # a full disk has been reported already
+            self._muxer.abandon()
+            self._file.close()
 
 
 @dataclass(frozen=True)

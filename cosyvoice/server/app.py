@@ -9,11 +9,19 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import FileResponse
+from starlette.responses import FileResponse, PlainTextResponse
 
+from cosyvoice._assets import DEMO_MODEL
 from cosyvoice.server import openai_routes, reference_routes, websocket
 from cosyvoice.server.gate import Gate
-from cosyvoice.server.problems import ERROR_SCHEMA, Problem, invalid_fields, shutting_down
+from cosyvoice.server.problems import (
+    ERROR_SCHEMA,
+    REQUEST_ID_HEADER,
+    Problem,
+    invalid_fields,
+    request_id,
+    shutting_down,
+)
 from cosyvoice.server.service import Service, TheService
 
 _STATIC = Path(__file__).parent / "static"
@@ -48,7 +56,7 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", REQUEST_ID_HEADER],
         )
     return app
 
@@ -60,7 +68,10 @@ async def _error_response(request: Request, error: Exception) -> Response:
         response = Problem(error.status_code, error.detail).response()
         response.headers.update(error.headers or {})
         return response
-    return request.app.state.service.problem(error).response()
+    response = request.app.state.service.problem(error).response()
+    if not isinstance(error, Problem):  # what no route foresaw is answered from outside the gate
+        response.headers[REQUEST_ID_HEADER] = request_id.get()
+    return response
 
 
 @_router.head("/health", include_in_schema=False)
@@ -91,6 +102,13 @@ async def metrics(service: TheService) -> Response:
 @_router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def page() -> Response:
     return FileResponse(_STATIC / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+@_router.get("/static/vocabulary.txt", include_in_schema=False)
+def vocabulary(service: TheService) -> Response:
+    """For the page: the only words that the model knows. Empty for any but the demo."""
+    is_demo = Path(service.tts.model_dir) == DEMO_MODEL
+    return PlainTextResponse((DEMO_MODEL / "words.txt").read_bytes() if is_demo else "")
 
 
 @_router.api_route("/static/{name}", methods=["GET", "HEAD"], include_in_schema=False)

@@ -2,14 +2,16 @@
 
 import hmac
 import ipaddress
+import re
 import time
+import uuid
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cosyvoice.server.problems import Problem, shutting_down
+from cosyvoice.server.problems import REQUEST_ID_HEADER, Problem, request_id, shutting_down
 from cosyvoice.server.service import Service
 from cosyvoice.server.settings import ANY_ORIGIN
 
@@ -17,6 +19,8 @@ _HEALTH = ("/health", "/ready")
 _MONITORING = (*_HEALTH, "/metrics")  # wanted most when the server is full or draining
 _LISTINGS = ("/v1/audio/models", "/v1/audio/voices")
 _PLAIN_FORM = "application/x-www-form-urlencoded"
+_REPLY_STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+_USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _STALLED_BODY_SECONDS = 30
 _WHOLE_BODY_SECONDS = 300
 
@@ -29,6 +33,7 @@ class Gate:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        send = _identified(send, headers.get(REQUEST_ID_HEADER, ""))
         is_counted = path not in _MONITORING
         try:
             self._check_origin(scope, headers)
@@ -111,6 +116,21 @@ class Gate:
             return message
 
         return receive_within_limits
+
+
+def _identified(send: Send, given: str) -> Send:
+    """Name the request for the log and in its reply. A client's or proxy's own id is kept, to join logs by."""
+    request_id.set(name := given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
+
+    async def send_with_id(message: Message) -> None:
+        if message["type"] in _REPLY_STARTS:
+            message = {
+                **message,
+                "headers": [*(message.get("headers") or ()), (REQUEST_ID_HEADER.encode(), name.encode())],
+            }
+        await send(message)
+
+    return send_with_id
 
 
 def _is_browser(headers: Headers) -> bool:

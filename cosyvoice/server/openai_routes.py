@@ -43,7 +43,8 @@ router = APIRouter(prefix="/v1", route_class=_BoundedRoute)
 async def create_speech(request: SpeechRequest, service: TheService) -> Response:
     service.check_text(input=request.input)
     find_voice = partial(service.voice_for, request)
-    return SpeechResponse(service, request.input, find_voice, request, events=request.stream_format == "sse")
+    events = request.stream_format == "sse"
+    return SpeechResponse(service, request.input, find_voice, request, events=events, stream=request.stream)
 
 
 # LiveKit opens its connection with a GET of the base URL.
@@ -61,7 +62,8 @@ async def list_audio_models() -> dict[str, Any]:
 
 @router.get("/audio/voices")
 async def list_voices(service: TheService) -> dict[str, Any]:
-    return {"voices": [{"id": name, "name": name} for name in await service.voices.names()]}
+    listing = await service.voices.listing()
+    return {"voices": [{"id": name, "name": name, "built_in": built_in} for name, built_in in listing.items()]}
 
 
 @router.post("/audio/voices")

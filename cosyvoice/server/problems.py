@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -11,6 +12,9 @@ from starlette.responses import Response
 from cosyvoice.errors import BusyError, InputError
 
 logger = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = "x-request-id"
+request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _RETRY_AFTER = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
@@ -64,7 +68,7 @@ def from_error(error: Exception, *, engine_ready: bool, private: Mapping[str, st
         for folder in sorted(private, key=len, reverse=True):
             message = message.replace(folder, private[folder])
         return Problem(400, message, param=param, code="invalid_value")
-    logger.error("A request failed.", exc_info=error)
+    logger.error("A request failed. Its id is %s.", request_id.get(), exc_info=error)
     if engine_ready:
         return Problem(500, "The request failed. The server's log has the reason.", code="internal_error")
     return Problem(503, "The engine has stopped. The server's log has the reason.", code="engine_stopped")

@@ -1,4 +1,4 @@
-"""What clients send. Unknown fields are ignored, because clients add their own."""
+"""What clients send. Unknown fields are ignored, because clients add their own, unless they name a voice."""
 
 import asyncio
 import base64
@@ -16,6 +16,11 @@ _SPARE_VALUES = 10_000  # in a JSON document, for the fields that clients add
 _MAX_DIGITS = 40
 _WORTH_A_THREAD = 1 << 18  # characters; there, the loop runs between the steps of parsing
 _MAX_NAME_CHARS = 256
+# How other servers are told who speaks. To ignore one would be to answer in the wrong voice.
+_OTHER_VOICE_FIELDS = (
+    *("speaker_id", "speaker_embedding", "speaker_wav", "spk_id", "zero_shot_spk_id", "voice_id"),
+    *("voice_name", "reference_id", "reference_audio", "ref_audio_path", "prompt_audio", "prompt_wav"),
+)
 # Clients of vllm-omni name the language.
 _LANGUAGE_CODES = {
     "auto": "auto",
@@ -57,6 +62,31 @@ def _short_integer(digits: str) -> int | float:
     return int(digits) if len(digits) <= _MAX_DIGITS else float(digits)
 
 
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _merged(fields: dict[str, Any], more: dict[str, Any], source: str) -> dict[str, Any]:
+    if twice := [key for key in more if fields.get(key, more[key]) != more[key]]:
+        raise Problem(400, f"{twice[0]} is given twice, once in {source}.", param=source, code="invalid_value")
+    return fields | more
+
+
+def _reference(references: Any) -> dict[str, Any]:
+    """sglang-omni's form of `ref_audio` and `ref_text`."""
+    match references:
+        case [{**one}] if str(audio := one.get("audio_path") or one.get("audio")).startswith("data:"):
+            return _given({"ref_audio": audio, "ref_text": one.get("text")})
+    message = "references must be one object whose audio_path is a data URL. URLs and paths are never opened."
+    raise Problem(400, message, param="references", code="invalid_value")
+
+
+def _refuse_any(fields: dict[str, Any], names: tuple[str, ...], remedy: str) -> None:
+    for name in names:
+        if fields.get(name) not in (None, "", [], {}):
+            raise Problem(400, f"{name} cannot choose the voice here. {remedy}", param=name, code="invalid_value")
+
+
 class VoiceId(BaseModel):
     id: Name
 
@@ -76,10 +106,18 @@ class SpeechOptions(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+    def _in_our_form(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        fields = _given(fields)
+        if isinstance(session := fields.get("session"), dict):
+            fields = _merged(fields, _given(session), "session")
+        if speaker := fields.get("speaker"):
+            fields = _merged(fields, {"voice": speaker}, "speaker")
+        if references := fields.get("references"):
+            fields = _merged(fields, _reference(references), "references")
+        _refuse_any(fields, _OTHER_VOICE_FIELDS, "Send a name as voice, or a recording as ref_audio.")
+        return fields
 
     @field_validator("response_format")
     @classmethod
@@ -115,18 +153,32 @@ class SpeechRequest(SpeechOptions):
     model: str | None = Field(default=None, description="Any name selects the loaded model.")
     response_format: Format = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
+    stream: bool = Field(default=True, description="False waits, and sends a finished file. Events always stream.")
 
 
 class SessionConfig(SpeechOptions):
     type: Literal["session.config"]
+    interleave: bool = False
 
 
-class InputText(BaseModel):
+class _AfterConfig(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _names_no_voice(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        _refuse_any(
+            fields,
+            ("voice", "speaker", "ref_audio", "references", *_OTHER_VOICE_FIELDS),
+            "Send a session.config first.",
+        )
+        return fields
+
+
+class InputText(_AfterConfig):
     type: Literal["input.text"]
     text: str
 
 
-class Command(BaseModel):
+class Command(_AfterConfig):
     type: Literal["input.done", "input.cancel", "session.close"]
 
 

@@ -18,12 +18,12 @@ from cosyvoice.audio.encode import StreamEncoder
 from cosyvoice.errors import BusyError, CosyVoiceWarning
 from cosyvoice.server.metrics import Metrics
 from cosyvoice.server.problems import Problem, from_error
-from cosyvoice.server.schemas import SpeechOptions
+from cosyvoice.server.schemas import SessionConfig, SpeechOptions
 from cosyvoice.server.settings import Settings
 from cosyvoice.server.voices import ServedVoices
 from cosyvoice.server.waits import ClientWaits
 
-_UNCOMPRESSED = ("pcm", "wav", "mulaw")
+_UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
 TRANSPORT = "cosyvoice.transport"  # in a scope's state, where the ASGI server is our own
 
 
@@ -118,6 +118,7 @@ class Service:
             speed=options.speed,
             seed=options.seed,
             language=options.language,
+            interleave=isinstance(options, SessionConfig) and options.interleave,
         )
         with self.metrics.request("http" if isinstance(text, str) else "websocket") as note:
             async with aclosing(chunks):

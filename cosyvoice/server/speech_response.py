@@ -1,9 +1,10 @@
-"""Speech as an HTTP response: plain audio, or server-sent events."""
+"""Speech as an HTTP response: plain audio, server-sent events, or a finished file."""
 
+import asyncio
 import base64
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from typing import Any
 
 from starlette.responses import Response
@@ -11,12 +12,13 @@ from starlette.types import Message, Receive, Scope, Send
 
 from cosyvoice import Voice
 from cosyvoice._concurrency import first_of
-from cosyvoice.audio.encode import media_type
+from cosyvoice.audio.encode import FileEncoder, media_type
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.service import Service, cut_off, reset_on_close
 
 EVENT_STREAM = "text/event-stream"
 _TOKENS_PER_SECOND = 25
+_FILE_PIECE_BYTES = 1 << 16
 
 
 class SpeechResponse(Response):
@@ -30,9 +32,10 @@ class SpeechResponse(Response):
         options: SpeechOptions,
         *,
         events: bool = False,
+        stream: bool = True,
     ) -> None:
         self._service, self._text, self._find_voice, self._options = service, text, find_voice, options
-        self._events = events
+        self._events, self._stream = events, stream
         self._encoder = service.encoder(options)
         self._seconds = 0.0
         self.status_code, self.background = 200, None
@@ -61,7 +64,8 @@ class SpeechResponse(Response):
                 reset_on_close(scope, False)
                 await send({"type": "http.response.body"})
 
-        async with aclosing(self._event_pieces() if self._events else self._audio_pieces()) as pieces:
+        make = self._event_pieces if self._events else self._audio_pieces if self._stream else self._file_pieces
+        async with aclosing(make()) as pieces:
             try:
                 piece: bytes | None = await anext(pieces, b"")
             except Exception as error:
@@ -75,8 +79,8 @@ class SpeechResponse(Response):
                 except Exception as error:
                     problem = self._service.problem(error)
                     if self._events:
-                        await send_body(_event("error", error=problem.fields()), more=False)
-                    return  # plain audio is left without its last chunk, so no client takes it for complete
+                        await send_body(_event("error", error=problem.fields()))
+                    return  # without the last chunk, so no client takes it for complete
             await send_body(b"", more=False)
 
     async def _audio_pieces(self) -> AsyncGenerator[bytes, None]:
@@ -88,6 +92,16 @@ class SpeechResponse(Response):
                     yield audio
         if audio := self._encoder.finish():
             yield audio
+
+    async def _file_pieces(self) -> AsyncGenerator[bytes, None]:
+        service, options, voice = self._service, self._options, await self._find_voice()
+        with closing(FileEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)) as file:
+            async with aclosing(service.speak(self._text, voice, options)) as chunks:
+                async for chunk in chunks:
+                    await asyncio.to_thread(file.encode, chunk.samples)
+            self.headers["Content-Length"] = str(await asyncio.to_thread(file.finish))
+            while piece := await asyncio.to_thread(file.read, _FILE_PIECE_BYTES):
+                yield piece
 
     async def _event_pieces(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self._audio_pieces()) as pieces:

@@ -24,8 +24,11 @@ class ServedVoices:
         self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
         self._clones: dict[tuple[bytes, str | None], Voice] = {}  # least recently used first
 
-    async def names(self) -> list[str]:
-        return [*dict.fromkeys([*await asyncio.to_thread(self._voices.list), *self._aliases])]
+    async def listing(self) -> dict[str, bool]:
+        """Each name, and whether it is built in."""
+        return await asyncio.to_thread(
+            lambda: {name: self._is_built_in(name) for name in [*self._voices.list(), *self._aliases]}
+        )
 
     async def named(self, name: str) -> Voice:
         return await asyncio.to_thread(self._find, name)
@@ -54,6 +57,10 @@ class ServedVoices:
     def _exists(self, name: str) -> bool:
         return name in self._tts.frontend.spk2info or name in self._voices.saved
 
+    def _is_built_in(self, name: str) -> bool:
+        """Whether it comes from the model, the package or a flag, so that no client can delete it."""
+        return name in self._aliases or name in self._tts.frontend.spk2info or name not in self._voices.saved
+
     def _find(self, name: str) -> Voice:
         name = self._aliases.get(name, name)
         return self._voices.get(DEFAULT_VOICE if name in OPENAI_VOICES and not self._exists(name) else name)
@@ -65,7 +72,8 @@ class ServedVoices:
         except InputError:
             if not self._exists(name):  # asked only now, since another request or process may have just saved it
                 raise
-        message = f"A voice named {name!r} exists. Choose another name, or delete it first."
+        remedy = "Choose another name" if self._is_built_in(name) else "Choose another name, or delete it first"
+        message = f"A voice named {name!r} exists. {remedy}."
         raise Problem(409, message, param="name", code="voice_exists")
 
     def _delete(self, name: str) -> None:

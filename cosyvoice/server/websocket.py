@@ -39,6 +39,7 @@ class _Utterance:
     index: int
     options: SpeechOptions
     voice: Voice | None
+    is_refused: bool  # its config was, so no other voice may speak it
     unread: str = ""
     is_flushed: bool = False
     sentences: int = 0
@@ -61,6 +62,7 @@ class _Session:
         self._socket, self._service = socket, service
         self._options = SpeechOptions()
         self._voice: Voice | None = None
+        self._is_refused = False
         self._numbers = count()
         self._open: _Utterance | None = None
         self._unfinished: dict[asyncio.Task[None], _Utterance] = {}
@@ -95,20 +97,25 @@ class _Session:
             try:
                 await self._obey(frame.get("text"))
             except Problem as problem:
-                await self._tell("error", error=problem.fields())
+                await self._tell_of(problem)
             await asyncio.sleep(0)  # `receive` does not yield to the loop while messages are queued
 
     async def _obey(self, frame: str | None) -> None:
         if frame is None:
             raise Problem(400, "Send messages as JSON in text frames.", code="invalid_body")
+        fields = await parse_json(frame, self._service.settings)
+        if isinstance(fields, dict) and fields.get("type") == "session.config":
+            self._is_refused = True  # unless all of it is accepted
         try:
-            message = CLIENT_MESSAGES.validate_python(await parse_json(frame, self._service.settings))
+            message = CLIENT_MESSAGES.validate_python(fields)
         except ValidationError as error:
             raise invalid_fields(error.errors()) from None
         if isinstance(message, SessionConfig):
             self._service.encoder(message)  # refuses a sample rate now
             self._voice = await self._service.voice_for(message)
-            self._options = message.model_copy(update={"ref_audio": None})
+            self._options, self._is_refused = message.model_copy(update={"ref_audio": None}), False
+            if isinstance(fields.get("session"), dict):  # clients of that form wait for an answer
+                await self._tell("session.configured")
         elif isinstance(message, InputText):
             self._add_text(message.text)
         elif message.type == "input.done":
@@ -147,7 +154,7 @@ class _Session:
         if len(self._unfinished) >= _MAX_WAITING_UTTERANCES:
             message = f"This message was dropped: {_MAX_WAITING_UTTERANCES} utterances are waiting."
             raise Problem(429, message, code="queue_full")
-        utterance = _Utterance(next(self._numbers), self._options, self._voice)
+        utterance = _Utterance(next(self._numbers), self._options, self._voice, self._is_refused)
         task = asyncio.create_task(self._take_turn(utterance))
         self._unfinished[task] = utterance
         task.add_done_callback(self._unfinished.pop)
@@ -162,13 +169,15 @@ class _Session:
                     raise
                 except Exception as error:
                     problem = self._service.problem(error)
-                    await self._tell("error", utterance_index=utterance.index, error=problem.fields())
+                    await self._tell_of(problem, utterance_index=utterance.index)
                     async for _ in utterance.pieces():  # the rest would start in mid-sentence
                         pass
                 await self._tell("session.done", utterance_index=utterance.index, total_sentences=utterance.sentences)
 
     async def _speak(self, utterance: _Utterance) -> None:
         service, options, encoder = self._service, utterance.options, None
+        if utterance.is_refused:
+            raise Problem(400, "The last session.config was refused. Send another.", code="config_refused")
         voice = utterance.voice or await service.voice_for(options)
         async with aclosing(service.speak(utterance.pieces(), voice, options)) as chunks:
             async for chunk in chunks:
@@ -183,6 +192,10 @@ class _Session:
                     await self._tell("audio.done", **place, finish_reason=chunk.finish_reason)
                     encoder = None
                     utterance.sentences += 1
+
+    async def _tell_of(self, problem: Problem, **place: int) -> None:
+        """The message stands at the top too, where vllm-omni's clients look."""
+        await self._tell("error", **place, message=problem.detail, error=problem.fields())
 
     async def _tell(self, kind: str, **fields: Any) -> None:
         await self._send({"type": "websocket.send", "text": json.dumps({"type": kind, **fields})})

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-from livekit.agents import Agent, AgentSession, APIConnectOptions, APIError
+from livekit.agents import Agent, AgentSession, APIConnectionError, APIConnectOptions, APIError
+from livekit.plugins import openai
 from pipecat.frames import frames as pipecat
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineParams, PipelineWorker
@@ -234,6 +235,23 @@ async def test_keys_forms_of_the_url_and_a_server_that_is_not_there(tts):
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(APIError, match="cannot be reached"):
         plugin = TTS(f"http://127.0.0.1:{silent.getsockname()[1]}")
         await audio_of(plugin.synthesize("Hi.", conn_options=APIConnectOptions(max_retry=0, timeout=0.2)))
+
+
+@in_a_loop
+async def test_livekits_openai_plugin_sees_a_failed_stream_too(server, break_engine, caplog):
+    async with openai.TTS(base_url=f"{server.url}/v1", api_key="none", response_format="pcm") as plugin:
+        assert await audio_of(plugin.synthesize("Hi.", conn_options=APIConnectOptions(max_retry=0, timeout=PATIENCE)))
+        assert "no request_id" not in caplog.text
+        break_engine(1)
+        with pytest.raises(APIConnectionError):
+            await audio_of(plugin.synthesize("Hello there.", conn_options=APIConnectOptions(0, timeout=PATIENCE)))
+
+
+@in_a_loop
+async def test_interleaved_speech_starts_within_a_sentence(source):
+    async with TTS(source, interleave=True).stream() as stream:
+        stream.push_text("The next train leaves from ")
+        assert (await asyncio.wait_for(anext(stream), PATIENCE)).frame.duration
 
 
 def test_what_cannot_work_is_refused_at_once(tts):

@@ -17,8 +17,8 @@ from tests.support.signals import snr, voice_like
 RATE = 24000
 VOICE = voice_like(2, RATE, 140)
 PIECES = np.split(VOICE, [0, 1, 8, 4800, 4800, 9999, 30001])
-RAW = {"pcm": "PCM_16", "mulaw": "ULAW"}
-FIDELITY = {"wav": 65, "flac": 65, "pcm": 65, "mulaw": 30, "mp3": 15, "opus": 15, "aac": 15}
+RAW = {"pcm": "PCM_16", "mulaw": "ULAW", "alaw": "ALAW"}
+FIDELITY = {"wav": 65, "flac": 65, "pcm": 65, "mulaw": 30, "alaw": 30, "mp3": 15, "opus": 15, "aac": 15}
 
 
 def streamed(format, pieces, rate=None):

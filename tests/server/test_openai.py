@@ -141,7 +141,7 @@ def test_listings(server):
     models = [model.id for model in server.openai().models.list()]
     assert "tts-1" in models
     assert [model["id"] for model in server.get("/v1/audio/models").json()["models"]] == models
-    assert server.get(VOICES).json() == {"voices": [{"id": "preset", "name": "preset"}]}
+    assert server.get(VOICES).json() == {"voices": [{"id": "preset", "name": "preset", "built_in": True}]}
     assert server.get("/v1").status_code == server.get("/v1/").status_code == 200
 
 
@@ -149,7 +149,7 @@ def test_a_voice_is_uploaded_used_and_deleted(server, tts):
     voices, name = server.openai().audio.voices, "Zoë & 小明"
     made = voices.create(name=name, audio_sample=RECORDING, consent="any", extra_body={"ref_text": TRANSCRIPT})
     assert (made.object, made.id, made.name) == ("audio.voice", name, name)
-    assert {"id": name, "name": name} in server.get(VOICES).json()["voices"]
+    assert {"id": name, "name": name, "built_in": False} in server.get(VOICES).json()["voices"]
     reply = create(server, voice={"id": made.id}, response_format="pcm")
     assert_same_speech(reply.content, streamed(tts, voice=tts.clone(RECORDING, TRANSCRIPT)))
     error_of(server.upload(name), 409)
@@ -178,4 +178,4 @@ def test_openais_names_are_the_default_voice_unless_mapped_or_taken(tts):
             assert_same_speech(server.speak("A", voice=name).content, speech[name != "cedar"])
         for name in OPENAI_VOICES.split():
             assert server.speak("...", voice=name).status_code == 200
-        assert {"id": "nova", "name": "nova"} in server.get(VOICES).json()["voices"]
+        assert {"id": "nova", "name": "nova", "built_in": True} in server.get(VOICES).json()["voices"]

@@ -65,7 +65,9 @@ def test_a_failure_in_mid_stream_cannot_pass_for_the_end(server, break_engine):
     break_engine(1)
     with pytest.raises(httpx.RemoteProtocolError):
         server.speak("Hello there.")
-    events = server.speak("Hello there.", stream_format="sse").text.strip().split("\n\n")
+    events = []
+    with server.speaking("Hello there.", stream_format="sse") as reply, pytest.raises(httpx.RemoteProtocolError):
+        events += filter(None, reply.iter_lines())
     assert [json.loads(event[6:])["type"] for event in events] == ["speech.audio.delta", "error"]
     assert server.metric("cosyvoice_requests_total", outcome="failed") == 2
 

@@ -102,6 +102,7 @@ def test_bad_messages_are_answered_and_the_session_goes_on(server):
             session.socket.send(frame)
             reply = session.receive()
             assert (reply["type"], reply["error"]["param"]) == ("error", param)
+        session.send("session.config")
         session.say("A")
         assert audio_of(session.until("session.done"))
 
