@@ -1,29 +1,77 @@
-// The server's routes. Paths are relative, so the page also works under a prefix.
+// The server's routes, and each way that they fail as a Trouble. Paths are relative, so a prefix works too.
 
-export class ApiError extends Error {
-  constructor(status, message) {
-    super(message);
-    this.status = status;
+import { state } from "./state.js";
+import { Trouble } from "./words.js";
+
+const QUIET_MS = 4000;
+const HEALTH_MS = 10000;
+const VOICES = "v1/audio/voices";
+const PLACES = {
+  input: "text",
+  instructions: "instruction",
+  ref_text: "transcript",
+  voice: "voice",
+  ref_audio: "recording",
+  audio_sample: "recording",
+};
+
+function refusal(status, { message = "", param, code } = {}) {
+  const place = PLACES[param];
+  if (status === 401) return new Trouble(state.key ? "keyWrong" : "keyNeeded", { place: "key" });
+  if (status === 429) return new Trouble("busy");
+  if (status >= 500) return new Trouble(code ? "failed" : "gone"); // without a code, it is a proxy that answers
+  if (code === "text_too_long") return new Trouble("tooLong", { values: message.match(/\d+/g).slice(-1), place });
+  if (status === 413) return new Trouble("largeRecording", { place: "recording" });
+  if (code === "voice_exists") return new Trouble("nameTaken", { values: [state.fields.name.trim()] });
+  const detail = message.replace("The prompt audio", "It") || status;
+  return new Trouble(place === "recording" ? "badRecording" : "refused", { values: [detail], place });
+}
+
+// A slow server may take minutes, so a long wait is given up only if its health check goes unanswered too.
+async function unlessFrozen(promise, request) {
+  let isWaiting = true;
+  const check = async () => {
+    const answered = await fetch("health", { cache: "no-store", signal: AbortSignal.timeout(HEALTH_MS) }).then(
+      () => true,
+      (error) => error.name !== "TimeoutError", // one that drains takes no connections, but finishes its streams
+    );
+    if (isWaiting && answered) timer = setTimeout(check, QUIET_MS);
+    else if (isWaiting) request.abort(new Trouble("frozen"));
+  };
+  let timer = setTimeout(check, QUIET_MS);
+  try {
+    return await promise;
+  } finally {
+    isWaiting = false;
+    clearTimeout(timer);
   }
 }
 
-let apiKey = "";
-
-export function useKey(key) {
-  apiKey = key;
+function awaited(promise, request, troubleIfBroken) {
+  return unlessFrozen(promise, request).catch(() => {
+    throw request.signal.aborted ? request.signal.reason : new Trouble(troubleIfBroken);
+  });
 }
 
-async function call(path, { headers = {}, ...options } = {}) {
-  if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
-  const response = await fetch(path, { headers, ...options });
+async function call(path, { headers = {}, ...options } = {}, request = new AbortController()) {
+  if (state.key) headers.Authorization = `Bearer ${state.key}`;
+  const response = await awaited(fetch(path, { headers, signal: request.signal, ...options }), request, "gone");
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new ApiError(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+  throw refusal(response.status, (await response.json().catch(() => null))?.error);
+}
+
+// On a route that always needs it, which the listing of voices may not.
+export async function checkKey() {
+  await call("v1/models");
 }
 
 export async function listVoices() {
-  const { voices } = await (await call("v1/audio/voices")).json();
-  return voices.map((voice) => voice.id);
+  return (await (await call(VOICES, { cache: "no-store" })).json()).voices;
+}
+
+// The words that the model is limited to; none, for any but the demo.
+export async function vocabulary() {
+  return (await (await call("static/vocabulary.txt")).text()).match(/\S+/g) ?? [];
 }
 
 export async function saveVoice(name, recording, transcript) {
@@ -31,16 +79,20 @@ export async function saveVoice(name, recording, transcript) {
   body.append("name", name);
   body.append("audio_sample", recording, "recording");
   body.append("ref_text", transcript);
-  await call("v1/audio/voices", { method: "POST", body });
+  await call(VOICES, { method: "POST", body });
+}
+
+export async function deleteVoice(name) {
+  await call(`${VOICES}/${encodeURIComponent(name)}`, { method: "DELETE" });
 }
 
 // Yields 16-bit samples as they arrive.
-export async function* speak(fields, signal) {
+export async function* speak(fields, request = new AbortController()) {
   const body = JSON.stringify({ ...fields, response_format: "pcm" });
   const headers = { "Content-Type": "application/json" };
-  const reader = (await call("v1/audio/speech", { method: "POST", headers, body, signal })).body.getReader();
+  const reader = (await call("v1/audio/speech", { method: "POST", headers, body }, request)).body.getReader();
   let rest = new Uint8Array(); // the network may cut a sample in two
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  for (let read; !(read = await awaited(reader.read(), request, "cut")).done; ) {
     const bytes = new Uint8Array(rest.length + read.value.length);
     bytes.set(rest);
     bytes.set(read.value, rest.length);
@@ -50,11 +102,16 @@ export async function* speak(fields, signal) {
   }
 }
 
+// Has the server clone a recording and say nothing: it reads more formats than a browser does, and has rules of its own.
+export async function checkRecording(recording) {
+  await speak({ input: ".", ref_audio: await dataUrl(recording) }).next();
+}
+
 export function dataUrl(blob) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
+    reader.onerror = () => reject(new Trouble("unreadable", { place: "recording" }));
     reader.readAsDataURL(blob);
   });
 }

@@ -1,166 +1,241 @@
-// The page's controls. Whatever comes from the server is set as text, never as HTML.
+// What each control does to the state.
 
 import * as api from "./api.js";
 import { startRecording } from "./recorder.js";
 import { Player, Speech } from "./speech.js";
+import { OWN_RECORDING, change, chosenVoice, shownSpeech, start, state } from "./state.js";
+import { draw, element, label, render } from "./view.js";
+import { Trouble, say } from "./words.js";
 
-const OWN_RECORDING = ""; // no voice has this name
-const element = (id) => document.getElementById(id);
+const RETRY_MS = 3000;
+const TICK_MS = 250;
+const MOST_FILE_BYTES = 200 << 20; // past this, even asking the server would exhaust the tab's memory
+// Clients that name no voice get the first; those written for OpenAI name one of the others.
+const SHARED_NAMES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split(" ");
 
-let speech = new Speech();
-let playback = null;
-let recording = null;
-let microphone = null;
-let voiceNames = [];
+let listings = 0;
+let retry = null;
 
-function tell(text, isError = false) {
-  element("message").textContent = text;
-  element("message").classList.toggle("error", isError);
-  if (isError) element("message").scrollIntoView({ block: "nearest" });
+// An answer to what the user has just done is scrolled into view.
+const answer = (key, ...values) => ({ text: say(key, ...values), isAnswer: true });
+
+function report(error, place) {
+  if (error.name === "AbortError") return;
+  const trouble = error instanceof Trouble ? error : new Trouble("broken", { values: [error.message] });
+  const notes = { [trouble.place ?? place]: { text: trouble.message, isError: true, isAnswer: place !== "listing" } };
+  if (trouble.place === "key" && place !== "key") notes[place] = { text: say("keyFirst"), isError: true, isForKey: true };
+  change({ notes, asksForKey: state.asksForKey || trouble.place === "key" });
 }
 
-function reportingErrors(action) {
+// A handler whose failure is told at `place`, unless its cause lies elsewhere.
+function action(place, act) {
   return async (event) => {
-    event?.preventDefault();
+    event.preventDefault();
+    change({ notes: { [place]: null } });
     try {
-      await action();
+      await act(event);
     } catch (error) {
-      if (error.name === "AbortError") return;
-      if (error.status === 401) element("key-form").hidden = false;
-      tell(error.status === 401 ? "Enter the server's API key." : error.message, true);
+      report(error, place);
     }
   };
 }
 
-function showVoices(chosen) {
-  const options = voiceNames.map((name) => new Option(name, name));
-  if (recording) options.push(new Option("Your recording", OWN_RECORDING));
-  element("voice").replaceChildren(...options);
-  if (chosen !== undefined) element("voice").value = chosen;
-}
-
-async function loadVoices(chosen) {
-  voiceNames = await api.listVoices();
-  showVoices(chosen);
-}
-
-function link(target, attribute, blob) {
-  URL.revokeObjectURL(target[attribute]);
-  if (blob) target[attribute] = URL.createObjectURL(blob);
-  else target.removeAttribute(attribute);
-}
-
-function draw() {
-  speech.draw(element("waveform"), playback?.player.playedSeconds ?? Infinity);
-}
-
-function startPlayback() {
-  stopPlayback();
-  const mine = (playback = { player: new Player(), request: new AbortController(), isComplete: false });
-  element("stop").disabled = false;
-  (function follow() {
-    if (playback !== mine) return;
-    if (mine.isComplete && !mine.player.secondsLeft) return stopPlayback();
-    draw();
-    requestAnimationFrame(follow);
-  })();
-  return mine;
-}
-
-function stopPlayback() {
-  playback?.request.abort();
-  playback?.player.close();
-  playback = null;
-  element("stop").disabled = true;
-  draw();
-}
-
-async function chosenVoice() {
-  const name = element("voice").value;
-  if (name !== OWN_RECORDING || !recording) return { voice: name || "default" };
-  return { ref_audio: await api.dataUrl(recording), ref_text: element("transcript").value };
-}
-
-function offerResult(result) {
-  element("replay").disabled = !result?.samples;
-  link(element("download"), "href", result?.samples ? result.wav() : null);
-}
-
-async function speak() {
-  const result = (speech = new Speech());
-  const mine = startPlayback();
-  offerResult(null);
-  for (const id of ["first-audio", "length", "made-in"]) element(id).textContent = "–";
-  tell("Making speech…");
+async function whileBusy(busy, work) {
+  change({ busy });
   try {
-    const fields = { input: element("text").value, instructions: element("instruction").value };
-    Object.assign(fields, await chosenVoice());
-    const started = performance.now();
-    for await (const piece of api.speak(fields, mine.request.signal)) {
-      if (!result.samples) element("first-audio").textContent = `${Math.round(performance.now() - started)} ms`;
-      result.add(piece);
-      mine.player.play(piece);
-      element("length").textContent = `${result.seconds.toFixed(1)} s`;
-    }
-    element("made-in").textContent = `${((performance.now() - started) / 1000).toFixed(1)} s`;
+    return await work();
   } finally {
-    mine.isComplete = true;
-    if (speech === result) {
-      offerResult(result);
-      tell("");
-    }
-  }
-  if (!result.samples) tell("The text holds nothing to say.", true);
-}
-
-function replay() {
-  const mine = startPlayback();
-  speech.pieces.forEach((piece) => mine.player.play(piece));
-  mine.isComplete = true;
-}
-
-function useRecording(blob) {
-  recording = blob;
-  link(element("preview"), "src", blob);
-  element("transcript").value = "";
-  element("recording-details").hidden = false;
-  showVoices(OWN_RECORDING);
-  tell("Press Speak to hear the text in this voice.");
-}
-
-async function record() {
-  if (microphone) return (await microphone).stop();
-  try {
-    const { finished } = await (microphone = startRecording());
-    element("record").textContent = "Stop recording";
-    useRecording(await finished);
-    element("upload").value = "";
-  } finally {
-    microphone = null;
-    element("record").textContent = "Record";
+    change({ busy: null });
   }
 }
 
-async function saveVoice() {
-  const name = element("name").value.trim().normalize();
-  await api.saveVoice(name, recording, element("transcript").value);
-  await loadVoices(name);
-  tell(`Saved the voice “${name}”.`);
+async function refreshVoices() {
+  const mine = ++listings;
+  clearTimeout(retry);
+  try {
+    const vocabulary = state.vocabulary ?? new Set(await api.vocabulary());
+    const voices = await api.listVoices();
+    if (mine === listings) change({ voices, vocabulary, notes: { listing: null } });
+  } catch (error) {
+    if (mine !== listings || (error.place === "key" && state.asksForKey)) return;
+    report(error, "listing");
+    if (error.place !== "key") retry = setTimeout(refreshVoices, RETRY_MS);
+  }
 }
 
 async function useKey() {
-  api.useKey(element("key").value.trim());
-  await loadVoices();
-  element("key-form").hidden = true;
-  tell("");
+  const key = element("key").value.trim();
+  const wrong = key.match(/[^!-~]/u);
+  if (wrong) throw new Trouble("keyCharacter", { values: wrong });
+  change({ key });
+  await api.checkKey();
+  const answered = Object.keys(state.notes).filter((place) => state.notes[place]?.isForKey);
+  change({ asksForKey: false, notes: Object.fromEntries(answered.map((place) => [place, null])) });
+  await refreshVoices();
 }
 
-element("key-form").onsubmit = reportingErrors(useKey);
-element("speech-form").onsubmit = reportingErrors(speak);
-element("voice-form").onsubmit = reportingErrors(saveVoice);
-element("record").onclick = reportingErrors(record);
+function startPlayback() {
+  silence();
+  const player = new Player();
+  change({ player });
+  requestAnimationFrame(function follow() {
+    if (state.player !== player) return;
+    if (!state.incoming && !player.secondsLeft) return stopPlayback();
+    draw();
+    requestAnimationFrame(follow);
+  });
+  return player;
+}
+
+function stopPlayback() {
+  state.incoming?.request.abort();
+  if (state.incoming) settle(state.incoming);
+  state.player?.close();
+  change({ player: null });
+}
+
+function silence() {
+  stopPlayback();
+  element("preview").pause();
+}
+
+// Speech that is cut short takes no place from the last whole one.
+function settle(incoming) {
+  if (state.incoming !== incoming) return;
+  const { speech } = incoming;
+  const kept = speech.madeInMs === null ? { partial: speech } : { whole: speech, partial: null };
+  change({ incoming: null, notes: { speak: null }, ...(speech.samples ? kept : {}) });
+}
+
+async function requestFields(seed) {
+  const { text, instruction, speed, transcript } = state.fields;
+  const fields = { input: text, instructions: instruction, speed: Number(speed), seed };
+  if (chosenVoice() !== OWN_RECORDING) return { ...fields, voice: chosenVoice() };
+  return { ...fields, ref_audio: await api.dataUrl(state.recording), ref_text: transcript };
+}
+
+async function speak() {
+  const player = startPlayback();
+  const speech = new Speech();
+  const incoming = { speech, request: new AbortController() };
+  speech.seed = state.fields.seed === "" ? Math.floor(Math.random() * 1e6) : Number(state.fields.seed);
+  change({ incoming, notes: { text: null, voice: null, instruction: null, speak: { text: say("making") } } });
+  try {
+    const fields = await requestFields(speech.seed);
+    const began = performance.now();
+    for await (const piece of api.speak(fields, incoming.request)) {
+      if (state.incoming !== incoming) return;
+      speech.firstAudioMs ??= performance.now() - began;
+      speech.add(piece);
+      player.play(piece);
+      change();
+    }
+    speech.madeInMs = performance.now() - began;
+  } catch (error) {
+    if (error.place !== "voice") throw error;
+    await refreshVoices();
+    if (state.voices?.some(({ id }) => id === chosenVoice()) ?? true) throw error;
+    throw new Trouble("voiceGone", { values: [chosenVoice()], place: "voice" });
+  } finally {
+    settle(incoming);
+  }
+  if (!speech.samples) throw new Trouble("nothingToSay", { place: "text" });
+}
+
+function replay() {
+  const player = startPlayback();
+  shownSpeech().pieces.forEach((piece) => player.play(piece));
+}
+
+// The earlier recording stays if this one is refused. A server that cannot be asked now judges it when it is used.
+async function useRecording(recording, name) {
+  change({ notes: { recording: answer("checking") } });
+  await whileBusy("checking", () => api.checkRecording(recording)).catch((error) => {
+    if (error.place === "recording") throw error;
+  });
+  const mayBeStale = state.recording && state.fields.transcript;
+  const transcript = mayBeStale ? { text: say("checkTranscript") } : null;
+  const notes = { recording: answer("ready", name), transcript, voice: null, save: null };
+  change({ recording, fields: { voice: OWN_RECORDING }, notes });
+}
+
+async function useFile({ target }) {
+  const [file] = target.files;
+  target.value = ""; // or choosing the same name again would go unnoticed
+  if (!file) return;
+  if (file.size > MOST_FILE_BYTES) throw new Trouble("largeRecording");
+  // A copy, because a File can no longer be read once it has changed on disk.
+  const bytes = await whileBusy("checking", () => file.arrayBuffer()).catch(() => {
+    throw new Trouble("unreadable");
+  });
+  await useRecording(new Blob([bytes], { type: file.type }), file.name);
+}
+
+async function record() {
+  if (state.microphone) return state.microphone.stop();
+  silence();
+  const microphone = await whileBusy("opening", startRecording);
+  const ticking = setInterval(change, TICK_MS);
+  change({ microphone });
+  const recording = await whileBusy("recording", () => microphone.finished);
+  clearInterval(ticking);
+  change({ microphone: null });
+  await useRecording(recording, say("ownRecording"));
+}
+
+function discardRecording() {
+  element("preview").pause();
+  change({ recording: null, notes: { recording: null, transcript: null } });
+}
+
+async function saveVoice() {
+  const name = state.fields.name.trim().normalize();
+  if (SHARED_NAMES.includes(name.toLowerCase()) && !confirm(say("askShared", name))) return;
+  await whileBusy("saving", async () => {
+    change({ notes: { save: answer("saving") } });
+    try {
+      await api.saveVoice(name, state.recording, state.fields.transcript);
+    } finally {
+      change({ notes: { save: null } });
+    }
+    await refreshVoices();
+  });
+  // The name is cleared, so that a second click which comes late saves nothing twice.
+  change({ fields: { voice: name, name: "" }, notes: { save: answer("saved", name), voice: null } });
+}
+
+async function deleteVoice() {
+  const name = chosenVoice();
+  if (!confirm(say("askDelete", name))) return;
+  try {
+    await api.deleteVoice(name);
+    change({ fields: { voice: "" }, notes: { voice: answer("deleted", name), save: null } });
+  } finally {
+    await refreshVoices();
+  }
+}
+
+label();
+start(render);
+for (const id of Object.keys(state.fields)) {
+  element(id)?.addEventListener("input", ({ target }) => {
+    change({ fields: { [id]: target.value }, notes: { [id === "name" ? "save" : id]: null } });
+  });
+}
+element("key-form").onsubmit = action("key", useKey);
+element("speech-form").onsubmit = action("speak", speak);
+element("voice-form").onsubmit = action("save", saveVoice);
+element("delete").onclick = action("voice", deleteVoice);
+element("record").onclick = action("recording", record);
+element("upload").onchange = action("recording", useFile);
+element("choose").onclick = () => element("upload").click();
+element("discard").onclick = discardRecording;
 element("replay").onclick = replay;
-element("stop").onclick = stopPlayback;
-element("upload").onchange = ({ target }) => target.files.length && useRecording(target.files[0]);
+element("stop").onclick = element("preview").onplay = stopPlayback;
+element("previous").onclick = () => {
+  stopPlayback();
+  change({ partial: null });
+};
+element("voice").onfocus = window.onfocus = refreshVoices;
 window.onresize = draw;
-reportingErrors(loadVoices)();
+refreshVoices();

@@ -1,11 +1,15 @@
 // Recording from the microphone.
 
-const MAX_SECONDS = 29; // the server takes 30
+import { Trouble } from "./words.js";
+
+export const MAX_SECONDS = 29; // the server takes 30
 
 // Resolves once recording has begun, to `stop()` and a promise of the recording.
 export async function startRecording() {
-  if (!navigator.mediaDevices) throw new Error("Browsers record only on localhost or over HTTPS. Upload a file.");
-  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true });
+  if (!navigator.mediaDevices) throw new Trouble("microphoneInsecure");
+  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
+    throw new Trouble(error.name === "NotAllowedError" ? "microphoneRefused" : "microphoneMissing");
+  });
   const recorder = new MediaRecorder(microphone);
   const parts = [];
   const stop = () => recorder.stop();
@@ -19,5 +23,5 @@ export async function startRecording() {
     };
   });
   recorder.start();
-  return { stop, finished };
+  return { stop, finished, began: performance.now() };
 }

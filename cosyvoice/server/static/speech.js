@@ -9,6 +9,9 @@ export class Speech {
   pieces = [];
   peaks = [];
   samples = 0;
+  seed = null;
+  firstAudioMs = null;
+  madeInMs = null; // stays null unless all of it arrived
 
   add(piece) {
     this.pieces.push(piece);
