@@ -59,7 +59,7 @@ class Voices:
     def _open(self, saved: VoiceStore, family: Family, device: torch.device) -> None:
         self._family, self._folder, self._generation = family, family.folder, family.folder.manifest.name
         self.saved = VoiceStore(saved.folder, self._generation)
-        self._fitting: dict[object, bool] = {}  # by the identity of a saved file
+        self._fitting: dict[tuple[object, ...], bool] = {}  # by the identity of a saved file
         self._tokenizer, self._encoder = TextTokenizer(family.folder, family.tags), PromptEncoder(family, device)
         path = family.folder.speakers
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
