@@ -13,12 +13,6 @@ from cosyvoice.models.base import LmPrompt, Qwen2Config, SamplingConfig
 from cosyvoice.models.common.qwen2 import BACKBONE
 
 END_OF_PROMPT = "<|endofprompt|>"
-# In the order of their text ids.
-CONTROL_TAGS = (
-    *(END_OF_PROMPT, "[breath]", "<strong>", "</strong>", "[noise]", "[laughter]", "[cough]", "[clucking]"),
-    *("[accent]", "[quick_breath]", "<laughter>", "</laughter>", "[hissing]", "[sigh]", "[vocalized-noise]"),
-    *("[lipsmack]", "[mn]"),
-)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.lm_spec import CONTROL_TAGS, END_OF_PROMPT, Qwen2LmSpec
+from cosyvoice.models.common.lm_spec import END_OF_PROMPT, Qwen2LmSpec
+from cosyvoice.text.tags import CONTROL_TAGS
 
 _VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
 _CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
