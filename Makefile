@@ -32,7 +32,7 @@ test-exhaustive: $(VENV)/.test-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m exhaustive
 
 test-compilers: $(COMPILERS)/.installed
-	PYTHONPATH=$(COMPILERS) $(PYTEST) -m compilers tests/compilers
+	PYTHONPATH=$(COMPILERS) $(PYTEST) --dist load -m compilers tests/compilers
 
 test-tensorrt: $(COMPILERS)/.installed
 	PYTHONPATH=$(COMPILERS) $(BIN)/python -m tools.build_tensorrt

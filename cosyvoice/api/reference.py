@@ -252,7 +252,7 @@ class CosyVoice2(CosyVoiceModel):
     _generation = "CosyVoice2"
 
 
-class CosyVoice3(CosyVoiceModel):
+class CosyVoice3(CosyVoice2):
     """The CosyVoice3 model, with the calls and attributes of `CosyVoice2`.
 
     It needs a preamble before all text, and supplies one. To give your own, end it with `<|endofprompt|>` at the head
@@ -279,7 +279,7 @@ class CosyVoice3(CosyVoiceModel):
         )
 
 
-def AutoModel(model_dir: str | os.PathLike[str] | None = None, **options: Any) -> CosyVoiceModel:
+def AutoModel(model_dir: str | os.PathLike[str] | None = None, **options: Any) -> CosyVoice2:
     """Load whichever generation `model_dir` holds, as a `CosyVoice2` or a `CosyVoice3`.
 
     `model_dir` is a folder, a hub id, "demo", "cosyvoice2" (the default) or "cosyvoice3". The keywords and errors are

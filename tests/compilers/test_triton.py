@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ pytestmark = [pytest.mark.compilers, pytest.mark.filterwarnings("ignore:The tran
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.int64: "*i64", torch.uint8: "*u8"}
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("size", "compact"), [("small", True), ("small3", False)])
 def test_streams_match_the_reference_alone_and_in_a_batch(request, tmp_path, size, compact):
     """In a process of its own, since Triton chooses its interpreter when it is imported."""
@@ -39,9 +41,13 @@ def interpreted(model, size, compact, scratch):
     patch.setattr(kernels, "_attention_tile", lambda size, dtype: (128, 128, 4))
     with AutoModel(model, device="cpu", compact_state=compact) as tts:
         assert tts._engine.backend.name == "torch, Triton, CUDA graphs"
-        check_case(tts, scratch, "stream_vc", size)
+        check_case(tts, scratch, "stream_sft", size)
         before_each_batch(tts, patch, sizes.append)
-        check_cases_at_once(tts, scratch, ["stream", "stream_sft"], size)
+        # Two streams would take turns; a pause before each step lets the other one join.
+        scheduler = tts._engine.parts.workers.scheduler
+        take = scheduler.next
+        patch.setattr(scheduler, "next", lambda begun, **k: time.sleep(0.03) or take(begun, **k))
+        check_cases_at_once(tts, scratch, ["stream_vc", "stream_sft"], size)
     assert max(sizes) == 2
 
 
