@@ -101,6 +101,7 @@ class TritonOps(Ops):
             KEYS=keys,
             num_warps=warps,
             num_stages=2,
+            maxnreg=255,  # or the assembler spills a few to fit more programs
         )
         return out
 
@@ -113,7 +114,7 @@ def _tile(width: int) -> tuple[int, int]:
 def _attention_tile(size: int, dtype: torch.dtype) -> tuple[int, int, int]:
     """Queries, keys and warps: as large as fit the registers of every architecture since Ampere."""
     if dtype == torch.float32:
-        return (16, 16, 8) if size > 64 else (32, 16, 4)
+        return (16, 16, 8) if size > 64 else (16, 16, 4)
     return (64, 32, 8) if size > 64 else (64, 64, 4)
 
 
@@ -198,10 +199,12 @@ def _snake(
 @triton.jit
 def _attend_to_tile(query, key, value, visible, scale, top, total, attended):
     """One step of the online softmax."""
-    scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="tf32x3") * scale, float("-inf"))
+    # Of float32 alone. Three TF32 products are the faster, but for a wide head they need too many registers.
+    precision: tl.constexpr = "ieee" if query.shape[1] > 64 else "tf32x3"
+    scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision=precision) * scale, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-    attended = tl.dot(weights.to(value.dtype), value, attended * shrink[:, None], input_precision="tf32x3")
+    attended = tl.dot(weights.to(value.dtype), value, attended * shrink[:, None], input_precision=precision)
     return new_top, total * shrink + tl.sum(weights, 1), attended
 
 

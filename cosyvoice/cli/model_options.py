@@ -45,7 +45,7 @@ def add_speech_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--language", help="how to read numbers: zh, en or ja (default: told from each sentence)")
     parser.add_argument("--no-text-frontend", dest="text_frontend", action="store_false", help="take the text as it is")
-    parser.add_argument("--format", help="wav, flac, mp3, opus, aac, pcm or mulaw (default: by the file's suffix)")
+    parser.add_argument("--format", help="wav, flac, mp3, opus, aac, pcm, mulaw or alaw (default: by the suffix)")
     parser.add_argument("--sample-rate", type=int, metavar="HZ")
 
 

@@ -62,7 +62,7 @@ def launched(size, dtype):
             signature[parameter.name] = TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
             if is_tensor or (isinstance(value, int) and value % 16 == 0 and not parameter.do_not_specialize):
                 attributes[index,] = [["tt.divisibility", 16]]
-        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
         found[kernel.__name__, str(signature), str(constants)] = (
             ASTSource(kernel, signature, constants, attributes),
             options,
