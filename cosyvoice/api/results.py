@@ -34,7 +34,7 @@ class Audio:
 
         Args:
             path: Where. A file that is there is replaced.
-            format: wav, flac, mp3, opus, aac, pcm or mulaw. By default, what the path's suffix says.
+            format: wav, flac, mp3, opus, aac, pcm, mulaw or alaw. By default, what the path's suffix says.
             sample_rate: Resample to this, in Hz.
 
         Raises:
