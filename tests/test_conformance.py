@@ -54,6 +54,7 @@ def test_cosyvoice3_at_the_published_size(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
 def test_the_published_folder_streams_chinese_through_vllm(real_data, full_model, tmp_path, backend):
     published = real_data / "published-folder"

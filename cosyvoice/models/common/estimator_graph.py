@@ -103,17 +103,26 @@ class EstimatorGraph:
 
         # Attention takes pages in any order, and the convolutions go on from the last. So each can change alone.
         copies = max(runtime.max_chunks - 1, 1)
-        batches = [begin([*[PageSpan(pages, 2, 8)] * copies, PageSpan((), 0, 6)]) for pages in [(1, 2), (2, 2), (2, 1)]]
-        conditions = batches[0].conditions
-        usual, other_past, other_state = (moved(batch._replace(conditions=conditions), 16) for batch in batches)
+        cases = [((1, 2), 8), ((1, 2), 3), ((2, 2), 3), ((2, 1), 3)]
+        batches = [begin([*[PageSpan(pages, 2, 8)] * copies, PageSpan((), 0, count)]) for pages, count in cases]
+        x, conditions = batches[0].x, batches[0].conditions
+        unpadded, usual, other_past, other_state = (
+            moved(batch._replace(x=x, conditions=conditions), 16) for batch in batches
+        )
+        short_row = slice(copies, copies + 1), slice(6)
         results = {
             "encoder": conditions[:copies, :16].cpu(),
             "flow": chunked,
             "flow from its cache": usual[:copies],
-            "flow of a short row": usual[copies : copies + 1, :12],
+            "flow of a short row": usual[short_row],
         }
-        effects = {"cache": usual - other_past, "convolutions' state": (usual - other_state)[:, :4]}
-        return Probe(results, {"chunk mask": chunked - whole} | {name: one[:copies] for name, one in effects.items()})
+        effects = {
+            "chunk mask": chunked - whole,
+            "cache": (usual - other_past)[:copies],
+            "convolutions' state": (usual - other_state)[:copies, :4],
+            "padding": (usual - unpadded)[short_row],
+        }
+        return Probe(results, effects)
 
 
 class _TensorLayerCache(LayerCache):
