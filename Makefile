@@ -28,11 +28,12 @@ test: $(VENV)/.test-installed
 test-slow: $(VENV)/.test-installed
 	$(PYTEST) -m slow
 
-test-exhaustive: $(VENV)/.test-installed
+test-exhaustive: $(COMPILERS)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m exhaustive
+	PYTHONPATH=$(COMPILERS) $(PYTEST) --dist load -m exhaustive tests/compilers
 
 test-compilers: $(COMPILERS)/.installed
-	PYTHONPATH=$(COMPILERS) $(PYTEST) --dist load -m compilers tests/compilers
+	PYTHONPATH=$(COMPILERS) $(PYTEST) --dist load -m 'compilers and not exhaustive' tests/compilers
 
 test-tensorrt: $(COMPILERS)/.installed
 	PYTHONPATH=$(COMPILERS) $(BIN)/python -m tools.build_tensorrt

@@ -45,7 +45,7 @@ def test_at_the_published_size(full_model, tmp_path, use_vllm):
             check_case(tts, tmp_path, name, "full")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_cosyvoice3_at_the_published_size(tmp_path):
     make("full3", folder := tmp_path / "model")
     with AutoModel(folder, device="cpu") as tts:
@@ -53,9 +53,10 @@ def test_cosyvoice3_at_the_published_size(tmp_path):
     shutil.rmtree(folder)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("backend", ["torch", "onnx"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("torch", marks=pytest.mark.slow), pytest.param("onnx", marks=pytest.mark.exhaustive)]
+)
 def test_the_published_folder_streams_chinese_through_vllm(real_data, full_model, tmp_path, backend):
     published = real_data / "published-folder"
     for source in [*(path for path in published.rglob("*") if path.is_file()), *full_model.glob("*.onnx")]:

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.compilers, pytest.mark.filterwarnings("ignore:The tran
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.int64: "*i64", torch.uint8: "*u8"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("size", "compact"), [("small", True), ("small3", False)])
 def test_streams_match_the_reference_alone_and_in_a_batch(request, tmp_path, size, compact):
