@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cosyvoice.audio.containers import decoded_frames
+from cosyvoice.audio.signals import signals_deferred
 from cosyvoice.errors import CosyVoiceWarning, InputError
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ def _from_file(file: IO[bytes], max_seconds: float | None) -> tuple[Clip, bool]:
     pieces: list[np.ndarray] = []
     count = rate = 0
     is_padded = False
-    with closing(decoded_frames(file)) as frames:
+    with signals_deferred(), closing(decoded_frames(file)) as frames:
         for channels, frame_rate, padded in frames:
             rate = rate or _checked_rate(frame_rate)
             if frame_rate != rate:

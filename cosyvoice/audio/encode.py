@@ -16,6 +16,7 @@ import numpy as np
 
 from cosyvoice._files import atomic_path
 from cosyvoice.audio.destination import check_destination, is_stream
+from cosyvoice.audio.signals import signals_deferred
 from cosyvoice.errors import InputError
 
 _MIN_RATE, _MAX_RATE = 8_000, 96_000
@@ -192,6 +193,7 @@ class _Outbox:
 class _Muxer:
     """Resamples, encodes and writes into one container, keeping the filters' state between calls."""
 
+    @signals_deferred()
     def __init__(self, file: Any, spec: _Format, source_rate: int, rate: int, options: Mapping[str, str]) -> None:
         import av
 
@@ -208,6 +210,7 @@ class _Muxer:
         self._source_rate = source_rate
         self._position = 0
 
+    @signals_deferred()
     def write(self, samples: np.ndarray) -> None:
         import av
 
@@ -222,6 +225,7 @@ class _Muxer:
         self._position += row.size
         self._container.mux(self._track.encode(frame))
 
+    @signals_deferred()
     def finish(self) -> None:
         if self.abandon.alive:
             if self._lossy and self._position == 0:  # players reject these formats if they hold no frame
@@ -231,6 +235,7 @@ class _Muxer:
             self.abandon.detach()
 
 
+@signals_deferred()
 def _close_quietly(container: Any) -> None:
     with suppress(Exception):  # it would hide the error for which the audio was abandoned
         container.close()

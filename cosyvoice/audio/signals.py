@@ -1,0 +1,24 @@
+"""Keeping Ctrl-C and its kin out of PyAV's calls back into Python."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+_ENDINGS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Run their handlers only after the block.
+
+    While FFmpeg reads or writes a Python file, a KeyboardInterrupt is dropped along with the bytes, and a SystemExit
+    ends the process on the spot, with no clean-up.
+    """
+    with ExitStack() as arrived, ExitStack() as replaced:
+        if threading.current_thread() is threading.main_thread():  # the only one that runs handlers
+            for number in _ENDINGS:
+                if callable(handler := signal.getsignal(number)):
+                    replaced.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda *event, handler=handler: arrived.callback(handler, *event))
+        yield
