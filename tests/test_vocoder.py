@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice.checkpoint.weights import WeightFile
 from cosyvoice.models.common.hift import VocoderTask
@@ -32,10 +33,10 @@ def source_of(vocoder, f0, noise):
     return vocoder.source(f0, vocoder.harmonic_turns(vocoder.phases(f0, NO_PHASE)), noise)
 
 
-def in_pieces(vocoder, mel, sizes, seed=1):
+def in_pieces(vocoder, mel, sizes, seed=1, runtime=CPU):
     state, audio, pieces = vocoder.blank_state(seed), [], mel.split(sizes)
     for index, piece in enumerate(pieces):
-        [(samples, state)] = vocoder.vocode(CPU, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
+        [(samples, state)] = vocoder.vocode(runtime, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
         audio.append(samples)
     return torch.cat(audio)
 
@@ -48,18 +49,32 @@ def test_pitch_source_and_audio(family, stages, mel):
     assert snr(in_pieces(vocoder, mel, 224), np.load(DATA / "audio-small.npz")["zero_shot"] / 32768) > 45
 
 
-@pytest.mark.parametrize("sizes", [[26, 50, 50, 50, 48], [2, 3, 30, 1, 188, 0]])
-def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(family, stages, mel, sizes):
+@pytest.mark.parametrize("sizes", [[26, 50, 50, 50, 48], [2, 3, 30, 1, 188, 0], [14, *[1] * 30, 180], [76, 1, 147]])
+@pytest.mark.parametrize("runtime", [CPU, PADDED], ids=["running", "windows"])
+def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(family, stages, mel, sizes, runtime):
     vocoder = load(family, voiced_noise=0.003, voiced_threshold=float(np.median(stages["f0"])))
     whole = in_pieces(vocoder, mel, 224)
-    assert snr(in_pieces(vocoder, mel, sizes), whole) > 60
+    assert snr(in_pieces(vocoder, mel, sizes, runtime=runtime), whole) > 60
     assert snr(in_pieces(vocoder, mel, 224, seed=2), whole) < 40
+
+
+def test_on_a_cpu_only_a_first_chunk_is_convolved_twice(family, mel):
+    vocoder = load(family)
+
+    def work(mel, sizes):
+        with FlopCounterMode(display=False) as counter:
+            in_pieces(vocoder, mel, sizes)
+        return counter.get_flop_counts()["Global"][torch.ops.aten.convolution]
+
+    assert work(mel, [26, 50, 50, 50, 48]) == pytest.approx(work(mel, 224) + work(mel[:26], 26), rel=0.01)
 
 
 def test_a_padded_batch_equals_each_alone(family, mel):
     vocoder = load(family, voiced_noise=0.003)
     pieces = [mel[:60], mel[60:100], mel[100:160], mel[:5]]
-    tasks = [VocoderTask(piece, vocoder.blank_state(seed), last=seed % 2 == 1) for seed, piece in enumerate(pieces)]
+    tasks = [
+        VocoderTask(piece, vocoder.blank_state(seed), seed % 2 == 0, seed % 2 == 1) for seed, piece in enumerate(pieces)
+    ]
     for task, (audio, _) in zip(tasks, vocoder.vocode(PADDED, tasks), strict=True):
         torch.testing.assert_close(audio, vocoder.vocode(CPU, [task])[0][0], atol=1e-3, rtol=0)
 

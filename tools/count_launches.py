@@ -219,7 +219,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{'float16':<48}{'outside':>9}{'kernels':>9}{'syncs':>9}")
     for size in args.model:
         with hollow(size) as family:
-            model, decoder = on_meta(family, torch.float16), PagedDecoder(family, META, torch.float16, False, MAX_BATCH)
+            model, decoder = on_meta(family, torch.float16), PagedDecoder(family, META, torch.float16, MAX_BATCH)
         name, budget = family.manifest.name, CHUNK_BUDGET | {"kernels": KERNEL_BUDGETS[size]}
         for streams in args.streams:
             for seconds in args.seconds:

@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -17,19 +17,22 @@ from cosyvoice._concurrency import run_in_thread
 from cosyvoice.backends import tensorrt
 from cosyvoice.backends.cuda_graphs import CudaGraphs
 from cosyvoice.backends.device import card_batch, finish_work
-from cosyvoice.backends.onnx import OnnxExecutor, export
+from cosyvoice.backends.onnx import OnnxExecutor, export, onnxruntime_setup, open_program
 from cosyvoice.backends.parity import probe, require_parity
 from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
 from cosyvoice.backends.tensors import FunctionExecutor
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.models.base import Executor, Family, Graph, Runtime, Token2Wav
+from cosyvoice.models.common.onnx_writer import Session
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import PagedCache
 
 T = TypeVar("T")
 OpenRuntime = Callable[[], Runtime]  # called on each worker's own thread and stream
 _OpenExecutor = Callable[[], Executor]
+
+_CPU = Runtime(torch.device("cpu"))
 
 logger = logging.getLogger(__name__)
 
@@ -85,12 +88,16 @@ class Backend:
         if not (options.flow_backend or options.prefer_tensorrt):
             self._reason = f"the default on {options.device.type}"
         self._parity_db: list[float] = []
+        self._checked_db: list[float] = []  # of the programs, which all workers share
         self._runtimes: list[Runtime] = []
         self.token2wav = run_in_thread(self._read)
+        self._sessions: dict[str, Session] = {}
         is_plain = options.device.type == "cpu" and options.flow_backend in (None, "torch", "eager")
-        changes = options.quantize, options.torch_compile, options.prefer_tensorrt, options.fp16, options.max_chunks
-        standard = partial(probe, self.token2wav, Runtime(torch.device("cpu")))
-        self._expected = None if is_plain and not any(changes) else run_in_thread(standard)
+        changes = options.torch_compile, options.prefer_tensorrt, options.fp16, options.max_chunks
+        if is_plain and not any(changes) and not options.flow_backend:
+            self._try_programs()
+        is_checked = self._sessions or (is_plain and not any(changes) and not options.quantize)
+        self._expected = None if is_checked else run_in_thread(partial(probe, self.token2wav, _CPU))
         run_in_thread(self._place)
 
     def describe(self) -> str:
@@ -137,18 +144,52 @@ class Backend:
         compact = options.on_gpu and family.compact_on_gpu if options.compact_state is None else options.compact_state
         return family.token2wav(options.flow_steps, compact)
 
+    def _try_programs(self) -> None:
+        try:
+            self._sessions = run_in_thread(self._open_programs)
+        except Exception as error:
+            self._reason = str(_unusable("onnxruntime", error))
+            warnings.warn(f"{self._reason} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=3)
+            self._checked_db, self.token2wav = [], run_in_thread(self._read)
+
+    def _open_programs(self) -> dict[str, Session]:
+        """Each takes any sizes, so PyTorch's copy of its weights is dropped."""
+        sessions, int8 = {}, bool(self._options.quantize)
+        for graph in self.token2wav.graphs:
+            if program := graph.program(int8):
+                graph.network.to("meta")
+                sessions[graph.name] = session = open_program(program)
+                key = [*graph.key, int8, self._options.flow_steps, *onnxruntime_setup()]
+                verdict = self._derived.get("program-check", key, partial(self._judge_program, graph, session))
+                self._checked_db.append(float(verdict.read_text()))
+        return sessions
+
+    @torch.inference_mode()
+    def _judge_program(self, graph: Graph, session: Session, verdict: Path) -> None:
+        expected = self._fresh(graph).probe(_CPU)
+        if self._options.quantize:  # whose rounding alone could fail them
+            expected = expected._replace(effects={})
+        actual = graph.probe(replace(_CPU, sessions={graph.name: session}))
+        verdict.write_text(str(require_parity(actual, expected, self._options.least_parity_db)))
+
+    def _fresh(self, graph: Graph) -> Graph:
+        """The same in float32 on the CPU, and not repacked."""
+        return next(one for one in self._read().graphs if one.name == graph.name)
+
     def _place(self) -> None:
         """Cast, move to the device and, on a CPU, repack."""
         options, token2wav = self._options, self.token2wav
-        for graph in token2wav.graphs:
+        for graph in (graph for graph in token2wav.graphs if graph.name not in self._sessions):
             graph.cast(options.flow_dtype)
             for part in graph.int8_parts() if options.quantize else ():
                 quantize_matmuls(part)
-        token2wav.network.to(options.device)
-        finish_work(options.device)  # workers read these on other streams
         if options.device.type == "cpu":
             is_traced = options.flow_backend == "onnx" or options.torch_compile
-            pack_matmuls(token2wav.network, [graph.network for graph in token2wav.graphs if is_traced])
+            elsewhere = [graph.network for graph in token2wav.graphs if is_traced or graph.name in self._sessions]
+            pack_matmuls(token2wav.network, elsewhere)
+        else:
+            token2wav.network.to(options.device)
+            finish_work(options.device)  # workers read these on other streams
 
     def _candidates(self) -> list[_Candidate]:
         """In order of preference. A back end that was named has no other behind it."""
@@ -162,13 +203,15 @@ class Backend:
         if options.torch_compile:
             found.append(_Candidate("torch, compiled", self._compiled, modes))
         fused = [_Mode(triton=True, captured=True)] if modes[0].captured and importlib.util.find_spec("triton") else []
-        found.append(_Candidate("torch", lambda graph: None, fused + modes))
+        found.append(
+            _Candidate("torch and onnxruntime" if self._sessions else "torch", lambda graph: None, fused + modes)
+        )
         return found[:1] if named else found
 
     def _start(self, candidate: _Candidate, start_workers: Callable[[OpenRuntime], T]) -> T:
         def attempt(mode: _Mode) -> T:
             name = ", ".join([candidate.name, *["Triton"] * mode.triton, *["CUDA graphs"] * mode.captured])
-            self._parity_db, self._runtimes = [], []
+            self._parity_db, self._runtimes = [*self._checked_db], []
             try:
                 workers = start_workers(partial(self._open_checked, openers, mode))
             except Exception as error:
@@ -192,7 +235,7 @@ class Backend:
         executors = {name: open_executor() for name, open_executor in openers.items()}
         limits = [graph.profile_chunks for graph in self.token2wav.graphs if graph.name in executors]
         graphs = CudaGraphs(options.device) if mode.captured else None
-        runtime = Runtime(options.device, executors, ops, min([options.max_chunks, *limits]), graphs)
+        runtime = Runtime(options.device, executors, ops, min([options.max_chunks, *limits]), graphs, self._sessions)
         if self._expected is not None:
             # Plain PyTorch is the code that the expected effects came from, so there only rounding could fail them.
             expected = self._expected if executors or any(mode) else self._expected._replace(effects={})
@@ -223,7 +266,7 @@ class Backend:
 
         def write(path: Path) -> None:
             logger.info("Exporting the %s to ONNX, once.", graph.name)
-            fresh = next(one for one in self._read().graphs if one.name == graph.name)  # on the CPU, and not repacked
+            fresh = self._fresh(graph)
             fresh.cast(dtype)
             export(fresh, path)
 

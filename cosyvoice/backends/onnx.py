@@ -1,9 +1,11 @@
 """ONNX: writing a graph for onnxruntime and TensorRT alike, and running files silently, with telemetry off."""
 
 import logging
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from cosyvoice.backends.device import stream_handle
 from cosyvoice.backends.tensors import allocate, input_ports
 from cosyvoice.errors import EngineError
 from cosyvoice.models.base import Call, Graph, Sizes
+from cosyvoice.models.common.onnx_writer import Program, Session
 
 OPSET = 20
 _EXAMPLE_SIZES = (6, 14, 22)  # unequal, so that the tracer ties none to another
@@ -23,6 +26,42 @@ _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.int6
 
 def open_session(path: Path, device: torch.device, *, stream: int = 0) -> Any:
     """onnxruntime falls back to the CPU without a word."""
+    with _onnxruntime() as (onnxruntime, options):
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            # An exhaustive search would run again for every new length.
+            cuda = {"device_id": str(device.index), "cudnn_conv_algo_search": "HEURISTIC"}
+            if stream:
+                cuda["user_compute_stream"] = str(stream)
+            providers.insert(0, ("CUDAExecutionProvider", cuda))
+        return onnxruntime.InferenceSession(str(path), options, providers=providers)
+
+
+def open_program(program: Program) -> Session:
+    """It keeps a repacked copy of the weights, and any number of threads may call it."""
+    with _onnxruntime() as (onnxruntime, options):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it comes fused
+        options.enable_mem_pattern = False  # which would keep a plan for every new length
+        weights = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, program.weights.values())]
+        options.add_external_initializers([*program.weights], weights)
+        session = onnxruntime.InferenceSession(program.model, options, providers=["CPUExecutionProvider"])
+    return partial(session.run, None)
+
+
+def onnxruntime_setup() -> tuple[str, ...]:
+    """What decides which kernels a program runs on."""
+    with _onnxruntime() as (onnxruntime, _):
+        return (
+            onnxruntime.__version__,
+            platform.machine(),
+            torch.backends.cpu.get_cpu_capability(),
+            str(torch.cpu._is_vnni_supported()),
+        )
+
+
+@contextmanager
+def _onnxruntime() -> Iterator[tuple[Any, Any]]:
+    """The module, and a session's options."""
     # The variable is read on import, and the switch below comes too late for the first event.
     with environment_defaults({"ORT_DISABLE_TELEMETRY": "1"}):
         import onnxruntime
@@ -32,14 +71,7 @@ def open_session(path: Path, device: torch.device, *, stream: int = 0) -> Any:
         options.log_severity_level = 3
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads fight PyTorch's
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            # An exhaustive search would run again for every new length.
-            cuda = {"device_id": str(device.index), "cudnn_conv_algo_search": "HEURISTIC"}
-            if stream:
-                cuda["user_compute_stream"] = str(stream)
-            providers.insert(0, ("CUDAExecutionProvider", cuda))
-        return onnxruntime.InferenceSession(str(path), options, providers=providers)
+        yield onnxruntime, options
 
 
 class OnnxExecutor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cosyvoice.errors import EngineError
 from cosyvoice.models.common.layers import Linear
+from cosyvoice.models.common.onnx_writer import int8_rows
 
 _TYPICAL_ROWS = 100  # a chunk's frames in both guidance branches; other sizes work too
 _SMALLEST_WORTH_PACKING = 1 << 16  # weights; below this a call to oneDNN costs more than it saves
@@ -65,10 +66,7 @@ class _Int8Linear(nn.Module):
 
     def __init__(self, linear: Linear) -> None:
         super().__init__()
-        # Without VNNI, pairs of products are summed in 16 bits, which full-range weights would overflow.
-        levels = 127 if torch.cpu._is_vnni_supported() else 63
-        self._scales = linear.weight.abs().amax(dim=1).clamp(min=1e-20) / levels
-        steps = (linear.weight / self._scales[:, None]).round().to(torch.int8)
+        steps, self._scales = int8_rows(linear.weight)
         self._weight = torch.ops.onednn.qlinear_prepack(steps, [_TYPICAL_ROWS, steps.shape[1]])
         self._zeros = torch.zeros(len(steps), dtype=torch.long)
         self._bias = None if linear.bias is None else linear.bias.clone()

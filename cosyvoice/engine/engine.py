@@ -15,6 +15,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import torch
+
 from cosyvoice._concurrency import LoopThread, run_in_thread, start_thread
 from cosyvoice.backends.choice import Backend, OpenRuntime
 from cosyvoice.backends.device import finish_work, free_bytes, release_memory, trim_heap
@@ -31,6 +33,7 @@ from cosyvoice.errors import BusyError, CosyVoiceWarning, EngineError, _as_engin
 from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.llm_torch import TorchQwen2LM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
+from cosyvoice.llm.onnx_decoder import OnnxDecoder
 from cosyvoice.llm.paged_decoder import PagedDecoder
 from cosyvoice.llm.vllm.settings import VllmSettings
 from cosyvoice.models.base import Family, Runtime
@@ -71,18 +74,23 @@ class Engine:
         atexit.register(self.close)
 
     def _load(self, family: Family) -> None:
-        options, derived, lm = self.options, DerivedFiles(), None
+        options, derived = self.options, DerivedFiles()
+        lm: LanguageModel | None = None
         device, dtype, places = options.device, options.lm_dtype, options.max_lm_batch
         if options.use_vllm:  # first, while the GPU is still empty
             settings = VllmSettings(family, device, dtype, places, options.gpu_memory_utilization, options.vllm_options)
-            lm = self._started(VllmQwen2LM(settings, derived, options.stall_timeout_s, partial(self.meters.busy, "lm")))
+            lm = VllmQwen2LM(settings, derived, options.stall_timeout_s, partial(self.meters.busy, "lm"))
+            self._start(lm)
         self._chunk_tokens = family.geometry.chunk
         workers = self._start_backend(family, derived)
         if lm is None:
             # On a CPU each step uses every core, so two at once would only fight.
             run_steps = (self._start_workers(1, partial(Runtime, device)) if options.on_gpu else workers).run_lm
-            decoder = run_in_thread(partial(PagedDecoder, family, device, dtype, bool(options.quantize), places))
-            lm = self._started(TorchQwen2LM(decoder, places, run_steps, captured=options.max_chunks > 0))
+            decoder = run_in_thread(partial(self._load_decoder, family))
+            self._start(lm := TorchQwen2LM(decoder, places, run_steps, captured=options.max_chunks > 0))
+        elif isinstance(lm, VllmQwen2LM) and not options.on_gpu:
+            lm.take_turns(workers.run_lm)
+            workers.on_turn = lm.set_turn
         token2wav, geometry = self.backend.token2wav, family.geometry
         pages = min(
             self._cache_budget() // token2wav.page_bytes, options.max_requests * geometry.longest // geometry.chunk
@@ -93,6 +101,20 @@ class Engine:
         release_memory(device)
         running = self._running
         self.parts = Parts(options, geometry, lm, token2wav, workers, blocks, self.meters, lambda: len(running) > 1)
+
+    def _load_decoder(self, family: Family) -> PagedDecoder:
+        options = self.options
+        is_float32_on_cpu = (
+            options.device.type == "cpu" and options.lm_dtype == torch.float32 and not options.max_chunks
+        )
+        if options.quantize or (is_float32_on_cpu and options.flow_backend != "eager"):
+            try:
+                return OnnxDecoder(family, bool(options.quantize), options.max_lm_batch)
+            except EngineError as error:
+                if options.quantize:
+                    raise
+                warnings.warn(f"{error} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=1)
+        return PagedDecoder(family, options.device, options.lm_dtype, options.max_lm_batch)
 
     def _start_backend(self, family: Family, derived: DerivedFiles) -> Workers:
         start_workers = partial(self._start_workers, self.options.workers)
@@ -105,10 +127,9 @@ class Engine:
         self.backend = Backend(family, self.options, derived)
         return self.backend.start(start_workers)
 
-    def _started(self, lm: LanguageModel) -> LanguageModel:
+    def _start(self, lm: LanguageModel) -> None:
         self._held.callback(lm.close)
         self._loop.submit(lm.start()).result()
-        return lm
 
     def _start_workers(self, count: int, open_runtime: OpenRuntime) -> Workers:
         options = self.options

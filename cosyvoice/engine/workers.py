@@ -44,6 +44,7 @@ class Workers:
     ) -> None:
         self._open_runtime, self._device, self._stall_seconds = open_runtime, device, stall_seconds
         self._meters = meters
+        self.on_turn: Callable[[bool], None] = lambda is_lm: None  # before each step of the worker that runs the LM
         self.scheduler = Scheduler(max_batch_tokens)
         self._workers: dict[_Worker, threading.Thread] = {}
         self._retiring = threading.Lock()
@@ -124,6 +125,8 @@ class Workers:
         batch = self.scheduler.next(worker.started, runs_lm=worker.runs_lm)
         if batch is None:
             return False
+        if worker.runs_lm and batch.wanted:
+            self.on_turn(batch.jobs[0].first_stage == "lm")
         worker.step = batch, (began := time.monotonic())
         results: list[Any] | None
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -28,6 +28,10 @@ class LmRequest:
     sampling: SamplingParams
     urgency: Callable[[], Urgency]
     continued: bool = False  # a later request will start with this one's prompt and output
+
+
+# Runs an iterator to its end, an item whenever it is the most urgent work. All of them run on one thread.
+RunSteps = Callable[[Callable[[], Iterator[None]], Callable[[], Urgency]], Awaitable[None]]
 
 
 class LanguageModel(Protocol):

@@ -1,4 +1,4 @@
-"""The LM on PyTorch, in this process. A step serves the most urgent request, and others that can come along."""
+"""The LM in this process. A step serves the most urgent request, and others that can come along."""
 
 import asyncio
 import itertools
@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from functools import partial
 
 import torch
@@ -14,15 +14,12 @@ import torch
 from cosyvoice.backends.cuda_graphs import CudaGraphs
 from cosyvoice.backends.parity import agreement_db
 from cosyvoice.errors import CosyVoiceWarning, EngineError, _as_engine_error
-from cosyvoice.llm.base import PREFILL_TOKENS, TOKENS_PER_PLACE, LmRequest, Places, Urgency
+from cosyvoice.llm.base import PREFILL_TOKENS, TOKENS_PER_PLACE, LmRequest, Places, RunSteps, Urgency
 from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, LENGTH_BUCKETS, PIECE_BUCKETS, PagedDecoder, Row
 from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.common.buckets import REQUESTS
 
 _LEAST_REPLAY_DB = 30  # against the same kernels launched one by one, which should be exact
-
-# Runs an iterator to its end, an item whenever it is the most urgent work. All of them run on one thread.
-RunSteps = Callable[[Callable[[], Iterator[None]], Callable[[], Urgency]], Awaitable[None]]
 
 
 class _Sequence:
@@ -73,7 +70,7 @@ class TorchQwen2LM:
         return self._places.waiting + sum(not sequence.cached for sequence in self._open())
 
     def describe(self) -> str:
-        return f"PyTorch{', CUDA graphs' if self._decoder.graphs else ''}, {self._decoder.dtype}"
+        return self._decoder.kind + ", CUDA graphs" * bool(self._decoder.graphs)
 
     async def start(self) -> None:
         if self._decoder.is_padded:

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import math
+import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager, aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from cosyvoice._concurrency import off_loop
 from cosyvoice.backends.device import describe
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.errors import EngineError
-from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest, Places, Urgency
+from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest, Places, RunSteps, Urgency
 from cosyvoice.llm.sampling import SamplingParams, failure_id
 from cosyvoice.llm.vllm import drift
 from cosyvoice.llm.vllm.process import VllmProcess
@@ -26,6 +27,8 @@ from cosyvoice.llm.vllm.settings import VllmSettings, require_vllm
 MAX_RESTARTS = 3
 RESTART_WINDOW_SECONDS = 600
 _PROBE_SECONDS = 600  # the first request may compile kernels
+_TURN_SECONDS = 0.02  # after which the scheduler thinks again, if no token has come
+_MOST_SILENT_TURNS = 500  # then it gives way to all other work, until it answers or is restarted
 _ONE_SHOT_PRIORITY = 1 << 50  # milliseconds; later than any stream is due
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,8 @@ class VllmQwen2LM:
         self._given_up: str | None = None
         self._changed = asyncio.Event()
         self._awaiting_restart = 0
+        self._run_steps: RunSteps | None = None
+        self._is_its_turn, self._output, self._silent_turns = True, threading.Event(), 0
 
     @property
     def ready(self) -> bool:
@@ -70,11 +75,52 @@ class VllmQwen2LM:
     async def start(self) -> None:
         # Reading the weights here first turns a damaged file into our own error, not one in a child's log.
         await off_loop(lambda: drift.decoder_logits(self._settings.family, [0], 1))
+        self._loop = asyncio.get_running_loop()
         await self._launch()
         self._supervisor = asyncio.create_task(self._supervise())
 
     def close(self) -> None:
         self._process.stop()
+
+    def take_turns(self, run_steps: RunSteps) -> None:
+        """For when it shares the cores with the flow. Each request then asks for turns, as one in this process does."""
+        self._run_steps = run_steps
+
+    def set_turn(self, is_its_turn: bool) -> None:
+        """From any thread. vLLM is paused while the turn is another's."""
+        if is_its_turn != self._is_its_turn:
+            self._is_its_turn = is_its_turn
+            with suppress(RuntimeError):  # the engine has closed
+                self._loop.call_soon_threadsafe(self._follow_turn)
+
+    def _follow_turn(self) -> None:
+        if self.ready:
+            self._process.set_paused(not self._is_its_turn)
+
+    def _take_all_turns(self, turns: asyncio.Future[None]) -> None:
+        if not turns.cancelled() and turns.exception():  # no worker is left to give any
+            self.set_turn(True)
+
+    @contextmanager
+    def _turns(self, request: LmRequest) -> Iterator[None]:
+        def steps() -> Iterator[None]:
+            while True:
+                self._silent_turns = 0 if self._output.wait(_TURN_SECONDS) else self._silent_turns + 1
+                self._output.clear()
+                yield
+
+        def urgency() -> Urgency:
+            is_stuck = self._silent_turns > _MOST_SILENT_TURNS
+            return request.urgency()._replace(due=math.inf) if is_stuck else request.urgency()
+
+        assert self._run_steps is not None
+        turns = asyncio.ensure_future(self._run_steps(steps, urgency))
+        turns.add_done_callback(self._take_all_turns)
+        try:
+            yield
+        finally:
+            turns.cancel()
+            self._output.set()
 
     async def generate(self, request: LmRequest) -> AsyncGenerator[list[int], None]:
         prompt, sampling = request.prompt, request.sampling
@@ -88,9 +134,10 @@ class VllmQwen2LM:
             outputs = self._process.generate(
                 prompt, self._params(sampling), _priority(request.urgency()), self._stall_seconds
             )
-            with self._busy():
+            with self._turns(request) if self._run_steps else self._busy():
                 async with aclosing(outputs):
                     async for output in outputs:
+                        self._output.set()
                         self._places.review()
                         yield output.tokens
 

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from cosyvoice.backends.cuda_graphs import CudaGraphs
 from cosyvoice.backends.device import finish_work
-from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
 from cosyvoice.checkpoint.weights import WeightFile
 from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
 from cosyvoice.llm.sampling import PLAN_COLUMNS, SamplingParams, sample
@@ -38,17 +37,23 @@ class Row(NamedTuple):
     drawn: Sequence[int]
 
 
+class Batch(NamedTuple):
+    """The rows of a pass, on the device."""
+
+    x: Tensor  # [rows, piece, width]
+    positions: Tensor  # [rows, piece]
+    slots: Tensor  # [rows, positions seen]: where each lies in the cache
+    new_slots: Tensor  # [rows * piece]
+    last: Tensor  # [rows]: which of all the new positions give the logits
+
+
 class PagedDecoder:
-    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype, int8: bool, places: int) -> None:
-        self.spec, self.device, self.dtype = family.lm, device, dtype
+    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype, places: int) -> None:
+        self.spec, self.device, self.dtype, self.kind = family.lm, device, dtype, f"PyTorch, {dtype}"
         weights, config = WeightFile(family.folder.lm), family.lm.backbone
         self.network = weights.build(lambda weights: Decoder(weights, self.spec))
         cast_matmuls(self.network, dtype)
         self.network.to(device)
-        if int8:
-            quantize_matmuls(self.network.layers)
-        if device.type == "cpu":
-            pack_matmuls(self.network)
         self._embedding = Embedding(weights.build(self.spec.embedding_tables))
         self.blocks = max(places * TOKENS_PER_PLACE, CONTEXT_LENGTH) // BLOCK_TOKENS  # numbered from 1
         # [layers, slots, (keys, values) by kv head, head size]. A CPU takes the memory as it is first written.
@@ -80,25 +85,33 @@ class PagedDecoder:
         return rounded_up(sizes[0], REQUESTS), rounded_up(sizes[1], PIECE_BUCKETS), rounded_up(sizes[2], LENGTH_BUCKETS)
 
     def _pass(self, length: int, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        (x, facts, plans), config, window = inputs, self.spec.backbone, self.spec.sampling.window
-        (count, piece, _), group = x.shape, config.heads // config.kv_heads
+        (x, facts, plans), window = inputs, self.spec.sampling.window
+        count, piece, _ = x.shape
         start, read, windows, block_table = facts.tensor_split([1, 2, 2 + window], dim=1)
         seen, positions = torch.arange(length, device=x.device), start + torch.arange(piece, device=x.device)
         slots = block_table[:, seen // BLOCK_TOKENS] * BLOCK_TOKENS + seen % BLOCK_TOKENS
         new_slots = torch.where(positions < start + read, slots.gather(1, positions.clamp(max=length - 1)), _WASTE_SLOT)
-        new_slots, slots = new_slots.flatten(), torch.where(seen < start + read, slots, _NULL_SLOT).flatten()
+        slots = torch.where(seen < start + read, slots, _NULL_SLOT)
+        last = torch.arange(count, device=x.device) * piece + (read[:, 0] - 1).clamp(min=0)
+        logits = self._logits(Batch(x, positions, slots, new_slots.flatten(), last))
+        return sample(logits, windows, plans, self.spec.sampling, self.spec.speech_vocab), logits
+
+    def _logits(self, batch: Batch) -> Tensor:
+        (x, positions, slots, new_slots, last), config = batch, self.spec.backbone
+        (count, piece, _), length, group = x.shape, slots.shape[1], config.heads // config.kv_heads
         # [rows, 1, piece * group, length]: the heads that share their keys are further rows of queries.
-        bias = torch.where(seen <= positions[:, :, None], 0.0, -math.inf).to(self.dtype)
+        bias = torch.where(torch.arange(length, device=x.device) <= positions[:, :, None], 0.0, -math.inf).to(
+            self.dtype
+        )
         bias = bias[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)[:, None].contiguous()
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             cache = self._cache[layer].index_copy_(0, new_slots, torch.cat([key, value], dim=1))
-            key, value = cache.index_select(0, slots).unflatten(0, (count, length)).transpose(1, 2).chunk(2, dim=1)
+            key, value = (
+                cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).chunk(2, dim=1)
+            )
             query = query.reshape(count, piece, config.kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
             attended = F.scaled_dot_product_attention(query, key, value, bias).unflatten(2, (piece, group))
             return attended.transpose(1, 2).reshape(count * piece, config.heads, -1)
 
-        hidden = self.network(x.flatten(0, 1), positions.flatten(), attend)
-        last = torch.arange(count, device=x.device) * piece + (read[:, 0] - 1).clamp(min=0)
-        logits = self.network.head(hidden[last])
-        return sample(logits, windows, plans, self.spec.sampling, self.spec.speech_vocab), logits
+        return self.network.head(self.network(x.flatten(0, 1), positions.flatten(), attend)[last])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cosyvoice.checkpoint.folder import Manifest, ModelFolder
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.errors import EngineError
+from cosyvoice.models.common.onnx_writer import Program, Session
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import PagedCache
 
@@ -154,6 +155,7 @@ class Runtime:
     ops: Ops = field(default_factory=Ops)
     max_chunks: int = 0  # If not 0, batches are padded to a few shapes, of up to so many chunks in all.
     replay: Replay | None = None
+    sessions: Mapping[str, Session] = field(default_factory=dict)  # by graph, in place of an executor
 
     def run(self, key: Hashable | None, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Call `function` on the device. Unless `key` is None, it may do nothing that a replay would miss."""
@@ -197,6 +199,9 @@ class Graph(Protocol):
         """Put the parts that tolerate it into `dtype`, in place."""
 
     def int8_parts(self) -> list[nn.Module]: ...
+
+    def program(self, int8: bool) -> Program | None:
+        """The graph for a CPU and any sizes, if it has that form. With `int8`, it caches in 16 bits until a `cast`."""
 
     def probe(self, runtime: Runtime) -> Probe:
         """Run short fixed jobs, in the smallest and the largest batch, as a request would."""

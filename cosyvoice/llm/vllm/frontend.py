@@ -30,6 +30,10 @@ class Abort(NamedTuple):
     request_id: int
 
 
+class Pause(NamedTuple):
+    is_paused: bool
+
+
 class Imported(NamedTuple):
     version: str
 
@@ -112,14 +116,28 @@ async def serve(connection: socket.socket) -> None:
         finally:
             requests.pop(request.request_id, None)
 
+    async def follow_pauses() -> None:
+        """Apart from the other messages, since a frozen engine never answers."""
+        while True:
+            is_paused = await switches.get()
+            if switches.empty():
+                await (
+                    engine.pause_generation(mode="keep", clear_cache=False) if is_paused else engine.resume_generation()
+                )
+
+    switches = asyncio.Queue[bool]()
+    follower = asyncio.create_task(follow_pauses())
     for core in cores:
         loop.add_reader(core.sentinel, report_death)
     send(writer, Started([core.pid for core in cores if core.pid]))
     while (message := await receive(reader)) is not None:
         if isinstance(message, Generate):
             requests[message.request_id] = asyncio.create_task(run(message))
+        elif isinstance(message, Pause):
+            switches.put_nowait(message.is_paused)
         elif task := requests.pop(message.request_id, None):
             task.cancel()
+    follower.cancel()
     engine.shutdown(timeout=SHUTDOWN_SECONDS)
 
 

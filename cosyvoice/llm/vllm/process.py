@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, suppress
@@ -19,7 +21,7 @@ from cosyvoice._concurrency import off_loop
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.llm.vllm import frontend
-from cosyvoice.llm.vllm.frontend import Abort, Died, Failed, Generate, Imported, Output, Started
+from cosyvoice.llm.vllm.frontend import Abort, Died, Failed, Generate, Imported, Output, Pause, Started
 from cosyvoice.llm.vllm.settings import VllmSettings, untested_version
 
 _EXIT_SECONDS = 2
@@ -37,6 +39,7 @@ class VllmProcess:
         self._frontend: subprocess.Popen[bytes] | None = None
         self._requests: dict[int, asyncio.Queue[Output | Failed | Died]] = {}
         self._request_ids = itertools.count()
+        self._running_since = 0.0  # infinite while it is paused
         self._held, self._stopping = ExitStack(), threading.Lock()
 
     async def start(self) -> None:
@@ -99,6 +102,21 @@ class VllmProcess:
         for queue in self._requests.values():
             queue.put_nowait(Died(self.cause_of_death))
 
+    def set_paused(self, is_paused: bool) -> None:
+        if is_paused != (self._running_since == math.inf):
+            self._running_since = math.inf if is_paused else time.monotonic()
+            frontend.send(self._writer, Pause(is_paused))
+
+    async def _next(self, queue: asyncio.Queue[Output | Failed | Died], patience: float) -> Output | Failed | Died:
+        """Silence counts only while it is not paused."""
+        while True:
+            try:
+                async with asyncio.timeout(patience):
+                    return await queue.get()
+            except TimeoutError:
+                if time.monotonic() - self._running_since >= patience:
+                    raise
+
     async def generate(
         self, prompt: list[int], params: dict[str, Any], priority: int, patience: float
     ) -> AsyncGenerator[Output, None]:
@@ -109,8 +127,7 @@ class VllmProcess:
                 queue.put_nowait(Died(self.cause_of_death))
             frontend.send(self._writer, Generate(request_id, prompt, params, priority))
             while is_running:
-                async with asyncio.timeout(patience):
-                    message = await queue.get()
+                message = await self._next(queue, patience)
                 if isinstance(message, Died):
                     raise EngineError(f"The vLLM engine died: {message.cause}.")
                 if isinstance(message, Failed):

@@ -117,7 +117,9 @@ class VllmSettings:
         if self.device.type != "cuda":
             variables |= {
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-                "OMP_NUM_THREADS": str(max(torch.get_num_threads() // 2, 1)),
+                "OMP_NUM_THREADS": str(
+                    max(torch.get_num_threads() // self.overrides.get("tensor_parallel_size", 1), 1)
+                ),
             }
             if self.overrides.get("tensor_parallel_size", 1) == 1:
                 variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the model runs in the engine's own process

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from cosyvoice.models.base import MIN_SIZE, ChunkTask, Port, Probe, Profile, Runtime, Sizes, StreamState
 from cosyvoice.models.common.attention import LayerCache, batch_mask
 from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
+from cosyvoice.models.common.estimator_program import write_step
 from cosyvoice.models.common.layers import cast_matmuls
+from cosyvoice.models.common.onnx_writer import Program
 from cosyvoice.models.common.paged_cache import PagedCache, PageSpan
 from cosyvoice.models.common.solver import BRANCHES, ESTIMATOR, Estimator, Flow, SolverState
 
@@ -72,6 +74,13 @@ class EstimatorGraph:
 
     def int8_parts(self) -> list[nn.Module]:
         return self._flow.estimator.int8_parts()
+
+    def program(self, int8: bool) -> Program | None:
+        estimator = self._flow.estimator
+        if estimator.compact:
+            return None
+        estimator.kv_dtype = torch.float16 if int8 else torch.float32
+        return write_step(estimator, self._flow.config.mel_bins, int8)
 
     def probe(self, runtime: Runtime) -> Probe:
         flow, generator = self._flow, torch.Generator().manual_seed(0)

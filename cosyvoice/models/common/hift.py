@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import MIN_SIZE, Function, MelConfig, Probe, Profile, Runtime, Sizes
 from cosyvoice.models.common.buckets import REQUESTS, rounded_up
-from cosyvoice.models.common.layers import cast_matmuls
+from cosyvoice.models.common.layers import Conv, cast_matmuls
+from cosyvoice.models.common.onnx_writer import Program
 from cosyvoice.models.common.ops import Ops
 
 VOCODER = "vocoder"  # its name as a graph
@@ -249,6 +251,9 @@ class BodyGraph:
     def int8_parts(self) -> list[nn.Module]:
         return []
 
+    def program(self, int8: bool) -> Program | None:
+        return None
+
     def probe(self, runtime: Runtime) -> Probe:
         """An utterance in two pieces, beside a shorter one."""
         vocoder, copies = self.vocoder, max(runtime.max_chunks - 1, 1)
@@ -271,3 +276,66 @@ class Snake(nn.Module):
 
     def forward(self, x: Tensor, ops: Ops, valid: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
         return ops.snake(x, self.alpha, self.reciprocal, valid, dtype)
+
+
+class BlockPass(Protocol):
+    """How one call's convolutions find the inputs around their own, which differs by family and by device."""
+
+    def snake_conv(self, snake: Snake, conv: Conv, x: Tensor) -> Tensor: ...
+
+    def add(self, *parts: Tensor) -> Tensor: ...
+
+
+class Fusion(nn.Module):
+    """What follows each upsampling: the source joins in, then residual blocks of several reaches are averaged."""
+
+    def __init__(self, weights: Weights, config: VocoderConfig, index: int, *, padded: bool) -> None:
+        super().__init__()
+        width, stride = config.width >> (index + 1), math.prod(config.rates[index + 1 :])
+        kernel, bins = 1 if stride == 1 else 2 * stride, config.fft_size + 2
+        self.source_input = Conv(weights / "source_downs" / index, bins, width, kernel, stride=stride, padded=padded)
+        self.source_block = ResBlock(
+            weights / "source_resblocks" / index,
+            width,
+            config.source_kernels[index],
+            config.source_dilations[index],
+            padded,
+        )
+        shapes = list(zip(config.block_kernels, config.block_dilations, strict=True))
+        self.blocks = nn.ModuleList(
+            ResBlock(weights / "resblocks" / number, width, *shape, padded)
+            for number, shape in enumerate(shapes, start=index * len(shapes))
+        )
+
+    def forward(self, h: Tensor, source: Tensor, run: BlockPass) -> Tensor:
+        """`source` is from `source_input`."""
+        h = run.add(h, self.source_block(source.float(), run))
+        return run.add(*(block(h, run) for block in self.blocks)) / len(self.blocks)
+
+
+class ResBlock(nn.Module):
+    def __init__(self, weights: Weights, width: int, kernel: int, dilations: tuple[int, ...], padded: bool) -> None:
+        super().__init__()
+        layers = [(half, index) for index in range(len(dilations)) for half in (1, 2)]
+        self.snakes = nn.ModuleList(Snake(weights / f"activations{half}" / index, width) for half, index in layers)
+        self.convs = nn.ModuleList(
+            Conv(
+                weights / f"convs{half}" / index,
+                width,
+                width,
+                kernel,
+                dilation=dilations[index] if half == 1 else 1,
+                padded=padded,
+            )
+            for half, index in layers
+        )
+
+    def forward(self, h: Tensor, run: BlockPass) -> Tensor:
+        layers = [*zip(self.snakes, self.convs, strict=True)]
+        for pair in zip(layers[::2], layers[1::2], strict=True):
+            branch = h
+            for snake, conv in pair:
+                assert isinstance(snake, Snake) and isinstance(conv, Conv)
+                branch = run.snake_conv(snake, conv, branch)
+            h = run.add(h, branch)
+        return h

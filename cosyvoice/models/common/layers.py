@@ -85,15 +85,16 @@ class Conv(nn.Module):
         self.register_buffer("bias", weights.take("bias", outputs))
         self.stride, self.dilation, self.groups, self.transposed = stride, dilation, groups, transposed
         self.padding = (kernel - stride) * dilation // 2 if padded else 0
+        self.inputs, self.reach = inputs, (kernel - 1) * dilation
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, padding: int | None = None) -> Tensor:
         convolve = F.conv_transpose1d if self.transposed else F.conv1d
         return convolve(
             x.to(self.weight.dtype),
             self.weight,
             self.bias,
             self.stride,
-            self.padding,
+            self.padding if padding is None else padding,
             dilation=self.dilation,
             groups=self.groups,
         )

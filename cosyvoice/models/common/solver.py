@@ -15,6 +15,7 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN, MIN_SIZE, ChunkTask, Runtime
 from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
+from cosyvoice.models.common.estimator_program import run_step
 from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import BatchShape, CacheBatch, CacheSpec, PagedCache, PageSpan
@@ -70,6 +71,7 @@ class Estimator(nn.Module):
     kv_width: int
     conv_positions: int
     conv_width: int
+    compact: bool  # attention caches its input, not keys and values
     kv_dtype = torch.float32
     reads_pages = True  # through `self_attention` alone, if a kernel can
 
@@ -209,6 +211,8 @@ class Flow(nn.Module):
 
     def velocity(self, runtime: Runtime, features: Tensor, time: Tensor, batch: CacheBatch) -> Tensor:
         """[rows, new, 4 * mel bins] to [rows, new, mel bins], on the estimator's executor if that takes the sizes."""
+        if session := runtime.sessions.get(ESTIMATOR):
+            return run_step(session, features, time, batch)
         executor = runtime.executors.get(ESTIMATOR)
         if not (call := executor and executor.bind((batch.rows, batch.new, max(batch.past, MIN_SIZE)))):
             velocity = self.estimator(features, time, batch)

@@ -50,7 +50,7 @@ class UNet(Estimator):
         self.up_conv = CausalConv(weights / "up_blocks.0.2", width, width, _KERNEL)
         self.last_unit = _Unit(weights / "final_block", width, width)
         self.output = FrameConv(weights / "final_proj", width, sizes.mel_bins, 1)
-        self.layers = stages * sizes.blocks_per_stage
+        self.compact, self.layers = compact, stages * sizes.blocks_per_stage
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
         self.conv_positions, self.conv_width = _KERNEL - 1, inputs + (2 * stages + 3) * width
 

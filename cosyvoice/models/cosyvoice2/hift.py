@@ -1,6 +1,8 @@
 """CosyVoice2's vocoder networks. Their convolutions see both sides, so padding must be zeroed before each."""
 
 import math
+from functools import reduce
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.hift import Snake, VocoderConfig
+from cosyvoice.models.common.hift import BlockPass, Fusion, Snake, VocoderConfig
 from cosyvoice.models.common.layers import Conv, FrameConv, Linear
 from cosyvoice.models.common.ops import Ops, masked
 
@@ -67,93 +69,70 @@ class Pitch(nn.Module):
         return self.output(mel)[..., 0].abs()
 
 
+class BodyPass(BlockPass, Protocol):
+    def masked(self, x: Tensor) -> Tensor: ...
+
+    def convolve(self, conv: Conv, x: Tensor) -> Tensor: ...
+
+    def upsample(self, conv: Conv, x: Tensor, extra_column: bool) -> Tensor:
+        """The spectrum has one more column than the last stage, which gets a copy of its second in front."""
+
+
 class Body(nn.Module):
     """The convolutions, which are nearly all of the vocoder's work."""
 
     def __init__(self, weights: Weights, config: VocoderConfig) -> None:
         super().__init__()
-        self.input = Conv(weights / "conv_pre", config.mel_bins, config.width, 7)
-        self.stages = nn.ModuleList(_Stage(weights, config, index) for index in range(len(config.rates)))
-        self.output = Conv(weights / "conv_post", config.width >> len(config.rates), config.fft_size + 2, 7)
+        self.slope, width = config.slope, config.width
+        self.input = Conv(weights / "conv_pre", config.mel_bins, width, 7)
+        self.upsamplers = nn.ModuleList(
+            Conv(weights / "ups" / index, width >> index, width >> (index + 1), kernel, stride=rate, transposed=True)
+            for index, (kernel, rate) in enumerate(zip(config.rate_kernels, config.rates, strict=True))
+        )
+        self.fusions = nn.ModuleList(Fusion(weights, config, index, padded=True) for index in range(len(config.rates)))
+        self.output = Conv(weights / "conv_post", width >> len(config.rates), config.fft_size + 2, 7)
 
     def forward(self, mel: Tensor, spectrum: Tensor, lengths: Tensor | None = None, ops: Ops | None = None) -> Tensor:
         """Return log magnitudes then phases, in the shape of `spectrum`.
 
         `mel` is [batch, frames, mel bins]. Past each row's frames in `lengths`, both inputs are zeros.
         """
-        h = self.input(mel.transpose(1, 2))
-        valid, ops = _valid(h, lengths), ops or Ops()
-        for stage in self.stages:
-            assert isinstance(stage, _Stage)
-            h = stage.upsampled(h, valid)
-            lengths = None if lengths is None else lengths * stage.upsample.stride + int(stage.last)
-            h = stage(h, spectrum, valid := _valid(h, lengths), ops)
-        return self.output(masked(F.leaky_relu(h, 0.01), valid)).float()
+        return self.through(_WindowPass(mel.shape[1], lengths, ops or Ops()), mel, spectrum)
+
+    def through(self, run: BodyPass, mel: Tensor, spectrum: Tensor) -> Tensor:
+        h = run.convolve(self.input, mel.transpose(1, 2))
+        for upsampler, fusion in zip(self.upsamplers, self.fusions, strict=True):
+            assert isinstance(upsampler, Conv) and isinstance(fusion, Fusion)
+            h = run.upsample(upsampler, run.masked(F.leaky_relu(h, self.slope)), fusion is self.fusions[-1])
+            h = fusion(h, run.convolve(fusion.source_input, spectrum), run)
+        return run.convolve(self.output, run.masked(F.leaky_relu(h, 0.01))).float()
 
 
-def _valid(h: Tensor, lengths: Tensor | None) -> Tensor | None:
-    return None if lengths is None else torch.arange(h.shape[2], device=h.device) < lengths[:, None, None]
+class _WindowPass:
+    """Each row is all there is, with zeros on both sides."""
 
+    def __init__(self, frames: int, lengths: Tensor | None, ops: Ops) -> None:
+        self._ops = ops
+        self._measure(frames, lengths)
 
-class _Stage(nn.Module):
-    def __init__(self, weights: Weights, config: VocoderConfig, index: int) -> None:
-        super().__init__()
-        width, stride = config.width >> (index + 1), math.prod(config.rates[index + 1 :])
-        self.slope, self.last = config.slope, index == len(config.rates) - 1
-        self.upsample = Conv(
-            weights / "ups" / index,
-            2 * width,
-            width,
-            config.rate_kernels[index],
-            stride=config.rates[index],
-            transposed=True,
-        )
-        self.source_input = Conv(
-            weights / "source_downs" / index,
-            config.fft_size + 2,
-            width,
-            1 if stride == 1 else 2 * stride,
-            stride=stride,
-        )
-        self.source_block = _Block(
-            weights / "source_resblocks" / index, width, config.source_kernels[index], config.source_dilations[index]
-        )
-        shapes = list(zip(config.block_kernels, config.block_dilations, strict=True))
-        self.blocks = nn.ModuleList(
-            _Block(weights / "resblocks" / number, width, *shape)
-            for number, shape in enumerate(shapes, start=index * len(shapes))
-        )
+    def _measure(self, size: int, lengths: Tensor | None) -> None:
+        self._lengths = lengths
+        self._valid = None if lengths is None else torch.arange(size, device=lengths.device) < lengths[:, None, None]
 
-    def upsampled(self, h: Tensor, valid: Tensor | None) -> Tensor:
-        h = self.upsample(masked(F.leaky_relu(h, self.slope), valid)).float()
-        return torch.cat([h[:, :, 1:2], h], dim=2) if self.last else h  # the spectrum has one more column
+    def masked(self, x: Tensor) -> Tensor:
+        return masked(x, self._valid)
 
-    def forward(self, h: Tensor, spectrum: Tensor, valid: Tensor | None, ops: Ops) -> Tensor:
-        h = h + self.source_block(self.source_input(spectrum).float(), valid, ops)
-        first, *others = (block(h, valid, ops) for block in self.blocks)
-        return sum(others, first) / len(self.blocks)
+    def convolve(self, conv: Conv, x: Tensor) -> Tensor:
+        return conv(x)
 
+    def snake_conv(self, snake: Snake, conv: Conv, x: Tensor) -> Tensor:
+        return conv(snake(x, self._ops, self._valid, conv.weight.dtype))
 
-class _Block(nn.Module):
-    def __init__(self, weights: Weights, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(
-            _SnakeConv(weights, half, index, width, kernel, dilation if half == 1 else 1)
-            for index, dilation in enumerate(dilations)
-            for half in (1, 2)
-        )
-
-    def forward(self, h: Tensor, valid: Tensor | None, ops: Ops) -> Tensor:
-        for index in range(0, len(self.layers), 2):
-            h = h + self.layers[index + 1](self.layers[index](h, valid, ops), valid, ops)
+    def upsample(self, conv: Conv, x: Tensor, extra_column: bool) -> Tensor:
+        h = conv(x).float()
+        h = torch.cat([h[:, :, 1:2], h], dim=2) if extra_column else h
+        self._measure(h.shape[2], None if self._lengths is None else self._lengths * conv.stride + int(extra_column))
         return h
 
-
-class _SnakeConv(nn.Module):
-    def __init__(self, weights: Weights, half: int, index: int, width: int, kernel: int, dilation: int) -> None:
-        super().__init__()
-        self.snake = Snake(weights / f"activations{half}" / index, width)
-        self.conv = Conv(weights / f"convs{half}" / index, width, width, kernel, dilation=dilation)
-
-    def forward(self, x: Tensor, valid: Tensor | None, ops: Ops) -> Tensor:
-        return self.conv(self.snake(x, ops, valid, self.conv.weight.dtype))
+    def add(self, *parts: Tensor) -> Tensor:
+        return reduce(torch.add, parts)

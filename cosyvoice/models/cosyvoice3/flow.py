@@ -102,12 +102,12 @@ class Dit(Estimator):
         if self.compact:
             past = torch.arange(cache.past, device=h.device).expand(positions.shape[0], -1)
             for_keys = self._rotation(torch.cat([past, positions], dim=1))
-        modulations, delta, gate = time[0].unbind(), None, None
+        modulations, delta, gate = time[0], None, None
         for index, block in enumerate(self.blocks):
             assert isinstance(block, _Block)
-            shift, scale, attention_gate, mlp_shift, mlp_scale, mlp_gate = modulations[_MODULATIONS * index :][
-                :_MODULATIONS
-            ]
+            shift, scale, attention_gate, mlp_shift, mlp_scale, mlp_gate = (
+                modulations[_MODULATIONS * index + part] for part in range(_MODULATIONS)
+            )
             h, x = cache.ops.norm(h, scale, shift, _EPS, cache.dtype, delta=delta, gate=gate)
             delta = block.attention(x, for_queries, for_keys, cache)
             h, x = cache.ops.norm(h, mlp_scale, mlp_shift, _EPS, cache.dtype, delta=delta, gate=attention_gate)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.hift import Snake, VocoderConfig
+from cosyvoice.models.common.hift import Fusion, Snake, VocoderConfig
 from cosyvoice.models.common.layers import CausalConv, Conv, FrameConv, Linear
 from cosyvoice.models.common.ops import Ops
 
@@ -73,7 +74,7 @@ class _Carry:
     """All convolutions' last inputs, as one vector a row. It serves one pass, whose layers call it in their order."""
 
     def __init__(self, state: Tensor, lengths: Tensor, ops: Ops) -> None:
-        self._state, self._used, self.ops = state, 0, ops
+        self._state, self._used, self._ops = state, 0, ops
         self._lengths, self._last_inputs = lengths, dict[tuple[int, int], Tensor]()
         self.next: list[Tensor] = []
 
@@ -93,16 +94,14 @@ class _Carry:
         self.next.append(joined.gather(2, self._last_inputs[count, stride].expand_as(earlier)).flatten(1))
         return joined
 
+    def convolve(self, conv: Conv, x: Tensor) -> Tensor:
+        return conv(self.before(x, conv.reach)).float()
 
-class _CarryingConv(nn.Module):
-    def __init__(self, weights: Weights, inputs: int, outputs: int, kernel: int, dilation: int = 1) -> None:
-        super().__init__()
-        self.conv = Conv(weights, inputs, outputs, kernel, dilation=dilation, padded=False)
-        self.reach = (kernel - 1) * dilation
-        self.carried = inputs * self.reach
+    def snake_conv(self, snake: Snake, conv: Conv, x: Tensor) -> Tensor:
+        return self.convolve(conv, snake(x, self._ops))
 
-    def forward(self, x: Tensor, carry: _Carry) -> Tensor:
-        return self.conv(carry.before(x, self.reach)).float()
+    def add(self, *parts: Tensor) -> Tensor:
+        return reduce(torch.add, parts)
 
 
 class Body(nn.Module):
@@ -111,9 +110,10 @@ class Body(nn.Module):
     def __init__(self, weights: Weights, config: VocoderConfig, lookahead: int) -> None:
         super().__init__()
         self.input = Conv(weights / "conv_pre", config.mel_bins, config.width, lookahead + 1, padded=False)
-        self.stages = nn.ModuleList(_Stage(weights, config, index) for index in range(len(config.rates)))
-        self.output = _CarryingConv(weights / "conv_post", config.width >> len(config.rates), config.fft_size + 2, 7)
-        self.state_size = sum(part.carried for part in self.modules() if isinstance(part, _CarryingConv | _Stage))
+        stages = [_Stage(weights, config, index) for index in range(len(config.rates))]
+        self.stages = nn.ModuleList(stages)
+        self.output = Conv(weights / "conv_post", config.width >> len(stages), config.fft_size + 2, 7, padded=False)
+        self.state_size = sum(stage.carried for stage in stages) + self.output.inputs * self.output.reach
 
     def forward(
         self, mel: Tensor, spectrum: Tensor, state: Tensor, starts: Tensor, lengths: Tensor, ops: Ops | None = None
@@ -126,7 +126,7 @@ class Body(nn.Module):
         h, carry = self.input(mel.transpose(1, 2)).float(), _Carry(state, lengths, ops or Ops())
         for stage in self.stages:
             h = stage(h, spectrum, starts, carry)
-        return self.output(F.leaky_relu(h, 0.01), carry), torch.cat(carry.next, dim=1)
+        return carry.convolve(self.output, F.leaky_relu(h, 0.01)), torch.cat(carry.next, dim=1)
 
 
 class _Stage(nn.Module):
@@ -135,22 +135,13 @@ class _Stage(nn.Module):
         width, bins = config.width >> (index + 1), config.fft_size + 2
         self.slope, self.rate, self.stride = config.slope, config.rates[index], math.prod(config.rates[index + 1 :])
         self.upsample = _upsampling(weights / "ups" / index, width, config.rate_kernels[index], self.rate)
-        kernel = 1 if self.stride == 1 else 2 * self.stride
-        self.source_input = Conv(
-            weights / "source_downs" / index, bins, width, kernel, stride=self.stride, padded=False
-        )
-        self.source_block = _Block(
-            weights / "source_resblocks" / index, width, config.source_kernels[index], config.source_dilations[index]
-        )
-        shapes = list(zip(config.block_kernels, config.block_dilations, strict=True))
-        self.blocks = nn.ModuleList(
-            _Block(weights / "resblocks" / number, width, *shape)
-            for number, shape in enumerate(shapes, start=index * len(shapes))
-        )
-        self.carried = width if self.stride == 1 else bins * (self.stride - 1)
+        self.fusion = Fusion(weights, config, index, padded=False)
+        convs = [part for part in self.modules() if isinstance(part, Conv) and part is not self.fusion.source_input]
+        self.carried = sum(conv.inputs * conv.reach for conv in convs)
+        self.carried += width if self.stride == 1 else bins * (self.stride - 1)
 
     def forward(self, h: Tensor, spectrum: Tensor, starts: Tensor, carry: _Carry) -> Tensor:
-        h = self.upsample(F.leaky_relu(h, self.slope), carry).unflatten(1, (-1, self.rate)).mT.flatten(2)
+        h = carry.convolve(self.upsample, F.leaky_relu(h, self.slope)).unflatten(1, (-1, self.rate)).mT.flatten(2)
         carry.upsample(self.rate)
         if self.stride == 1:  # the last stage runs a column behind: an utterance begins with a copy of its second
             late = carry.before(h, 1)
@@ -158,12 +149,10 @@ class _Stage(nn.Module):
             spectrum = spectrum[:, :, :-1]
         else:
             spectrum = carry.before(spectrum, self.stride - 1, self.stride)
-        h = h + self.source_block(self.source_input(spectrum).float(), carry)
-        first, *others = (block(h, carry) for block in self.blocks)
-        return sum(others, first) / len(self.blocks)
+        return self.fusion(h, self.fusion.source_input(spectrum), carry)
 
 
-def _upsampling(weights: Weights, width: int, kernel: int, rate: int) -> _CarryingConv:
+def _upsampling(weights: Weights, width: int, kernel: int, rate: int) -> Conv:
     """Repeating each input `rate` times and then convolving, as a short convolution with `rate` outputs a channel."""
     taps = math.ceil((kernel - 1) / rate) + 1
     # Which input each tap of the long kernel reads, for each of the outputs: [rate, kernel]
@@ -172,28 +161,4 @@ def _upsampling(weights: Weights, width: int, kernel: int, rate: int) -> _Carryi
         "oik,rkt->orit", weights.take("weight", width, 2 * width, kernel), F.one_hot(read, taps).float()
     )
     folded = {"weight": weight.flatten(0, 1).contiguous(), "bias": weights.take("bias", width).repeat_interleave(rate)}
-    return _CarryingConv(Weights(lambda name, shape: folded[name]), 2 * width, rate * width, taps)
-
-
-class _Block(nn.Module):
-    def __init__(self, weights: Weights, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
-        super().__init__()
-        self.branches = nn.ModuleList(
-            _Branch(weights, index, width, kernel, dilation) for index, dilation in enumerate(dilations)
-        )
-
-    def forward(self, h: Tensor, carry: _Carry) -> Tensor:
-        for branch in self.branches:
-            h = h + branch(h, carry)
-        return h
-
-
-class _Branch(nn.Module):
-    def __init__(self, weights: Weights, index: int, width: int, kernel: int, dilation: int) -> None:
-        super().__init__()
-        self.first_snake, self.second_snake = (Snake(weights / f"activations{n}" / index, width) for n in (1, 2))
-        self.first = _CarryingConv(weights / "convs1" / index, width, width, kernel, dilation)
-        self.second = _CarryingConv(weights / "convs2" / index, width, width, kernel)
-
-    def forward(self, h: Tensor, carry: _Carry) -> Tensor:
-        return self.second(self.second_snake(self.first(self.first_snake(h, carry.ops), carry), carry.ops), carry)
+    return Conv(Weights(lambda name, shape: folded[name]), 2 * width, rate * width, taps, padded=False)

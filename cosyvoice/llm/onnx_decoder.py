@@ -1,0 +1,100 @@
+"""The decoder on a CPU: a whole pass is one call of onnxruntime, in float32 or int8."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cosyvoice.backends.onnx import open_program
+from cosyvoice.backends.parity import agreement_db
+from cosyvoice.errors import EngineError
+from cosyvoice.llm.paged_decoder import Batch, PagedDecoder, Row
+from cosyvoice.llm.sampling import SamplingParams
+from cosyvoice.models.base import Family
+from cosyvoice.models.common.layers import Linear
+from cosyvoice.models.common.onnx_writer import Program, Session, Value, Writer, cat, int8_by_groups
+from cosyvoice.models.common.qwen2 import Decoder, rotation_at
+
+_LEAST_DB = {False: 60, True: 15}  # of the logits against PyTorch's, by whether they are from int8
+
+
+class OnnxDecoder(PagedDecoder):
+    def __init__(self, family: Family, int8: bool, places: int) -> None:
+        """Raises EngineError unless onnxruntime agrees with PyTorch, whose weights are then dropped."""
+        self._session: Session | None = None
+        super().__init__(family, torch.device("cpu"), torch.float32, places)
+        self.kind, expected = f"onnxruntime, {'int8' if int8 else self.dtype}", self._probe()
+        try:
+            program = _write(self.network, int8)
+            del self.network
+            self._session = open_program(program)
+            score = agreement_db(self._probe(), expected)
+        except Exception as error:
+            raise EngineError(f"onnxruntime cannot run the LM: {str(error).rstrip('.')}.") from error
+        # Weights that give no finite result are reported by each request.
+        if expected.isfinite().all() and not score >= _LEAST_DB[int8]:
+            raise EngineError(f"The LM on onnxruntime agrees with PyTorch to only {score:.1f} dB.")
+
+    def _probe(self) -> Tensor:
+        """Two rows that go on from the cache, one of them with padding."""
+        ids, sampling = [271 * index % self.spec.speech_vocab for index in range(8)], SamplingParams(0, 1, 1)
+        self.run([Row(ids[:4], 0, [1], sampling, ()), Row(ids[4:6], 0, [2], sampling, ())])
+        return self.run([Row(ids[6:7], 4, [1], sampling, ()), Row(ids[7:], 2, [2], sampling, ())])[1][None]
+
+    def _logits(self, batch: Batch) -> Tensor:
+        if self._session is None:
+            return super()._logits(batch)
+        # NumPy does the copying, since PyTorch's threads would go on spinning against onnxruntime's.
+        cache, (cos, sin) = self._cache.flatten(2).numpy(), rotation_at(self.spec.backbone, batch.positions.flatten())
+        start, (count, piece) = batch.positions[:, :1].numpy(), batch.positions.shape
+        past, new = np.arange(max(start.max(), 1)), np.arange(piece)
+        is_seen = np.empty((count, piece, len(past) + piece), bool)
+        is_seen[:, :, : len(past)], is_seen[:, :, len(past) :] = (past < start)[:, None], new <= new[:, None]
+        group = self.spec.backbone.heads // self.spec.backbone.kv_heads
+        logits, new_kv = self._session(
+            {
+                "x": batch.x.numpy(),
+                "cos": cos.unflatten(0, (count, piece)).numpy(),
+                "sin": sin.unflatten(0, (count, piece)).numpy(),
+                "halves": cache.reshape(-1, cache.shape[2] // 2),
+                "keys": 2 * np.where(past < start, batch.slots.numpy()[:, : len(past)], 0),
+                "layer_step": np.array(2 * cache.shape[1]),
+                "bias": np.where(is_seen, np.float32(0), np.float32(-np.inf)).repeat(group, axis=1)[:, None],
+                "last": batch.last.numpy(),
+            }
+        )
+        cache[:, batch.new_slots.numpy()] = new_kv.reshape(len(cache), count * piece, -1)
+        return torch.from_numpy(logits)
+
+
+def _write(network: Decoder, int8: bool) -> Program:
+    config, weights = network.config, [part.weight for part in network.modules() if isinstance(part, Linear)]
+    writer = Writer(dict.fromkeys(map(id, weights if int8 else []), int8_by_groups))
+    x: Any = writer.input("x", np.float32, 3, config.width)
+    rotation = writer.input("cos", np.float32, 4), writer.input("sin", np.float32, 4)
+    halves = writer.input("halves", np.float32, 2)  # of the cache: keys, values, keys…
+    keys, layer_step = writer.input("keys", np.int64, 2), writer.input("layer_step", np.int64, 0)
+    bias, last = writer.input("bias", np.float32, 4), writer.input("last", np.int64, 1)
+    kv_heads, group, size, new_kv = config.kv_heads, config.heads // config.kv_heads, config.head_size, list[Value]()
+
+    def attend(layer: int, query: Value, *new: Value) -> Value:
+        seen, own_keys = [], keys + layer_step * layer
+        for half, part in enumerate(part.flatten(2) for part in new):
+            seen.append(halves.pick(own_keys + half).op("Concat", part, axis=1))
+        new_kv.append(cat(new, 2))
+        # The heads that share their keys are further rows of queries.
+        folded = (
+            query.shaped(0, 0, kv_heads, group, size)
+            .op("Transpose", perm=[0, 1, 3, 2, 4])
+            .shaped(0, -1, kv_heads * size)
+        )
+        attended = folded.op("MultiHeadAttention", *seen, None, None, bias, num_heads=kv_heads)
+        return (
+            attended.shaped(0, -1, group, kv_heads, size).op("Transpose", perm=[0, 1, 3, 2, 4]).shaped(0, 0, -1, size)
+        )
+
+    for layer in network.layers:
+        x = layer(x, rotation, attend)
+    logits = network.head(x.shaped(-1, config.width).pick(last))
+    return writer.finish([logits, cat(new_kv, 0)])

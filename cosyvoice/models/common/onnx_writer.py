@@ -1,0 +1,254 @@
+"""Writing a network as one onnxruntime graph for a CPU, by calling it on `Value`s in place of tensors.
+
+That takes a fraction of a second, where PyTorch's exporter takes minutes, and the network is still defined only once.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+from torch.nn import functional as F
+
+_CONTRIB = "com.microsoft"
+_CONTRIB_OPS = {"BiasGelu", "FastGelu", "FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits", "MultiHeadAttention"}
+_CONTRIB_OPS |= {"QuickGelu"}
+_END = np.iinfo(np.int64).max
+INT8_GROUP = 32  # inputs that share a scale
+
+
+@dataclass(frozen=True)
+class Program:
+    model: bytes
+    weights: dict[str, np.ndarray]  # the large ones, which the model names but does not hold
+
+
+Session = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]  # runs a `Program`
+Product = Callable[["Value", Tensor], "Value"]  # of an input, and a weight [outputs, inputs]
+
+
+class Writer:
+    def __init__(self, products: Mapping[int, Product]) -> None:
+        """`products` is by the `id` of a weight. Any other is multiplied in float32."""
+        self.products = products
+        self._graph, self._weights, self._numbers = (
+            onnx.GraphProto(name="main"),
+            dict[str, np.ndarray](),
+            itertools.count(),
+        )
+
+    def _name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def input(self, name: str, dtype: type, rank: int, width: int = 0) -> "Value":
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self._graph.input.append(helper.make_tensor_value_info(name, kind, [None] * rank))
+        return Value(self, name, rank, width)
+
+    def weight(self, tensor: Tensor) -> "Value":
+        """For an operator that repacks it."""
+        array = self._weights[name := self._name()] = tensor.contiguous().numpy()
+        declared = self._graph.initializer.add(name=name, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL)
+        declared.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        declared.external_data.add(key="location", value="memory")
+        return Value(self, name, array.ndim, array.shape[-1])
+
+    def _operand(self, operand: Any) -> str:
+        if operand is None:
+            return ""
+        if isinstance(operand, Value):
+            return operand.settled().name
+        array = np.asarray(operand, np.float32 if isinstance(operand, float) else None)
+        self._graph.initializer.append(numpy_helper.from_array(array, name := self._name()))
+        return name
+
+    def emit(self, kind: str, operands: Sequence[Any], outputs: int, **attributes: Any) -> list[str]:
+        """Operands that are not `Value`s become constants."""
+        inputs, names = [*map(self._operand, operands)], [self._name() for _ in range(outputs)]
+        domain = _CONTRIB if kind in _CONTRIB_OPS else ""
+        self._graph.node.append(helper.make_node(kind, inputs, names, domain=domain, **attributes))
+        return names
+
+    def joined_loop(self, count: "Value", body: Callable[["Value"], "Value"], axis: int) -> "Value":
+        """`body` of each index below `count`, end to end."""
+        with self._subgraph() as graph:
+            index, goes_on = self.input(self._name(), np.int64, 0), self.input(self._name(), np.bool_, 0)
+            graph.input.append(helper.make_tensor_sequence_value_info(self._name(), onnx.TensorProto.FLOAT, None))
+            part = body(index)
+            self._declare([goes_on.op("Identity"), Value(self, graph.input[2].name, 0, 0).op("SequenceInsert", part)])
+        nothing = replace(part, name=self.emit("SequenceEmpty", [], 1)[0])
+        parts = replace(part, name=self.emit("Loop", [count, None, nothing], 1, body=graph)[0])
+        return parts.op("ConcatFromSequence", axis=axis)
+
+    @contextmanager
+    def _subgraph(self) -> Iterator[onnx.GraphProto]:
+        outer, self._graph = self._graph, onnx.GraphProto(name=self._name())
+        yield self._graph
+        self._graph = outer
+
+    def _declare(self, outputs: Sequence["Value"]) -> None:
+        self._graph.output.extend([helper.make_empty_tensor_value_info(self._operand(value)) for value in outputs])
+
+    def finish(self, outputs: Sequence["Value"]) -> Program:
+        self._declare(outputs)
+        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(_CONTRIB, 1)]
+        return Program(
+            helper.make_model(self._graph, opset_imports=opsets, ir_version=9).SerializeToString(), self._weights
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """It has as much of a tensor's interface as the networks use. Whatever they compute is float32."""
+
+    writer: Writer = field(repr=False)
+    name: str
+    rank: int
+    width: int  # the size of its last axis, where that is fixed
+    bias: Tensor | None = None  # yet to be added, in case the next operator can take it along
+    dtype = torch.float32
+
+    def op(
+        self, kind: str, *others: Any, rank: int | None = None, width: int | None = None, **attributes: Any
+    ) -> "Value":
+        [name] = self.writer.emit(kind, [self, *others], 1, **attributes)
+        return Value(self.writer, name, self.rank if rank is None else rank, self.width if width is None else width)
+
+    @property
+    def unbiased(self) -> "Value":
+        return replace(self, bias=None)
+
+    def settled(self) -> "Value":
+        return self if self.bias is None else self.unbiased.op("Add", self.bias)
+
+    def shaped(self, *shape: int) -> "Value":
+        """A size of 0 stays as it is."""
+        return self.op("Reshape", shape, rank=len(shape), width=max(shape[-1], 0))
+
+    def pick(self, index: "Value | int", axis: int = 0) -> "Value":
+        return self.op("Gather", index, axis=axis, rank=self.rank - 1 + getattr(index, "rank", 0))
+
+    def __add__(self, other: Any) -> "Value":
+        return self.op("Add", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.op("Mul", other, width=self.width or (other.shape[-1] if isinstance(other, Tensor) else 0))
+
+    def __getitem__(self, keys: Any) -> "Value":
+        result = self
+        for axis, key in enumerate(keys if isinstance(keys, tuple) else [keys]):
+            if key is None:
+                result = result.op("Unsqueeze", [axis], rank=result.rank + 1)
+            elif isinstance(key, int):
+                return result.pick(key, axis)
+            elif key != slice(None):
+                width = len(range(self.width)[key]) if axis == result.rank - 1 else None
+                result = result.op("Slice", [key.start or 0], [key.stop or _END], [axis], width=width)
+        return result
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        return self
+
+    def float(self) -> "Value":
+        return self.settled()
+
+    def cos(self) -> "Value":
+        return self.op("Cos")
+
+    def sin(self) -> "Value":
+        return self.op("Sin")
+
+    @property
+    def mT(self) -> "Value":
+        """Around a convolution, which keeps the number of channels."""
+        return self.op("Transpose", perm=[0, 2, 1])
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> "Value":
+        """Of the last axis."""
+        return self.shaped(
+            *[0] * (self.rank - 1), *(size if size > 0 else self.width // -math.prod(sizes) for size in sizes)
+        )
+
+    def flatten(self, start: int) -> "Value":
+        return self.shaped(*[0] * (start % self.rank), -1)
+
+    def split(self, sizes: Sequence[int], dim: int) -> list["Value"]:
+        names, is_last = (
+            self.writer.emit("Split", [self, sizes], len(sizes), axis=dim),
+            dim % self.rank == self.rank - 1,
+        )
+        return [
+            Value(self.writer, name, self.rank, size if is_last else self.width)
+            for name, size in zip(names, sizes, strict=True)
+        ]
+
+    def roll(self, shift: int, dims: int) -> "Value":
+        """Of the last axis."""
+        return cat(self.split([self.width - shift, shift], dims)[::-1], dims)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Value":
+        return _FUNCTIONS[function](*args, **kwargs or {})
+
+
+def float_product(x: Value, weight: Tensor) -> Value:
+    return x.op("FusedMatMul", x.writer.weight(weight), transB=1, width=len(weight))
+
+
+def int8_by_groups(x: Value, weight: Tensor) -> Value:
+    """Weights and inputs have a scale for each group, so an outlier coarsens only its own. It is quick on few rows."""
+    groups = F.pad(weight, (0, -weight.shape[1] % INT8_GROUP)).unflatten(1, (-1, INT8_GROUP))
+    scales = groups.abs().amax(dim=2).clamp_(min=1e-20).div_(127)
+    steps = groups.div_(scales[:, :, None]).add_(128.5).to(torch.uint8)
+    sizes = {"N": len(weight), "K": weight.shape[1], "bits": 8, "block_size": INT8_GROUP}
+    return x.op("MatMulNBits", *map(x.writer.weight, (steps, scales)), accuracy_level=4, width=len(weight), **sizes)
+
+
+def int8_by_tensor(x: Value, weight: Tensor) -> Value:
+    """Weights have a scale for each output, and inputs one in all. On many rows, it is twice as fast as by groups."""
+    steps, scales = int8_rows(weight)
+    return x.op("DynamicQuantizeMatMul", x.writer.weight(steps.T), scales, width=len(weight))
+
+
+def int8_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The steps and scales. Without VNNI, pairs of products are summed in 16 bits, which all 8 would overflow."""
+    scales = weight.abs().amax(dim=1).clamp(min=1e-20) / (127 if torch.cpu._is_vnni_supported() else 63)
+    return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
+def _linear(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
+    return replace(x.writer.products.get(id(weight), float_product)(x, weight), bias=bias)
+
+
+def _conv(x: Value, weight: Tensor, bias: Tensor, stride: int, padding: int, dilation: int, groups: int) -> Value:
+    return x.op("Conv", weight, bias, strides=[stride], pads=[padding] * 2, dilations=[dilation], group=groups)
+
+
+def cat(parts: Sequence[Value], dim: int) -> Value:
+    is_last = dim % parts[0].rank == parts[0].rank - 1
+    return parts[0].op("Concat", *parts[1:], axis=dim, width=sum(part.width for part in parts) if is_last else None)
+
+
+def mish(x: Value, inplace: bool = False) -> Value:
+    """tanh(softplus(x)) is 2 / (1 + sigmoid(-x)²) - 1, and only the sigmoid has a vector kernel."""
+    falling = x.op("Neg").op("Sigmoid")
+    return x * ((falling * falling + 1.0).op("Reciprocal") * 2.0 + -1.0)
+
+
+_FUNCTIONS: dict[object, Callable[..., Value]] = {
+    F.linear: _linear,
+    F.conv1d: _conv,
+    F.mish: mish,
+    F.gelu: lambda x, approximate="none": x.unbiased.op("BiasGelu" if approximate == "none" else "FastGelu", x.bias),
+    F.silu: lambda x, inplace=False: x.op("QuickGelu", alpha=1.0),
+    F.rms_norm: lambda x, _, weight, eps: x.op("SimplifiedLayerNormalization", weight, epsilon=eps),
+    torch.cat: cat,
+    torch.zeros_like: lambda x: x * 0.0,
+}
