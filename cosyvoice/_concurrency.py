@@ -5,8 +5,9 @@ The threads are daemonic, so nothing stuck can hold up the program's exit.
 
 import asyncio
 import threading
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -34,6 +35,16 @@ def run_in_thread(work: Callable[[], T]) -> T:
     between operations instead of spinning, which can halve the workers' speed on a CPU.
     """
     return start_thread(work, "cosyvoice-task").result()
+
+
+@contextmanager
+def alongside(work: Callable[[], object]) -> Iterator[None]:
+    """Run `work` on another thread during the block, and wait for it."""
+    future = start_thread(work, "cosyvoice-task")
+    try:
+        yield
+    finally:
+        future.result()
 
 
 async def off_loop(work: Callable[[], T]) -> T:

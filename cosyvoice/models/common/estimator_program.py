@@ -1,6 +1,7 @@
 """One solver step as a single call of onnxruntime on a CPU, which reads the past straight from the paged cache."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from cosyvoice._concurrency import alongside
 from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.onnx_writer import Program, Session, Value, Writer, cat, int8_by_tensor, mish
 from cosyvoice.models.common.paged_cache import CacheBatch
@@ -24,21 +26,32 @@ def write_step(estimator: "Estimator", mel_bins: int, int8: bool) -> Program:
     velocity = estimator(
         writer.input("features", np.float32, 3, 4 * mel_bins), writer.input("time", np.float32, 3), cache
     )
-    return writer.finish([velocity, cat(cache.next_conv_state, 2), *cache.kept])
+    return writer.finish([velocity, cat(cache.next_conv_state, 2), *cache.kept], callers=_lanes())
+
+
+def _lanes() -> int:
+    return 2 if torch.get_num_threads() > 1 else 1
 
 
 def run_step(session: Session, features: Tensor, time: Tensor, batch: CacheBatch) -> Tensor:
     """A call for each request, so none is padded or affects another's rounding.
 
-    NumPy does the copying, since PyTorch's threads would go on spinning against onnxruntime's.
+    Its two branches go side by side where there are cores for it: they never wait for each other, as threads that share
+    an operation do. NumPy does the copying, since PyTorch's threads would go on spinning against onnxruntime's.
     """
-    vectors, states = batch.vectors.numpy(), batch.conv_state.numpy()
+    vectors, states, all_slots = batch.vectors.numpy(), batch.conv_state.numpy(), batch.slots.numpy()
     velocities = np.zeros((*features.shape[:2], features.shape[2] // 4), np.float32)
-    next_states = np.empty_like(states)
-    for row in range(0, batch.rows, batch.branches):
-        rows, chunk = slice(row, row + batch.branches), int(batch.chunk_ends[0])
-        past, new, kept = (int(counts[row]) for counts in (batch.past_lengths, batch.lengths, batch.kept_lengths))
-        slots = batch.slots.numpy()[rows]
+    next_states, chunk = np.empty_like(states), int(batch.chunk_ends[0])
+
+    def run(first: int, count: int) -> None:
+        for row in range(first, batch.rows, batch.branches):
+            call(slice(row, row + count))
+
+    def call(rows: slice) -> None:
+        past, new, kept = (
+            int(counts[rows.start]) for counts in (batch.past_lengths, batch.lengths, batch.kept_lengths)
+        )
+        slots = all_slots[rows]
         velocities[rows, :new], next_states[rows], *layers = session(
             {
                 "features": features.numpy()[rows, :new],
@@ -56,6 +69,12 @@ def run_step(session: Session, features: Tensor, time: Tensor, batch: CacheBatch
         )
         for layer, kv in enumerate(layers):
             vectors[slots[:, batch.past : batch.past + kept] + layer * batch.layer_slots] = kv
+
+    if _lanes() == batch.branches:
+        with alongside(partial(run, 1, 1)):
+            run(0, 1)
+    else:
+        run(0, batch.branches)
     batch.save_conv_state(torch.from_numpy(next_states))
     return torch.from_numpy(velocities)
 

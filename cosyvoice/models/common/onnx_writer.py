@@ -28,6 +28,7 @@ INT8_GROUP = 32  # inputs that share a scale
 class Program:
     model: bytes
     weights: dict[str, np.ndarray]  # the large ones, which the model names but does not hold
+    callers: int  # threads that will run it at once
 
 
 Session = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]  # runs a `Program`
@@ -96,11 +97,13 @@ class Writer:
     def _declare(self, outputs: Sequence["Value"]) -> None:
         self._graph.output.extend([helper.make_empty_tensor_value_info(self._operand(value)) for value in outputs])
 
-    def finish(self, outputs: Sequence["Value"]) -> Program:
+    def finish(self, outputs: Sequence["Value"], callers: int = 1) -> Program:
         self._declare(outputs)
         opsets = [helper.make_opsetid("", 20), helper.make_opsetid(_CONTRIB, 1)]
         return Program(
-            helper.make_model(self._graph, opset_imports=opsets, ir_version=9).SerializeToString(), self._weights
+            helper.make_model(self._graph, opset_imports=opsets, ir_version=9).SerializeToString(),
+            self._weights,
+            callers,
         )
 
 
