@@ -26,7 +26,7 @@ from cosyvoice.models.common import qwen2
 from cosyvoice.models.registry import open_folder
 from tools.seeded.make_checkpoint import SIZES, make, write_all_but_weights
 
-_TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHAPE = {"hidden": 576, "layers": 30, "heads": 9, "kv_heads": 3, "mlp": 1536, "text_vocab": 49152}
 _ROTATION, _ATTEND = qwen2.rotation_at, qwen2.attend_causally
 _FAULTS: dict[str, tuple[str, Callable[..., object]]] = {
@@ -49,7 +49,7 @@ def write_folder(folder: Path) -> None:
         write_all_but_weights("small", folder, True, "", {})
     config = folder / "CosyVoice-BlankEN/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 100000.0, "rms_norm_eps": 1e-5}))
-    trained = load_file(hf_hub_download(_TRAINED, "model.safetensors"))
+    trained = load_file(hf_hub_download(TRAINED, "model.safetensors"))
     weights = {f"llm.model.{name}": tensor.float() for name, tensor in trained.items()}
     for name in [name for name in weights if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))]:
         weights[name.replace("weight", "bias")] = torch.zeros(len(weights[name]))

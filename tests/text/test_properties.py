@@ -184,4 +184,6 @@ class TestCostIsLinear:
 
     @pytest.mark.slow
     def test_on_long_runs_of_every_pair(self):
-        assert_linear(PAIRS, 2500)
+        # A line's first 2,000 characters of list marks cost nothing, so a run of those must be well past that.
+        assert_linear([pair for pair in PAIRS if " " in pair], 10_000)
+        assert_linear([pair for pair in PAIRS if " " not in pair], 2500)
