@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -29,9 +30,14 @@ def request_for(voice, count, speed=1.0):
     return Request(lambda pace: iter(segments), None, voice, seed=1, speed=speed, streaming=True)
 
 
+@cache
+def on_pytorch(family):
+    return family.token2wav(10, compact_cache=False)
+
+
 def in_one_call(tts, voice, count):
     """Chunked mode over the whole utterance with no cache, which is what a stream is defined to equal."""
-    model, tokens = tts._engine.parts.token2wav, [*voice.tokens, *TOKENS[-count:]]
+    model, tokens = on_pytorch(tts._family), [*voice.tokens, *TOKENS[-count:]]
     state = model.blank_state(request_for(voice, count).seed_for(0, 2), 1)
     task = ChunkTask(tokens, voice.mel, voice.speaker, state, len(voice.tokens), len(tokens), last=True)
     return finished(model.step(CPU, [task], cache=model.new_cache(0), chunked=True))[0].samples

@@ -32,9 +32,22 @@ from cosyvoice.voices.spk2info import SpeakerInfo, write_spk2info
 from cosyvoice.voices.voice import Voice
 
 
-class CosyVoiceModel(Synthesizer):
-    """What `CosyVoice2` and `CosyVoice3` share, which is all of their calls."""
+class CosyVoice2(Synthesizer):
+    """The CosyVoice2 model, ready to speak. One instance serves any number of threads and tasks.
 
+        with CosyVoice2() as tts:
+            voice = tts.clone("me.flac", "What I say in that recording.")
+            tts.speak("Hello.", voice).save("hello.mp3")
+
+    `help(CosyVoice2.__init__)` describes the arguments.
+
+    Attributes:
+        voices: Its `Voices`.
+        sample_rate: Of its speech, in Hz.
+        model_dir: The folder that it was loaded from.
+    """
+
+    _generation = "CosyVoice2"
     instruct = False  # programs ask this to tell CosyVoice 1's instruct model from all others
 
     @cached_property
@@ -234,24 +247,6 @@ class CosyVoiceModel(Synthesizer):
             raise lacking_attribute(self, type(self).__name__, name)
 
 
-class CosyVoice2(CosyVoiceModel):
-    """The CosyVoice2 model, ready to speak. One instance serves any number of threads and tasks.
-
-        with CosyVoice2() as tts:
-            voice = tts.clone("me.flac", "What I say in that recording.")
-            tts.speak("Hello.", voice).save("hello.mp3")
-
-    `help(CosyVoice2.__init__)` describes the arguments.
-
-    Attributes:
-        voices: Its `Voices`.
-        sample_rate: Of its speech, in Hz.
-        model_dir: The folder that it was loaded from.
-    """
-
-    _generation = "CosyVoice2"
-
-
 class CosyVoice3(CosyVoice2):
     """The CosyVoice3 model, with the calls and attributes of `CosyVoice2`.
 
@@ -306,7 +301,7 @@ class CosyVoice(ABC):  # noqa: B024
         fp16: bool = False,
         trt_concurrent: int = 1,
         **options: Any,
-    ) -> CosyVoiceModel:
+    ) -> CosyVoice2:
         if cls is not CosyVoice:
             raise TypeError(f"{cls.__name__} must derive from CosyVoice2 or CosyVoice3, not CosyVoice. {GUIDE}")
         return AutoModel(
@@ -314,4 +309,4 @@ class CosyVoice(ABC):  # noqa: B024
         )
 
 
-CosyVoice.register(CosyVoiceModel)
+CosyVoice.register(CosyVoice2)

@@ -82,14 +82,15 @@ class Synthesizer:
             vllm_options: Engine arguments for vLLM, which override ours.
             device: "cpu", "cuda", "cuda:N" or "mps". By default CUDA, if there is a card.
             lm_dtype: "float32", "float16" or "bfloat16". By default float32 on a CPU, and 16 bits on CUDA.
-            flow_backend: "torch", "eager", "onnx" or "tensorrt", and no other. By default chosen by `load_trt`.
+            flow_backend: "torch", "eager", "onnx" or "tensorrt", and no other. By default chosen by `load_trt`,
+                and on a CPU the estimator runs on onnxruntime. "eager" also keeps the LM off it.
             flow_steps: Solver steps. Fewer are faster and less exact.
             torch_compile: Compile the flow's estimator, which takes minutes.
-            quantize: "int8", on a CPU.
+            quantize: "int8", on a CPU: faster and smaller, and a little less exact.
             first_chunk_ms: The least audio in a stream's first chunk.
             state_memory_mb: The budget of the flow's cache. By default a share of the free memory.
             compact_state: Cache less, for more arithmetic. By default for CosyVoice2 on CUDA.
-            max_requests: Calls in progress past this get `BusyError`.
+            max_requests: Calls in progress past this get `BusyError`. A stream that only waits for text is not one.
             stall_timeout_s: How long one LM token or solver step may take.
             pronunciations: What to say in place of certain words.
             voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from onnx import TensorProto
 from torch import Tensor
 
 from cosyvoice._concurrency import alongside
@@ -138,7 +137,7 @@ class _Cache:
     def self_attention(self, query: Value, kv: Value, scale: float, large_scores: bool = False) -> Value:
         """Chunk by chunk, each with just the keys that it sees, so no mask is needed and no scores are kept."""
         inner, size, query = kv.width // 2, query.width, query.flatten(2)
-        heads, kv = inner // size, kv.op("Cast", to=TensorProto.FLOAT16) if self._is_half else kv.settled()
+        heads, kv = inner // size, kv.cast(np.float16) if self._is_half else kv.settled()
         # One gather puts each head's vectors side by side, as the kernel takes them: [rows, heads, past, size].
         vectors, first = (
             self._cache.shaped(-1, size),
@@ -154,7 +153,7 @@ class _Cache:
                 cat(parts, 2)
                 for parts in zip(pasts, news.op("Slice", [0], end, [2]).split([heads] * 2, 1), strict=True)
             ]
-            seen = [part.op("Cast", to=TensorProto.FLOAT) for part in seen] if self._is_half else seen
+            seen = [part.cast(np.float32) for part in seen] if self._is_half else seen
             return query.op("Slice", start, end, [1]).op(
                 "MultiHeadAttention", *seen, num_heads=heads, scale=scale, width=inner
             )

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
-from onnx import helper, numpy_helper
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -38,9 +37,11 @@ Product = Callable[["Value", Tensor], "Value"]  # of an input, and a weight [out
 class Writer:
     def __init__(self, products: Mapping[int, Product]) -> None:
         """`products` is by the `id` of a weight. Any other is multiplied in float32."""
-        self.products = products
+        import onnx  # not before, since a GPU may never need it
+
+        self.products, self._onnx = products, onnx
         self._graph, self._weights, self._numbers = (
-            onnx.GraphProto(name="main"),
+            self._onnx.GraphProto(name="main"),
             dict[str, np.ndarray](),
             itertools.count(),
         )
@@ -48,16 +49,20 @@ class Writer:
     def _name(self) -> str:
         return f"v{next(self._numbers)}"
 
+    def type_code(self, dtype: DTypeLike) -> int:
+        return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
     def input(self, name: str, dtype: type, rank: int, width: int = 0) -> "Value":
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        self._graph.input.append(helper.make_tensor_value_info(name, kind, [None] * rank))
+        self._graph.input.append(self._onnx.helper.make_tensor_value_info(name, self.type_code(dtype), [None] * rank))
         return Value(self, name, rank, width)
 
     def weight(self, tensor: Tensor) -> "Value":
         """For an operator that repacks it."""
         array = self._weights[name := self._name()] = tensor.contiguous().numpy()
-        declared = self._graph.initializer.add(name=name, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL)
-        declared.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        declared = self._graph.initializer.add(
+            name=name, dims=array.shape, data_location=self._onnx.TensorProto.EXTERNAL
+        )
+        declared.data_type = self.type_code(array.dtype)
         declared.external_data.add(key="location", value="memory")
         return Value(self, name, array.ndim, array.shape[-1])
 
@@ -67,21 +72,23 @@ class Writer:
         if isinstance(operand, Value):
             return operand.settled().name
         array = np.asarray(operand, np.float32 if isinstance(operand, float) else None)
-        self._graph.initializer.append(numpy_helper.from_array(array, name := self._name()))
+        self._graph.initializer.append(self._onnx.numpy_helper.from_array(array, name := self._name()))
         return name
 
     def emit(self, kind: str, operands: Sequence[Any], outputs: int, **attributes: Any) -> list[str]:
         """Operands that are not `Value`s become constants."""
         inputs, names = [*map(self._operand, operands)], [self._name() for _ in range(outputs)]
         domain = _CONTRIB if kind in _CONTRIB_OPS else ""
-        self._graph.node.append(helper.make_node(kind, inputs, names, domain=domain, **attributes))
+        self._graph.node.append(self._onnx.helper.make_node(kind, inputs, names, domain=domain, **attributes))
         return names
 
     def joined_loop(self, count: "Value", body: Callable[["Value"], "Value"], axis: int) -> "Value":
         """`body` of each index below `count`, end to end."""
         with self._subgraph() as graph:
             index, goes_on = self.input(self._name(), np.int64, 0), self.input(self._name(), np.bool_, 0)
-            graph.input.append(helper.make_tensor_sequence_value_info(self._name(), onnx.TensorProto.FLOAT, None))
+            graph.input.append(
+                self._onnx.helper.make_tensor_sequence_value_info(self._name(), self._onnx.TensorProto.FLOAT, None)
+            )
             part = body(index)
             self._declare([goes_on.op("Identity"), Value(self, graph.input[2].name, 0, 0).op("SequenceInsert", part)])
         nothing = replace(part, name=self.emit("SequenceEmpty", [], 1)[0])
@@ -89,19 +96,21 @@ class Writer:
         return parts.op("ConcatFromSequence", axis=axis)
 
     @contextmanager
-    def _subgraph(self) -> Iterator[onnx.GraphProto]:
-        outer, self._graph = self._graph, onnx.GraphProto(name=self._name())
+    def _subgraph(self) -> Iterator[Any]:
+        outer, self._graph = self._graph, self._onnx.GraphProto(name=self._name())
         yield self._graph
         self._graph = outer
 
     def _declare(self, outputs: Sequence["Value"]) -> None:
-        self._graph.output.extend([helper.make_empty_tensor_value_info(self._operand(value)) for value in outputs])
+        self._graph.output.extend(
+            [self._onnx.helper.make_empty_tensor_value_info(self._operand(value)) for value in outputs]
+        )
 
     def finish(self, outputs: Sequence["Value"], callers: int = 1) -> Program:
         self._declare(outputs)
-        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(_CONTRIB, 1)]
+        opsets = [self._onnx.helper.make_opsetid("", 20), self._onnx.helper.make_opsetid(_CONTRIB, 1)]
         return Program(
-            helper.make_model(self._graph, opset_imports=opsets, ir_version=9).SerializeToString(),
+            self._onnx.helper.make_model(self._graph, opset_imports=opsets, ir_version=9).SerializeToString(),
             self._weights,
             callers,
         )
@@ -134,6 +143,9 @@ class Value:
     def shaped(self, *shape: int) -> "Value":
         """A size of 0 stays as it is."""
         return self.op("Reshape", shape, rank=len(shape), width=max(shape[-1], 0))
+
+    def cast(self, dtype: DTypeLike) -> "Value":
+        return self.op("Cast", to=self.writer.type_code(dtype))
 
     def pick(self, index: "Value | int", axis: int = 0) -> "Value":
         return self.op("Gather", index, axis=axis, rank=self.rank - 1 + getattr(index, "rank", 0))
