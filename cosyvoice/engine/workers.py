@@ -100,7 +100,7 @@ class Workers:
             with self._retiring:
                 if worker.opened.done() and worker.opened.exception():
                     del self._workers[worker]
-                elif time.monotonic() - min(worker.steps.values(), default=math.inf) > self._stall_seconds:
+                elif time.monotonic() - min(tuple(worker.steps.values()), default=math.inf) > self._stall_seconds:
                     worker.retired = True
                     del self._workers[worker]
                     for job in (job for batch in worker.steps for job in batch.jobs):
@@ -132,12 +132,10 @@ class Workers:
         is_lm = batch.jobs[0].first_stage == "lm"
         if worker.runs_lm and batch.wanted:
             self.on_turn(is_lm)
-        began, is_solving = time.monotonic(), not is_lm and batch.steps is not None and batch.stage is None
-        with (
-            self._lm_meanwhile(worker, batch, runtime)
-            if self.overlaps_lm and worker.runs_lm and is_solving
-            else nullcontext()
-        ):
+        is_solving = not is_lm and batch.steps is not None and batch.stage is None
+        has_company = self.overlaps_lm and worker.runs_lm and is_solving
+        worker.steps[batch] = began = time.monotonic()
+        with self._lm_meanwhile(worker, batch, runtime) if has_company else nullcontext():
             self._step(worker, batch, runtime)
         self.scheduler.charge(batch, worker.started, time.monotonic() - began)
         return not worker.retired
@@ -145,11 +143,16 @@ class Workers:
     @contextmanager
     def _lm_meanwhile(self, worker: _Worker, batch: Batch, runtime: Runtime) -> Iterator[None]:
         """The LM waits for memory and the solver for arithmetic, so they end sooner together than in turn."""
-        done = threading.Event()
+        # It leaves a step that seems stuck alone, so as not to fail with it.
+        done, deadline = threading.Event(), worker.steps[batch] + self._stall_seconds / 2
 
         @torch.inference_mode()
         def decode() -> None:
-            while not (done.is_set() or worker.retired) and (lm := self.scheduler.lm_beside(batch, worker.started)):
+            while not done.is_set() and time.monotonic() < deadline:
+                with self._retiring:
+                    if worker.retired or not (lm := self.scheduler.lm_beside(batch, worker.started)):
+                        return
+                    worker.steps[lm] = time.monotonic()
                 self._step(worker, lm, runtime)
 
         with alongside(decode):
@@ -159,10 +162,6 @@ class Workers:
                 done.set()
 
     def _step(self, worker: _Worker, batch: Batch, runtime: Runtime) -> None:
-        with self._retiring:
-            if worker.retired:  # by a step beside this one
-                return
-            worker.steps[batch] = time.monotonic()
         results: list[Any] | None
         try:
             results = self._advance(batch, runtime)

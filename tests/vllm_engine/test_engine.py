@@ -1,11 +1,14 @@
 """Real vLLM: one engine on the greedy model, and one on the sampled model."""
 
+import math
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -18,7 +21,7 @@ from cosyvoice.llm.vllm import frontend
 from cosyvoice.models.base import LmPrompt
 from tests.support.conformance import CASES, check_case
 from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
-from tests.support.speech import joined, wait_until
+from tests.support.speech import before_each_batch, joined, wait_until
 
 LONG = "This goes on for a good while longer, and then for some more, and more."
 
@@ -139,6 +142,25 @@ def test_streams_have_priority_in_vllm_too(served, monkeypatch):
     one_shot, *_, stream = (message.priority for message in sent if isinstance(message, frontend.Generate))
     assert stream < one_shot
     assert served._engine.parts.lm._settings.arguments()["scheduling_policy"] == "priority"
+
+
+def test_on_a_cpu_it_decodes_nothing_while_the_flow_works_and_that_is_no_stall(served, outputs, monkeypatch):
+    counts, lm = [], served._engine.parts.lm
+
+    def slow_batch(size):
+        if not counts:
+            wait_until(lambda: lm._process._running_since == math.inf)
+            for _ in range(2):  # by the first count, the step that was under way has ended
+                time.sleep(2)
+                counts.append(len(outputs))
+
+    with closing(served.stream("A")) as chunks:
+        next(chunks)  # which prepares the voice
+    monkeypatch.setattr(lm, "_stall_seconds", 3)
+    before_each_batch(served, monkeypatch, slow_batch)
+    with closing(served.stream(LONG)) as chunks:
+        assert len(list(islice(chunks, 4))) == 4
+    assert counts[0] == counts[1] < len(outputs)
 
 
 def test_a_killed_engine_fails_its_requests_and_comes_back(served):

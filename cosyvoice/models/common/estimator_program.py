@@ -1,4 +1,4 @@
-"""One solver step as a single call of onnxruntime on a CPU, which reads the past straight from the paged cache."""
+"""One solver step as a single call of onnxruntime on a CPU, which gathers each layer's past from the paged cache."""
 
 import math
 from functools import partial

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _CONTRIB = "com.microsoft"
-_CONTRIB_OPS = {"BiasGelu", "FastGelu", "FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits", "MultiHeadAttention"}
-_CONTRIB_OPS |= {"QuickGelu"}
+_CONTRIB_PRODUCTS = {"FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits"}
+_CONTRIB_OPS = {*_CONTRIB_PRODUCTS, "BiasGelu", "FastGelu", "QuickGelu", "MultiHeadAttention"}
 _END = np.iinfo(np.int64).max
-INT8_GROUP = 32  # inputs that share a scale
+_INT8_GROUP = 32  # inputs that share a scale
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,8 @@ class Writer:
         import onnx  # not before, since a GPU may never need it
 
         self.products, self._onnx = products, onnx
-        self._graph, self._weights, self._numbers = (
-            self._onnx.GraphProto(name="main"),
-            dict[str, np.ndarray](),
-            itertools.count(),
-        )
+        self._graph, self._numbers = onnx.GraphProto(name="main"), itertools.count()
+        self._weights: dict[str, np.ndarray] = {}
 
     def _name(self) -> str:
         return f"v{next(self._numbers)}"
@@ -195,10 +192,8 @@ class Value:
         return self.shaped(*[0] * (start % self.rank), -1)
 
     def split(self, sizes: Sequence[int], dim: int) -> list["Value"]:
-        names, is_last = (
-            self.writer.emit("Split", [self, sizes], len(sizes), axis=dim),
-            dim % self.rank == self.rank - 1,
-        )
+        names = self.writer.emit("Split", [self, sizes], len(sizes), axis=dim)
+        is_last = dim % self.rank == self.rank - 1
         return [
             Value(self.writer, name, self.rank, size if is_last else self.width)
             for name, size in zip(names, sizes, strict=True)
@@ -219,10 +214,10 @@ def float_product(x: Value, weight: Tensor) -> Value:
 
 def int8_by_groups(x: Value, weight: Tensor) -> Value:
     """Weights and inputs have a scale for each group, so an outlier coarsens only its own. It is quick on few rows."""
-    groups = F.pad(weight, (0, -weight.shape[1] % INT8_GROUP)).unflatten(1, (-1, INT8_GROUP))
+    groups = F.pad(weight, (0, -weight.shape[1] % _INT8_GROUP)).unflatten(1, (-1, _INT8_GROUP))
     scales = groups.abs().amax(dim=2).clamp_(min=1e-20).div_(127)
     steps = groups.div_(scales[:, :, None]).add_(128.5).to(torch.uint8)
-    sizes = {"N": len(weight), "K": weight.shape[1], "bits": 8, "block_size": INT8_GROUP}
+    sizes = {"N": len(weight), "K": weight.shape[1], "bits": 8, "block_size": _INT8_GROUP}
     return x.op("MatMulNBits", *map(x.writer.weight, (steps, scales)), accuracy_level=4, width=len(weight), **sizes)
 
 
