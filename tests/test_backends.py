@@ -42,7 +42,9 @@ def check_operators(paths):
         assert onnx.TensorProto.DOUBLE not in {value.type.tensor_type.elem_type for value in model.graph.value_info}
 
 
-@pytest.mark.parametrize("compact", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compact", [pytest.param(True, marks=pytest.mark.slow), pytest.param(False, marks=pytest.mark.exhaustive)]
+)
 def test_onnxruntime_matches_the_reference(small_model, tmp_path, exported, compact):
     with CosyVoice2(small_model, device="cpu", flow_backend="onnx", compact_state=compact) as tts:
         for name in CASES:

@@ -190,7 +190,7 @@ def test_download_goes_into_pretrained_models(cli, monkeypatch):
 def test_doctor(cli, model_copy):
     status, report, _ = cli("doctor")
     assert status == 0
-    assert "torch (the default on " in report
+    assert "torch and onnxruntime (the default on " in report
     assert "Speech test: passed" in report
     (model_copy / "hift.pt").unlink()
     status, report, _ = cli("doctor", model=model_copy)

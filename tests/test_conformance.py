@@ -37,8 +37,9 @@ def full_model(tmp_path_factory):
         weights.unlink()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("use_vllm", [False, True])
+@pytest.mark.parametrize(
+    "use_vllm", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.exhaustive)]
+)
 def test_at_the_published_size(full_model, tmp_path, use_vllm):
     with CosyVoice2(full_model, use_vllm=use_vllm, device="cpu") as tts:
         for name in ("zero_shot", "stream"):

@@ -1,6 +1,5 @@
 """The LM and the estimator as single calls of onnxruntime, which is the default on a CPU."""
 
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +19,7 @@ from cosyvoice.models.common import onnx_writer
 from cosyvoice.models.common.qwen2 import BACKBONE
 from cosyvoice.models.registry import open_folder
 from tests.support.conformance import check_case, check_cases_at_once
-from tests.support.speech import CPU, LONG_TEXT
+from tests.support.speech import CPU
 from tools.calibrate_drift import TRAINED, write_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transcript is too short")
@@ -71,23 +70,6 @@ def test_wrong_ones_give_way_to_pytorch_unless_int8_was_asked_for(model_copy, tm
     monkeypatch.setattr("cosyvoice.llm.onnx_decoder.int8_by_groups", lambda x, weight: product(x, weight.flip(0)))
     with pytest.raises(EngineError, match="agrees with PyTorch to only"):
         AutoModel(model_copy, device="cpu", quantize="int8", flow_backend="torch")
-
-
-def test_on_two_cores_the_lm_decodes_beside_the_solver_but_never_beside_a_first_chunk(endless_model, two_cores):
-    with CosyVoice2(endless_model, device="cpu") as tts:
-        workers, beside = tts._engine.parts.workers, []
-        advance = workers._advance
-
-        def advancing(batch, runtime):
-            if threading.current_thread().name != "cosyvoice-worker":
-                beside.append(batch.jobs[0].urgency().is_starting)
-            return advance(batch, runtime)
-
-        workers._advance = advancing
-        for _ in tts.stream(LONG_TEXT):
-            if beside:
-                break
-    assert beside and not any(beside)
 
 
 def test_on_two_cores_the_audio_is_the_same(small_model, tmp_path, two_cores):

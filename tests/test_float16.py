@@ -141,8 +141,9 @@ def test_on_pytorch(scaled, name):
     assert is_ruined(on_pytorch(scaled, name, torch.float32, OneAtATime(plain=True)), expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("estimator", marks=pytest.mark.slow), pytest.param("vocoder", marks=pytest.mark.exhaustive)]
+)
 def test_in_the_exported_graph(scaled, tmp_path, name):
     expected = on_pytorch(scaled, name, torch.float32, OneAtATime())
     graph, inputs = load(scaled, name, torch.float16)

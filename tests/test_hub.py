@@ -23,7 +23,9 @@ NEEDED = {name: name.encode() * 9 for name in SMALL} | {"llm.pt": random.Random(
 UNNEEDED = ["CosyVoice-BlankEN/model.safetensors", "speech_tokenizer_v2.batch.onnx", "flow.cache.pt", "README.md"]
 
 needs_modelscope = pytest.mark.skipif(not importlib.util.find_spec("modelscope"), reason="modelscope is not installed")
-on_both_hubs = pytest.mark.parametrize("name", ["huggingface", pytest.param("modelscope", marks=needs_modelscope)])
+on_both_hubs = pytest.mark.parametrize(
+    "name", ["huggingface", pytest.param("modelscope", marks=[needs_modelscope, pytest.mark.slow])]
+)
 NO_MODELSCOPE = "sys.modules['modelscope'] = None"
 
 

@@ -69,13 +69,11 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(endless, monkeypatch)
     assert alone[0] != alone[1]
 
 
-def test_interleaved_groups_reuse_the_cache(endless):
-    lengths = []
-    hook = endless._engine.parts.lm._decoder.network.register_forward_pre_hook(
-        lambda _, args: lengths.append(len(args[0]))
-    )
+def test_interleaved_groups_reuse_the_cache(endless, monkeypatch):
+    lengths, decoder = [], endless._engine.parts.lm._decoder
+    run = decoder.run
+    monkeypatch.setattr(decoder, "run", lambda rows: lengths.extend(len(row.ids) for row in rows) or run(rows))
     generate(endless, ["Fifteen letters"])
-    hook.remove()
     assert max(lengths) == 6
 
 

@@ -17,6 +17,8 @@ from tests.support.fake_tensorrt import FakeTensorRt
 from tests.support.signals import snr, voice_like
 from tests.support.speech import as_on_a_gpu, joined
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trt(monkeypatch, request):
@@ -112,7 +114,6 @@ def test_without_a_gpu(small_model):
         load(small_model)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the bindings are for Linux")
 @pytest.mark.parametrize("trt", ["10.16.1.11", "11.4.0.106"], indirect=True)
 def test_our_calls_exist_in_the_real_bindings(small_model, trt, tmp_path):

@@ -91,12 +91,12 @@ class Backend:
         self._checked_db: list[float] = []  # of the programs, which all workers share
         self._runtimes: list[Runtime] = []
         self.token2wav = run_in_thread(self._read)
-        self.sessions: dict[str, Session] = {}
+        self._sessions: dict[str, Session] = {}
         is_plain = options.device.type == "cpu" and options.flow_backend in (None, "torch", "eager")
         changes = options.torch_compile, options.prefer_tensorrt, options.fp16, options.max_chunks
         if is_plain and not any(changes) and not options.flow_backend:
             self._try_programs()
-        is_checked = self.sessions or (is_plain and not any(changes) and not options.quantize)
+        is_checked = self._sessions or (is_plain and not any(changes) and not options.quantize)
         self._expected = None if is_checked else run_in_thread(partial(probe, self.token2wav, _CPU))
         run_in_thread(self._place)
 
@@ -146,7 +146,7 @@ class Backend:
 
     def _try_programs(self) -> None:
         try:
-            self.sessions = run_in_thread(self._open_programs)
+            self._sessions = run_in_thread(self._open_programs)
         except Exception as error:
             self._reason = str(_unusable("onnxruntime", error))
             warnings.warn(f"{self._reason} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=3)
@@ -179,13 +179,13 @@ class Backend:
     def _place(self) -> None:
         """Cast, move to the device and, on a CPU, repack."""
         options, token2wav = self._options, self.token2wav
-        for graph in (graph for graph in token2wav.graphs if graph.name not in self.sessions):
+        for graph in (graph for graph in token2wav.graphs if graph.name not in self._sessions):
             graph.cast(options.flow_dtype)
             for part in graph.int8_parts() if options.quantize else ():
                 quantize_matmuls(part)
         if options.device.type == "cpu":
             is_traced = options.flow_backend == "onnx" or options.torch_compile
-            elsewhere = [graph.network for graph in token2wav.graphs if is_traced or graph.name in self.sessions]
+            elsewhere = [graph.network for graph in token2wav.graphs if is_traced or graph.name in self._sessions]
             pack_matmuls(token2wav.network, elsewhere)
         else:
             token2wav.network.to(options.device)
@@ -204,7 +204,7 @@ class Backend:
             found.append(_Candidate("torch, compiled", self._compiled, modes))
         fused = [_Mode(triton=True, captured=True)] if modes[0].captured and importlib.util.find_spec("triton") else []
         found.append(
-            _Candidate("torch and onnxruntime" if self.sessions else "torch", lambda graph: None, fused + modes)
+            _Candidate("torch and onnxruntime" if self._sessions else "torch", lambda graph: None, fused + modes)
         )
         return found[:1] if named else found
 
@@ -235,7 +235,7 @@ class Backend:
         executors = {name: open_executor() for name, open_executor in openers.items()}
         limits = [graph.profile_chunks for graph in self.token2wav.graphs if graph.name in executors]
         graphs = CudaGraphs(options.device) if mode.captured else None
-        runtime = Runtime(options.device, executors, ops, min([options.max_chunks, *limits]), graphs, self.sessions)
+        runtime = Runtime(options.device, executors, ops, min([options.max_chunks, *limits]), graphs, self._sessions)
         if self._expected is not None:
             # Plain PyTorch is the code that the expected effects came from, so there only rounding could fail them.
             expected = self._expected if executors or any(mode) else self._expected._replace(effects={})

@@ -37,12 +37,11 @@ def open_session(path: Path, device: torch.device, *, stream: int = 0) -> Any:
         return onnxruntime.InferenceSession(str(path), options, providers=providers)
 
 
-def open_program(program: Program, *, spins: bool = True) -> Session:
-    """It keeps a repacked copy of the weights. Unless it `spins`, its threads sleep between operations."""
+def open_program(program: Program) -> Session:
+    """It keeps a repacked copy of the weights, and any number of threads may call it."""
     with _onnxruntime() as (onnxruntime, options):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it comes fused
         options.intra_op_num_threads = max(options.intra_op_num_threads + 1 - program.callers, 1)
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
         options.enable_mem_pattern = False  # which would keep a plan for every new length
         weights = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, program.weights.values())]
         options.add_external_initializers([*program.weights], weights)

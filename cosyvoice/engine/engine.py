@@ -84,11 +84,9 @@ class Engine:
         self._chunk_tokens = family.geometry.chunk
         workers = self._start_backend(family, derived)
         if lm is None:
-            # On a CPU the stages share the cores, so one scheduler decides for all.
+            # On a CPU each step uses every core, so two at once would only fight.
             run_steps = (self._start_workers(1, partial(Runtime, device)) if options.on_gpu else workers).run_lm
             decoder = run_in_thread(partial(self._load_decoder, family))
-            is_programs = isinstance(decoder, OnnxDecoder) and bool(self.backend.sessions)
-            workers.overlaps_lm = is_programs and torch.get_num_threads() > 1
             self._start(lm := TorchQwen2LM(decoder, places, run_steps, captured=options.max_chunks > 0))
         elif isinstance(lm, VllmQwen2LM) and not options.on_gpu:
             lm.take_turns(workers.run_lm)

@@ -78,39 +78,24 @@ class Scheduler:
         """Wait for the most urgent work: one of a worker's `started` batches, or a new one, added to them."""
         with self._changed:
             while not self._closed:
-                if batch := self._most_urgent(started, lambda job: runs_lm or job.first_stage != "lm"):
-                    return batch
+                rank = self._ranking()
+                waiting = sorted((job for job in self._waiting if runs_lm or job.first_stage != "lm"), key=rank)
+                # A batch that nobody waits for comes first, to be dropped at once.
+                ranks = {batch: min(map(rank, batch.wanted), default=()) for batch in started}
+                resumed = min(started, key=ranks.__getitem__, default=None)
+                if waiting and (resumed is None or rank(waiting[0]) < ranks[resumed]):
+                    started.append(self._take_batch(waiting))
+                    return started[-1]
+                if resumed is not None:
+                    return resumed
                 self._one_shot_age = 0
                 self._changed.wait()
         return None
 
-    def lm_beside(self, batch: Batch, started: list[Batch]) -> Batch | None:
-        """The LM's most urgent work, if it may slow `batch` down by running at the same time."""
-        urgencies = [job.urgency() for job in batch.jobs]
-        if any(urgency.is_starting for urgency in urgencies):
-            return None
-        is_stream = any(urgency.is_stream for urgency in urgencies)
-        with self._changed:
-            return self._most_urgent(
-                started, lambda job: job.first_stage == "lm" and job.urgency().is_stream >= is_stream
-            )
-
-    def _most_urgent(self, started: list[Batch], is_eligible: Callable[[Job], bool]) -> Batch | None:
-        rank = self._ranking()
-        waiting = sorted(filter(is_eligible, self._waiting), key=rank)
-        # A batch that nobody waits for comes first, to be dropped at once.
-        ranks = {
-            batch: min(map(rank, batch.wanted), default=()) for batch in tuple(started) if is_eligible(batch.jobs[0])
-        }
-        resumed = min(ranks, key=ranks.__getitem__, default=None)
-        if waiting and (resumed is None or rank(waiting[0]) < ranks[resumed]):
-            started.append(resumed := self._take_batch(waiting))
-        return resumed
-
     def charge(self, batch: Batch, started: list[Batch], seconds: float) -> None:
         """Account for a step of `batch`."""
         with self._changed:
-            others = [*self._waiting, *(job for other in tuple(started) for job in other.wanted)]
+            others = [*self._waiting, *(job for other in started for job in other.wanted)]
             if not batch.jobs[0].urgency().is_stream:
                 seconds *= -_STREAM_SECONDS_PER_ONE_SHOT
             elif all(job.urgency().is_stream for job in others):

@@ -1,18 +1,16 @@
 """Worker threads that run the scheduler's batches a step at a time."""
 
 import asyncio
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from cosyvoice._concurrency import alongside
 from cosyvoice.backends.choice import OpenRuntime
 from cosyvoice.backends.device import Throttle, finish_work, own_stream
 from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
@@ -29,7 +27,7 @@ class _Worker:
     throttle: Throttle
     runs_lm: bool  # one does, so that the LM's steps never overlap
     started: list[Batch] = field(default_factory=list)
-    steps: dict[Batch, float] = field(default_factory=dict)  # the batches being advanced, and since when
+    step: tuple[Batch, float] | None = None  # the batch being advanced, and since when
     opened: Future[None] = field(default_factory=Future)
     retired: bool = False
 
@@ -46,7 +44,6 @@ class Workers:
     ) -> None:
         self._open_runtime, self._device, self._stall_seconds = open_runtime, device, stall_seconds
         self._meters = meters
-        self.overlaps_lm = False  # with the solver's steps
         self.on_turn: Callable[[bool], None] = lambda is_lm: None  # before each step of the worker that runs the LM
         self.scheduler = Scheduler(max_batch_tokens)
         self._workers: dict[_Worker, threading.Thread] = {}
@@ -100,14 +97,13 @@ class Workers:
             with self._retiring:
                 if worker.opened.done() and worker.opened.exception():
                     del self._workers[worker]
-                elif time.monotonic() - min(tuple(worker.steps.values()), default=math.inf) > self._stall_seconds:
+                elif (step := worker.step) and time.monotonic() - step[1] > self._stall_seconds:
                     worker.retired = True
                     del self._workers[worker]
-                    for job in (job for batch in worker.steps for job in batch.jobs):
-                        # not released: the step may yet write to their pages
+                    for job in step[0].jobs:  # not released: the step may yet write to their pages
                         _settle(job, EngineError(f"A step made no progress for {self._stall_seconds:g} s."))
                     self.scheduler.submit(
-                        *(job for batch in worker.started if batch not in worker.steps for job in batch.jobs)
+                        *(job for batch in worker.started if batch is not step[0] for job in batch.jobs)
                     )
                     self._add_worker(worker.runs_lm)
         if not any(worker.runs_lm or waiting.first_stage != "lm" for worker in self._workers):
@@ -129,39 +125,9 @@ class Workers:
         batch = self.scheduler.next(worker.started, runs_lm=worker.runs_lm)
         if batch is None:
             return False
-        is_lm = batch.jobs[0].first_stage == "lm"
         if worker.runs_lm and batch.wanted:
-            self.on_turn(is_lm)
-        is_solving = not is_lm and batch.steps is not None and batch.stage is None
-        has_company = self.overlaps_lm and worker.runs_lm and is_solving
-        worker.steps[batch] = began = time.monotonic()
-        with self._lm_meanwhile(worker, batch, runtime) if has_company else nullcontext():
-            self._step(worker, batch, runtime)
-        self.scheduler.charge(batch, worker.started, time.monotonic() - began)
-        return not worker.retired
-
-    @contextmanager
-    def _lm_meanwhile(self, worker: _Worker, batch: Batch, runtime: Runtime) -> Iterator[None]:
-        """The LM waits for memory and the solver for arithmetic, so they end sooner together than in turn."""
-        # It leaves a step that seems stuck alone, so as not to fail with it.
-        done, deadline = threading.Event(), worker.steps[batch] + self._stall_seconds / 2
-
-        @torch.inference_mode()
-        def decode() -> None:
-            while not done.is_set() and time.monotonic() < deadline:
-                with self._retiring:
-                    if worker.retired or not (lm := self.scheduler.lm_beside(batch, worker.started)):
-                        return
-                    worker.steps[lm] = time.monotonic()
-                self._step(worker, lm, runtime)
-
-        with alongside(decode):
-            try:
-                yield
-            finally:
-                done.set()
-
-    def _step(self, worker: _Worker, batch: Batch, runtime: Runtime) -> None:
+            self.on_turn(batch.jobs[0].first_stage == "lm")
+        worker.step = batch, (began := time.monotonic())
         results: list[Any] | None
         try:
             results = self._advance(batch, runtime)
@@ -173,16 +139,18 @@ class Workers:
         else:
             is_shared_failure = False
         with self._retiring:
-            del worker.steps[batch]
+            worker.step = None
+        self.scheduler.charge(batch, worker.started, time.monotonic() - began)
         if results is not None or worker.retired:
             worker.started.remove(batch)
             if is_shared_failure and not worker.retired:  # each starts again alone, so that only one fails
                 worker.started += [Batch([job]) for job in batch.jobs]
-                return
+                return True
             for job in batch.jobs:
                 job.release()
             for job, result in zip(batch.jobs, results or (), strict=False):
                 _settle(job, result)
+        return not worker.retired
 
     def _advance(self, batch: Batch, runtime: Runtime) -> list[Any] | None:
         """The results once the batch has ended, or None while steps remain."""

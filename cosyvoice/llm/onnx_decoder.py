@@ -28,7 +28,7 @@ class OnnxDecoder(PagedDecoder):
         try:
             program = _write(self.network, int8)
             del self.network
-            self._session = open_program(program, spins=False)  # it may run beside the flow
+            self._session = open_program(program)
             score = agreement_db(self._probe(), expected)
         except Exception as error:
             raise EngineError(f"onnxruntime cannot run the LM: {str(error).rstrip('.')}.") from error
