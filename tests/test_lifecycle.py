@@ -111,3 +111,16 @@ def test_variables_that_another_thread_sets_meanwhile_are_left_alone(monkeypatch
         assert os.environ == {"THEIRS": "1", "GIVEN": "theirs", "OURS": "1", "CONTESTED": "ours"}
         os.environ.update(THEIRS="2", NEW="1", CONTESTED="theirs", LIBRARY="1")
     assert os.environ == {"THEIRS": "2", "GIVEN": "theirs", "NEW": "1", "CONTESTED": "theirs"}
+
+
+def test_the_exit_waits_for_a_model_that_is_being_freed(small_model):
+    code = f"""
+import threading, time
+from cosyvoice import CosyVoice2
+from cosyvoice.engine import engine
+tts, freeing = CosyVoice2({str(small_model)!r}, device="cpu"), threading.Event()
+engine.release_memory = lambda device: (freeing.set(), time.sleep(3), print("freed", flush=True))
+del tts
+assert freeing.wait(60)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "freed\n"

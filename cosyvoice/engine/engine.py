@@ -272,18 +272,23 @@ class Engine:
                 if self._closed:
                     return
                 self._closed = True
-            for channel in list(self._channels):
-                channel.abort(EngineError("This model was closed while the stream was open."))
             try:
-                self._loop.cancel_tasks()
-                self._held.close()
-            finally:
-                self._loop.close()
+                self._stop_and_free()
+            finally:  # only now: a thread that is still freeing tensors when the interpreter ends aborts the process
                 atexit.unregister(self.close)
-            deadline = time.monotonic() + _TEXT_THREAD_SECONDS
-            for thread in set(self._text_threads) - {threading.current_thread()}:
-                thread.join(max(deadline - time.monotonic(), 0))
-            for part in ("parts", "backend"):
-                vars(self).pop(part, None)
-            gc.collect()
-            release_memory(self.options.device)
+
+    def _stop_and_free(self) -> None:
+        for channel in list(self._channels):
+            channel.abort(EngineError("This model was closed while the stream was open."))
+        try:
+            self._loop.cancel_tasks()
+            self._held.close()
+        finally:
+            self._loop.close()
+        deadline = time.monotonic() + _TEXT_THREAD_SECONDS
+        for thread in set(self._text_threads) - {threading.current_thread()}:
+            thread.join(max(deadline - time.monotonic(), 0))
+        for part in ("parts", "backend"):
+            vars(self).pop(part, None)
+        gc.collect()
+        release_memory(self.options.device)

@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
@@ -17,7 +18,7 @@ import torch
 from cosyvoice._concurrency import off_loop
 from cosyvoice.backends.device import describe
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
-from cosyvoice.errors import EngineError
+from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest, Places, RunSteps, Urgency
 from cosyvoice.llm.sampling import SamplingParams, failure_id
 from cosyvoice.llm.vllm import drift
@@ -179,21 +180,30 @@ class VllmQwen2LM:
             tokens += output.tokens
             logprobs += output.logprobs
 
+        allowed = drift.tolerance(settings.dtype, settings.device)
+
         def judge(verdict: Path) -> None:
             try:
-                allowed = drift.tolerance(settings.dtype, settings.device)
                 error = drift.measure_drift(settings.family, allowed, tokens, logprobs)
             except drift.Drift as problem:
                 raise EngineError(
                     f"vLLM {version} with torch {torch.__version__} disagrees with the PyTorch decoder: {problem}. "
                     "Install a vLLM from 0.32 to 0.35, try lm_dtype='float32', or pass use_vllm=False."
                 ) from None
-            verdict.write_text(f"passed, with log-probabilities off by {error:.1e} on average")
+            verdict.write_text(str(error))
 
         # With the output itself in the key, a drift that changes no version number is judged too.
         weights = file_identity(settings.family.folder.lm)
         key = [weights, self.spec, version, describe(settings.device), settings.dtype, logprobs]
-        self._parity = await off_loop(lambda: self._derived.get("vllm-check", key, judge).read_text())
+        error = float(await off_loop(lambda: self._derived.get("vllm-check", key, judge).read_text()))
+        self._parity = f"passed, with log-probabilities off by {error:.1e} on average"
+        if error > drift.SUSPECT_SHARE * allowed:
+            warnings.warn(
+                f"vLLM {version}'s log-probabilities are off by {error:.2g}, which is much for {settings.dtype}. "
+                "Load once with lm_dtype='float32': if that passes its check, the cause is only rounding.",
+                CosyVoiceWarning,
+                stacklevel=1,
+            )
 
     async def _supervise(self) -> None:
         restarts: deque[float] = deque(maxlen=MAX_RESTARTS)

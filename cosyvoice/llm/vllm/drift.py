@@ -14,6 +14,8 @@ PROBE_PARAMS = SamplingParams(seed=1, count=12, barred=12)
 PROBE_LOGPROBS = 20
 # The mean error allowed in the likeliest tokens' log-probabilities, against float32.
 _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.25}
+# Past this share of it there is a warning, since bfloat16's rounding lies near to the mildest faults.
+SUSPECT_SHARE = 1 / 3
 
 
 def probe_prompt(spec: LmSpec) -> list[int]:
