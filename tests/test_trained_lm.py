@@ -1,6 +1,5 @@
 """What seeded weights would flatter, on a trained decoder."""
 
-
 import pytest
 import torch
 from huggingface_hub import hf_hub_download

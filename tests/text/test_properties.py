@@ -182,7 +182,8 @@ class TestCostIsLinear:
     def test_on_runs_longer_than_anything_is_held(self):
         assert_linear(MARKS + random.Random(4).sample(PAIRS, 10), 2500)
 
-    @pytest.mark.slow
+    @pytest.mark.exhaustive
+    @pytest.mark.timeout(900)
     def test_on_long_runs_of_every_pair(self):
         # A line's first 2,000 characters of list marks cost nothing, so a run of those must be well past that.
         assert_linear([pair for pair in PAIRS if " " in pair], 10_000)
