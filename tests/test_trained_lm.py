@@ -5,6 +5,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.llm.onnx_decoder import OnnxDecoder
 from cosyvoice.llm.paged_decoder import Row
 from cosyvoice.llm.sampling import SamplingParams
@@ -42,7 +43,7 @@ def test_int8_keeps_the_distribution_of_a_trained_lm(family, monkeypatch):
     )
     exact = decoder_logits(family, ids, len(ids)).log_softmax(dim=1)
     assert (len(words), -exact[range(223), words[1:]].mean() < 4) == (224, True)  # it does know English
-    decoder, sampling = OnnxDecoder(family, int8=True, places=1), SamplingParams(0, 1, 1)
+    decoder, sampling = OnnxDecoder(family, int8=True, places=1, derived=DerivedFiles()), SamplingParams(0, 1, 1)
     rows = (Row([token], position, [1, 2], sampling, ()) for position, token in enumerate(ids))
     given = torch.cat([decoder.run([row])[1] for row in rows]).log_softmax(dim=1)
     divergence = (exact.exp() * (exact - given)).sum(dim=1).mean()

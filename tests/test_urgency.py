@@ -11,7 +11,7 @@ import pytest
 
 from cosyvoice import CosyVoice2
 from cosyvoice.engine.scheduler import Job, Scheduler
-from cosyvoice.llm import base, llm_torch
+from cosyvoice.llm import base, in_process
 from cosyvoice.llm.base import PREFILL_TOKENS, Places, Urgency
 from cosyvoice.models.base import LmPrompt
 from cosyvoice.models.common.solver import Flow
@@ -76,7 +76,7 @@ def test_a_long_prompt_is_read_in_pieces_and_a_stream_cuts_in_between_them(endle
 def test_reading_a_prompt_in_pieces_gives_the_same_tokens(endless, monkeypatch):
     prompt = LmPrompt(b"Sadly. " * 100)
     in_pieces = generate(endless, "Hi.", prompt).tokens
-    monkeypatch.setattr(llm_torch, "PREFILL_TOKENS", 10_000)
+    monkeypatch.setattr(in_process, "PREFILL_TOKENS", 10_000)
     assert generate(endless, "Hi.", prompt).tokens == in_pieces
 
 

@@ -30,7 +30,7 @@ from torch.utils._pytree import tree_leaves
 from cosyvoice.backends.cuda_graphs import CudaGraphs, Run
 from cosyvoice.backends.triton import TritonOps
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, PagedDecoder, Row
+from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, PagedDecoder, Row, TorchDecoder
 from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import ChunkTask, Family, Function, Runtime, Token2Wav
 from cosyvoice.models.common.ops import Ops
@@ -219,7 +219,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{'float16':<48}{'outside':>9}{'kernels':>9}{'syncs':>9}")
     for size in args.model:
         with hollow(size) as family:
-            model, decoder = on_meta(family, torch.float16), PagedDecoder(family, META, torch.float16, MAX_BATCH)
+            model, decoder = on_meta(family, torch.float16), TorchDecoder(family, META, torch.float16, MAX_BATCH)
         name, budget = family.manifest.name, CHUNK_BUDGET | {"kernels": KERNEL_BUDGETS[size]}
         for streams in args.streams:
             for seconds in args.seconds:

@@ -58,6 +58,10 @@ class BackendOptions:
         return card_batch(self.device) if self.on_gpu else 0
 
     @property
+    def is_plain_cpu(self) -> bool:
+        return self.device.type == "cpu" and not self.max_chunks
+
+    @property
     def flow_dtype(self) -> torch.dtype:
         return torch.float16 if self.fp16 else torch.float32
 
@@ -92,11 +96,11 @@ class Backend:
         self._runtimes: list[Runtime] = []
         self.token2wav = run_in_thread(self._read)
         self._sessions: dict[str, Session] = {}
-        is_plain = options.device.type == "cpu" and options.flow_backend in (None, "torch", "eager")
-        changes = options.torch_compile, options.prefer_tensorrt, options.fp16, options.max_chunks
-        if is_plain and not any(changes) and not options.flow_backend:
+        is_changed = options.torch_compile or options.prefer_tensorrt or options.fp16
+        is_plain = options.is_plain_cpu and options.flow_backend in (None, "torch", "eager") and not is_changed
+        if is_plain and not options.flow_backend:
             self._try_programs()
-        is_checked = self._sessions or (is_plain and not any(changes) and not options.quantize)
+        is_checked = self._sessions or (is_plain and not options.quantize)
         self._expected = None if is_checked else run_in_thread(partial(probe, self.token2wav, _CPU))
         run_in_thread(self._place)
 

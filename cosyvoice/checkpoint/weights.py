@@ -79,16 +79,19 @@ class WeightFile:
         self._tensors = _plain_state(path, load_tensors(path))
         self._taken: set[str] = set()
 
-    def build(self, network: Callable[[Weights], T]) -> T:
-        """Call `network` with these weights, and refuse a file with more layers than it took."""
-        built = network(Weights(self._take))
+    def build(self, network: Callable[[Weights], T], *, borrowed: bool = False) -> T:
+        """Call `network` with these weights, and refuse a file with more layers than it took.
+
+        `borrowed` ones do point into the file, for a caller that at once makes a copy of its own.
+        """
+        built = network(Weights(partial(self._take, borrowed=borrowed)))
         kinds = {_unnumbered(name) for name in self._taken}
         for name in sorted(self._tensors.keys() - self._taken):
             if _unnumbered(name) in kinds:
                 raise self._mismatch(f"has `{name}`, a layer that the configuration does not describe")
         return built
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _take(self, name: str, shape: tuple[int, ...], borrowed: bool = False) -> Tensor:
         if name not in self._tensors and name.endswith(".weight"):
             stem = name.removesuffix("weight")
             for length_name, direction_name in _WEIGHT_NORM_SPELLINGS:
@@ -102,7 +105,7 @@ class WeightFile:
         if tensor.shape != shape:
             raise self._mismatch(f"has `{name}` of shape {tuple(tensor.shape)}, but the configuration implies {shape}")
         self._taken.add(name)
-        return self._own_copy(name, tensor.detach())
+        return tensor.detach() if borrowed else self._own_copy(name, tensor.detach())
 
     def _own_copy(self, name: str, tensor: Tensor) -> Tensor:
         if tensor.nbytes > _LARGEST_COPY:

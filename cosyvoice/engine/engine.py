@@ -31,10 +31,10 @@ from cosyvoice.engine.task import Parts, RequestTask
 from cosyvoice.engine.workers import Workers
 from cosyvoice.errors import BusyError, CosyVoiceWarning, EngineError, _as_engine_error
 from cosyvoice.llm.base import LanguageModel
-from cosyvoice.llm.llm_torch import TorchQwen2LM
+from cosyvoice.llm.in_process import InProcessLM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
 from cosyvoice.llm.onnx_decoder import OnnxDecoder
-from cosyvoice.llm.paged_decoder import PagedDecoder
+from cosyvoice.llm.paged_decoder import PagedDecoder, TorchDecoder
 from cosyvoice.llm.vllm.settings import VllmSettings
 from cosyvoice.models.base import Family, Runtime
 
@@ -86,8 +86,8 @@ class Engine:
         if lm is None:
             # On a CPU each step uses every core, so two at once would only fight.
             run_steps = (self._start_workers(1, partial(Runtime, device)) if options.on_gpu else workers).run_lm
-            decoder = run_in_thread(partial(self._load_decoder, family))
-            self._start(lm := TorchQwen2LM(decoder, places, run_steps, captured=options.max_chunks > 0))
+            decoder = run_in_thread(partial(self._load_decoder, family, derived))
+            self._start(lm := InProcessLM(decoder, places, run_steps, captured=options.max_chunks > 0))
         elif isinstance(lm, VllmQwen2LM) and not options.on_gpu:
             lm.take_turns(workers.run_lm)
             workers.on_turn = lm.set_turn
@@ -102,19 +102,17 @@ class Engine:
         running = self._running
         self.parts = Parts(options, geometry, lm, token2wav, workers, blocks, self.meters, lambda: len(running) > 1)
 
-    def _load_decoder(self, family: Family) -> PagedDecoder:
+    def _load_decoder(self, family: Family, derived: DerivedFiles) -> PagedDecoder:
         options = self.options
-        is_float32_on_cpu = (
-            options.device.type == "cpu" and options.lm_dtype == torch.float32 and not options.max_chunks
-        )
-        if options.quantize or (is_float32_on_cpu and options.flow_backend != "eager"):
+        is_plain = options.is_plain_cpu and options.lm_dtype == torch.float32 and options.flow_backend != "eager"
+        if options.quantize or is_plain:
             try:
-                return OnnxDecoder(family, bool(options.quantize), options.max_lm_batch)
+                return OnnxDecoder(family, bool(options.quantize), options.max_lm_batch, derived)
             except EngineError as error:
                 if options.quantize:
                     raise
                 warnings.warn(f"{error} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=1)
-        return PagedDecoder(family, options.device, options.lm_dtype, options.max_lm_batch)
+        return TorchDecoder(family, options.device, options.lm_dtype, options.max_lm_batch)
 
     def _start_backend(self, family: Family, derived: DerivedFiles) -> Workers:
         start_workers = partial(self._start_workers, self.options.workers)

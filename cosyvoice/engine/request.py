@@ -49,6 +49,7 @@ class Playhead:
 
     def __init__(self, streaming: bool) -> None:
         self.samples = 0
+        self.stalled_seconds = 0.0  # how long it had nothing to play before the last chunk
         self._streaming = streaming
         self._dry_at = time.monotonic()
 
@@ -61,5 +62,6 @@ class Playhead:
         return max(self._dry_at - time.monotonic(), 0)
 
     def advance(self, samples: int, rate: int) -> None:
-        self._dry_at = max(self._dry_at, time.monotonic()) + samples / rate
+        self.stalled_seconds = max(time.monotonic() - self._dry_at, 0)
+        self._dry_at += self.stalled_seconds + samples / rate
         self.samples += samples

@@ -181,8 +181,16 @@ class RequestTask:
             # What has no pages must be computed again, so the hop is at least as long, and an end within a further hop
             # is taken along. Each such step is then twice the one before, and all cost under 7/3 of computing it once.
             uncached = stop - len(table.pages) * chunk
-            stop += max(uncached, chunk)
-            reach = stop + uncached
+            further = chunk * (index > 0 and self._is_overloaded())
+            stop += max(uncached, chunk + further)
+            reach = stop + max(uncached, further)
+
+    def _is_overloaded(self) -> bool:
+        """A stream that stalls for longer than it plays gains more by cheaper steps than by early ones."""
+        parts = self._parts
+        chunk_seconds = parts.geometry.chunk * parts.geometry.token_samples / parts.geometry.sample_rate
+        is_stalling = self._playhead.stalled_seconds > chunk_seconds and not self._request.interleaved
+        return is_stalling and parts.contended() and parts.options.is_plain_cpu
 
     def _known(self, speech: _Speech) -> int:
         return self._prompt_tokens + len(speech.tokens.tokens)

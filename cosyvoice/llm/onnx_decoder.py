@@ -1,5 +1,8 @@
 """The decoder on a CPU: a whole pass is one call of onnxruntime, in float32 or int8."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,43 +11,42 @@ from torch import Tensor
 
 from cosyvoice.backends.onnx import open_program
 from cosyvoice.backends.parity import agreement_db
+from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.errors import EngineError
-from cosyvoice.llm.paged_decoder import Batch, PagedDecoder, Row
+from cosyvoice.llm.paged_decoder import Batch, PagedDecoder, Row, TorchDecoder
 from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import Family
 from cosyvoice.models.common.layers import Linear
-from cosyvoice.models.common.onnx_writer import Program, Session, Value, Writer, cat, int8_by_groups
+from cosyvoice.models.common.onnx_writer import Program, Value, Writer, cat, int8_by_groups
 from cosyvoice.models.common.qwen2 import Decoder, rotation_at
 
+_CPU = torch.device("cpu")
 _LEAST_DB = {False: 60, True: 15}  # of the logits against PyTorch's, by whether they are from int8
 
 
 class OnnxDecoder(PagedDecoder):
-    def __init__(self, family: Family, int8: bool, places: int) -> None:
-        """Raises EngineError unless onnxruntime agrees with PyTorch, whose weights are then dropped."""
-        self._session: Session | None = None
-        super().__init__(family, torch.device("cpu"), torch.float32, places)
-        self.kind, expected = f"onnxruntime, {'int8' if int8 else self.dtype}", self._probe()
-        try:
-            program = _write(self.network, int8)
-            del self.network
-            self._session = open_program(program)
-            score = agreement_db(self._probe(), expected)
-        except Exception as error:
-            raise EngineError(f"onnxruntime cannot run the LM: {str(error).rstrip('.')}.") from error
+    def __init__(self, family: Family, int8: bool, places: int, derived: DerivedFiles) -> None:
+        """Raises EngineError unless onnxruntime agrees with PyTorch, whose answer is kept from the first load."""
+
+        def write_expected(path: Path) -> None:
+            torch.save(_probe(TorchDecoder(family, _CPU, torch.float32, 1)), path)
+
+        key = [file_identity(family.folder.lm), family.lm]
+        expected = torch.load(derived.get("lm-probe", key, write_expected), weights_only=True)
+        self.kind, self._int8 = f"onnxruntime, {'int8' if int8 else torch.float32}", int8
+        super().__init__(family, _CPU, torch.float32, places)
+        with _blaming_onnxruntime():
+            score = agreement_db(_probe(self), expected)
         # Weights that give no finite result are reported by each request.
         if expected.isfinite().all() and not score >= _LEAST_DB[int8]:
             raise EngineError(f"The LM on onnxruntime agrees with PyTorch to only {score:.1f} dB.")
 
-    def _probe(self) -> Tensor:
-        """Two rows that go on from the cache, one of them with padding."""
-        ids, sampling = [271 * index % self.spec.speech_vocab for index in range(8)], SamplingParams(0, 1, 1)
-        self.run([Row(ids[:4], 0, [1], sampling, ()), Row(ids[4:6], 0, [2], sampling, ())])
-        return self.run([Row(ids[6:7], 4, [1], sampling, ()), Row(ids[7:], 2, [2], sampling, ())])[1][None]
+    def _adopt(self, read: Callable[..., Decoder]) -> None:
+        network = read(borrowed=True)
+        with _blaming_onnxruntime():
+            self._session = open_program(_write(network, self._int8))
 
     def _logits(self, batch: Batch) -> Tensor:
-        if self._session is None:
-            return super()._logits(batch)
         # NumPy does the copying, since PyTorch's threads would go on spinning against onnxruntime's.
         cache, (cos, sin) = self._cache.flatten(2).numpy(), rotation_at(self.spec.backbone, batch.positions.flatten())
         start, (count, piece) = batch.positions[:, :1].numpy(), batch.positions.shape
@@ -66,6 +68,21 @@ class OnnxDecoder(PagedDecoder):
         )
         cache[:, batch.new_slots.numpy()] = new_kv.reshape(len(cache), count * piece, -1)
         return torch.from_numpy(logits)
+
+
+@contextmanager
+def _blaming_onnxruntime() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise EngineError(f"onnxruntime cannot run the LM: {str(error).rstrip('.')}.") from error
+
+
+def _probe(decoder: PagedDecoder) -> Tensor:
+    """Two rows that go on from the cache, one of them with padding."""
+    ids, sampling = [271 * index % decoder.spec.speech_vocab for index in range(8)], SamplingParams(0, 1, 1)
+    decoder.run([Row(ids[:4], 0, [1], sampling, ()), Row(ids[4:6], 0, [2], sampling, ())])
+    return decoder.run([Row(ids[6:7], 4, [1], sampling, ()), Row(ids[7:], 2, [2], sampling, ())])[1][None]
 
 
 def _write(network: Decoder, int8: bool) -> Program:

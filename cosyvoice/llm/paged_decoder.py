@@ -1,7 +1,8 @@
 """The decoder over one preallocated cache of blocks. A pass draws its tokens too, so a GPU replays it all as one."""
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from cosyvoice.backends.cuda_graphs import CudaGraphs
 from cosyvoice.backends.device import finish_work
+from cosyvoice.backends.precision import pack_matmuls
 from cosyvoice.checkpoint.weights import WeightFile
 from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
 from cosyvoice.llm.sampling import PLAN_COLUMNS, SamplingParams, sample
@@ -47,13 +49,13 @@ class Batch(NamedTuple):
     last: Tensor  # [rows]: which of all the new positions give the logits
 
 
-class PagedDecoder:
+class PagedDecoder(ABC):
+    kind: str  # what runs it, in words for people
+
     def __init__(self, family: Family, device: torch.device, dtype: torch.dtype, places: int) -> None:
-        self.spec, self.device, self.dtype, self.kind = family.lm, device, dtype, f"PyTorch, {dtype}"
+        self.spec, self.device, self.dtype = family.lm, device, dtype
         weights, config = WeightFile(family.folder.lm), family.lm.backbone
-        self.network = weights.build(lambda weights: Decoder(weights, self.spec))
-        cast_matmuls(self.network, dtype)
-        self.network.to(device)
+        self._adopt(partial(weights.build, partial(Decoder, spec=self.spec)))
         self._embedding = Embedding(weights.build(self.spec.embedding_tables))
         self.blocks = max(places * TOKENS_PER_PLACE, CONTEXT_LENGTH) // BLOCK_TOKENS  # numbered from 1
         # [layers, slots, (keys, values) by kv head, head size]. A CPU takes the memory as it is first written.
@@ -63,6 +65,14 @@ class PagedDecoder:
         finish_work(device)
         self.is_padded = False
         self.graphs: CudaGraphs | None = None
+
+    @abstractmethod
+    def _adopt(self, read: Callable[..., Decoder]) -> None:
+        """Make ready to run what `read` gives, in float32 on the CPU. Its keywords are `WeightFile.build`'s."""
+
+    @abstractmethod
+    def _logits(self, batch: Batch) -> Tensor:
+        """It also writes the new keys and values to the cache."""
 
     def run(self, rows: Sequence[Row], shape: tuple[int, int, int] | None = None) -> tuple[Tensor, Tensor]:
         """Return each row's next token and its logits, on the device. `shape` is (rows, ids, positions seen)."""
@@ -96,6 +106,14 @@ class PagedDecoder:
         logits = self._logits(Batch(x, positions, slots, new_slots.flatten(), last))
         return sample(logits, windows, plans, self.spec.sampling, self.spec.speech_vocab), logits
 
+
+class TorchDecoder(PagedDecoder):
+    def _adopt(self, read: Callable[..., Decoder]) -> None:
+        cast_matmuls(network := read(), self.dtype)
+        if self.device.type == "cpu":
+            pack_matmuls(network)
+        self.kind, self._network = f"PyTorch, {self.dtype}", network.to(self.device)
+
     def _logits(self, batch: Batch) -> Tensor:
         (x, positions, slots, new_slots, last), config = batch, self.spec.backbone
         (count, piece, _), length, group = x.shape, slots.shape[1], config.heads // config.kv_heads
@@ -114,4 +132,4 @@ class PagedDecoder:
             attended = F.scaled_dot_product_attention(query, key, value, bias).unflatten(2, (piece, group))
             return attended.transpose(1, 2).reshape(count * piece, config.heads, -1)
 
-        return self.network.head(self.network(x.flatten(0, 1), positions.flatten(), attend)[last])
+        return self._network.head(self._network(x.flatten(0, 1), positions.flatten(), attend)[last])

@@ -53,7 +53,7 @@ class _Sequence:
         self.send(error)
 
 
-class TorchQwen2LM:
+class InProcessLM:
     alive = ready = True
 
     def __init__(self, decoder: PagedDecoder, places: int, run_steps: RunSteps, *, captured: bool) -> None:
