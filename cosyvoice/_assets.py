@@ -8,3 +8,4 @@ DEMO_MODEL = _ASSETS / DEMO_NAME
 DEFAULT_VOICE_AUDIO = _ASSETS / "default_voice.flac"
 DEFAULT_VOICE_TRANSCRIPT = _ASSETS / "default_voice.txt"
 EVALUATION_SENTENCES = _ASSETS / "evaluation_sentences.txt"
+DEFAULT_WHISPER = "openai/whisper-small"  # fetched on first use

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import soundfile
 
 from cosyvoice import CosyVoice2
+from cosyvoice.cli.main import main
 from cosyvoice.models.registry import open_folder
 from tests.support.signals import voice_like
 from tools.seeded.make_checkpoint import make
@@ -89,6 +91,28 @@ def tts(small_model):
 def endless(endless_model):
     with CosyVoice2(endless_model, device="cpu") as model:
         yield model
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with CosyVoice2("demo") as model:
+        yield model
+
+
+@pytest.fixture
+def cli(small_model, tmp_path, monkeypatch, capsys):
+    """Run a command in this process, and return its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COSYVOICE_VOICES", str(tmp_path / "voices"))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
+
+    def run(*arguments, model=small_model):
+        with warnings.catch_warnings(action="default"):
+            status = main([*map(str, arguments), *(["--model", str(model)] if model else [])])
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

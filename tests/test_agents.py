@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.support.isolation import isolated
 
@@ -29,7 +30,9 @@ def environment_with_frameworks(folder):
 
 @pytest.mark.slow
 def test_pipecat_and_livekit(tmp_path):
-    prefix, environment = isolated([], {**os.environ, "PYTHONPATH": str(ROOT)}, tmp_path / "home")
+    whisper = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    variables = {"PYTHONPATH": str(ROOT), "COSYVOICE_TEST_WHISPER": whisper}
+    prefix, environment = isolated([], os.environ | variables, tmp_path / "home")
     python = os.environ.get("COSYVOICE_AGENTS_PYTHON") or environment_with_frameworks(tmp_path / "env")
     checks = ["tests/agents/checks.py", "-q", "-p", "no:cacheprovider", "--timeout=180", f"--basetemp={tmp_path / 't'}"]
     subprocess.run([*prefix, python, "-m", "pytest", *checks], cwd=ROOT, env=environment, check=True)

@@ -11,8 +11,8 @@ import torch
 
 import cosyvoice
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError, InputError
+from cosyvoice.api.synthesizer import SpeechOptions
 from cosyvoice.cli.cosyvoice import AutoModel
-from cosyvoice.engine.segmenter import TextOptions
 from cosyvoice.utils.common import set_all_random_seed
 from cosyvoice.utils.file_utils import load_wav
 from tests.support.signals import snr
@@ -22,7 +22,7 @@ STORY = "It was 3 o'clock. Nobody came, so we left! Why? Dr. Quill knew. " * 4
 
 
 def lines(tts, text, voice="preset", **reading):
-    return list(tts._request(text, voice, TextOptions(**reading), 1, 0, streaming=True).segments(iter))
+    return list(tts._request(text, voice, SpeechOptions(seed=0, **reading), streaming=True).segments(iter))
 
 
 def test_the_public_names():
@@ -214,7 +214,7 @@ def test_nothing_to_say_gives_no_audio(tts, text, text_frontend):
 def test_without_the_frontend_neither_text_nor_transcript_changes(tts, prompt_wav):
     voice = tts.clone(prompt_wav, "Room 4  is free")
     raw, normal = (
-        tts._request(" *5* ", voice, TextOptions(text_frontend=on), 1, 0, streaming=True) for on in (False, True)
+        tts._request(" *5* ", voice, SpeechOptions(text_frontend=on, seed=0), streaming=True) for on in (False, True)
     )
     assert (bytes(raw.prompt.transcript), bytes(next(raw.segments(iter)).ids)) == (b"Room 4  is free", b" *5* ")
     assert bytes(normal.prompt.transcript) == b"Room four is free"

@@ -50,7 +50,7 @@ def test_overlapping_work_counts_once(monkeypatch):
         now.seconds += 4
         assert clock.busy_seconds()["lm"] == 7
     now.seconds += 8
-    assert clock.busy_seconds() == {"lm": 7, "flow": 2, "vocoder": 0}
+    assert clock.busy_seconds() == {"lm": 7, "flow": 2, "vocoder": 0, "listener": 0}
 
 
 def test_gaps():

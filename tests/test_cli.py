@@ -3,34 +3,17 @@ import itertools
 import signal
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
 import soundfile
 
-from cosyvoice.cli.main import main
+from cosyvoice.cli.manifest import NAME
 from tests.support.signals import snr
 from tests.support.speech import PROMPT_TEXT, wait_until
 
 STORY = "第1句话。\nThen 2 more.\n"
 PIPE = subprocess.PIPE
-
-
-@pytest.fixture
-def cli(small_model, tmp_path, monkeypatch, capsys):
-    """Run a command in this process, and return its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COSYVOICE_VOICES", str(tmp_path / "voices"))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
-
-    def run(*arguments, model=small_model):
-        with warnings.catch_warnings(action="default"):
-            status = main([*map(str, arguments), *(["--model", str(model)] if model else [])])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def start(model, *arguments):
@@ -90,7 +73,7 @@ def test_a_marked_up_file_is_read_for_its_words(cli, tmp_path, name, content):
     assert cli("say", "-f", name, "--subtitles", "a.vtt", "--speed", 4)[0] == 0
     assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["One", "Two go."]
     assert cli("batch", name, "-o", "out", "--speed", 4)[0] == 0
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav", NAME]
 
 
 def test_the_audio_is_kept_when_the_subtitles_cannot_be_written(cli, tmp_path):
@@ -139,6 +122,7 @@ def test_an_interrupted_run_leaves_the_older_file(small_model, tmp_path, number)
         (["Hi", "--voice", "nobody"], "'preset'"), (["Hi", "--voice", "no.wav"], "no.wav"),
         (["Hi", "--speed", "9"], "speed"), (["Hi", "--options", '{"fast": 1}'], "fast"),
         (["Hi", "--subtitles", "a.txt"], ".srt"), (["Hi", "--transcript", "Hi"], "--voice"),
+        (["Hi", "--timestamps"], "--subtitles"), (["Hi", "--duration", "900"], "cannot be fitted"),
     ],
 )  # fmt: skip
 def test_mistakes_get_one_line(cli, tmp_path, arguments, cause):
@@ -155,7 +139,10 @@ def test_words_outside_a_listed_vocabulary_are_named(cli, model_copy):
 def test_batch(cli, tts, tmp_path):
     (tmp_path / "lines.txt").write_text("One.\n\nThree.\n")
     status, _, errors = cli("batch", "lines.txt", "-o", "out", "--format", "flac")
-    assert (status, sorted(path.name for path in (tmp_path / "out").iterdir())) == (0, ["00001.flac", "00003.flac"])
+    assert (status, sorted(path.name for path in (tmp_path / "out").iterdir())) == (
+        0,
+        ["00001.flac", "00003.flac", NAME],
+    )
     assert "2/2" in errors
     assert np.allclose(soundfile.read("out/00003.flac")[0], tts.speak("Three.").samples, atol=0.01)
 
@@ -163,7 +150,7 @@ def test_batch(cli, tts, tmp_path):
 def test_batch_names_a_bad_line_and_makes_the_rest(cli, tmp_path):
     (tmp_path / "lines.txt").write_text(f"One.\n\fTwo.\n{'word ' * 1000}\nFour.\n")
     status, _, errors = cli("batch", "lines.txt", "-o", "out", "--no-text-frontend", "--speed", 4)
-    assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["00001", "00002", "00004"]
+    assert sorted(path.stem for path in (tmp_path / "out").glob("*.wav")) == ["00001", "00002", "00004"]
     assert (status, "lines.txt, line 3: The text has" in errors) == (2, True)
     status, _, errors = cli("batch", "lines.txt", "-o", "out", "--speed", 9)
     assert (status, errors.count("error:"), "line 1" in errors) == (2, 1, False)

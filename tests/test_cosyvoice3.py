@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice import AutoModel, CosyVoice2, CosyVoice3, InputError, ModelError, download
-from cosyvoice.engine.segmenter import TextOptions
+from cosyvoice.api.synthesizer import SpeechOptions
 from cosyvoice.llm.vllm.drift import decoder_logits
 from cosyvoice.models import registry
 from cosyvoice.models.base import ChunkTask, LmPrompt, StreamState
@@ -198,7 +198,7 @@ def test_streams_sound_the_same_alone_in_batches_and_under_a_tiny_budget(tts, sm
 def test_whose_preamble_wins_and_that_only_the_rest_is_normalised(
     tts, prompt_wav, instruction, text, transcript, preamble
 ):
-    request = tts._request(text, tts.clone(prompt_wav, transcript), TextOptions(instruction), 1, 0, streaming=False)
+    request = tts._request(text, tts.clone(prompt_wav, transcript), SpeechOptions(instruction, seed=0), streaming=False)
     assert tts._tokenizer.decode(request.prompt.preamble) == preamble
     assert tts._tokenizer.decode(request.prompt.transcript) == ("" if (instruction or "").strip() else "six")
     assert [segment.text for segment in request.segments(iter)] == ["five."]

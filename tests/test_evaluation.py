@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rapidfuzz.distance import Levenshtein
 
 from cosyvoice import CosyVoice2, CosyVoiceError, CosyVoiceWarning
 from cosyvoice.cli.main import main
 from cosyvoice.cli.recital import recite, report
 from cosyvoice.listener.normalise import comparable_words
-from cosyvoice.listener.scoring import edit_distance, error_rate, score
-from cosyvoice.listener.whisper import Listener
+from cosyvoice.listener.scoring import Judge, error_rate, score
 from cosyvoice.text import TextFrontend
 
 
@@ -56,7 +56,7 @@ def test_spellings_of_a_number_agree(spellings):
     ],
 )
 def test_real_differences_count(text, heard, errors):
-    assert score(text, heard).errors == errors
+    assert Levenshtein.distance(comparable_words(text), comparable_words(heard)) == errors
 
 
 @settings(deadline=None)
@@ -66,13 +66,18 @@ def test_a_number_survives_the_frontend(number):
     assert comparable_words(segment.text) == ["it", "is", *str(number), "metres"]
 
 
-def test_edit_distance():
-    assert [edit_distance(*pair) for pair in [("kitten", "sitting"), ("", "ab"), ("ab", ""), ("ab", "ab")]] == [
-        3,
-        2,
-        2,
-        0,
-    ]
+@pytest.mark.parametrize(
+    ("text", "heard", "errors", "length"),
+    [
+        ("Mr. Li's code is four one seven.", "mister li is code is 417", 0, 6),
+        ("It costs four dollars and fifty cents.", "It costs $4.50", 0, 3),
+        ("Your code is 417.", "your code is 471 now", 2, 4),
+        ("Das ist schön!", "das ist schon", 1, 3),
+        ("你好，世界。", "你好事界", 1, 4),
+    ],
+)
+def test_errors_are_counted_after_whispers_normaliser(text, heard, errors, length):
+    assert (score(text, heard).errors, score(text, heard).length) == (errors, length)
 
 
 def test_the_rate_weighs_sentences_by_length():
@@ -91,8 +96,8 @@ def test_runaways_are_counted(endless_model, mode):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(CosyVoiceError, match=r"pip install '\.\[eval\]'"):
-        Listener("openai/whisper-base")
+    with pytest.raises(CosyVoiceError, match=r"pip install '\.\[listener\]'"):
+        Judge("openai/whisper-base")
 
 
 def test_bad_input_is_refused_before_any_model_loads(tmp_path, capsys):
@@ -121,7 +126,7 @@ def test_saved_speech_is_scored_against_its_own_line(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_whisper_takes_empty_and_long_audio():
-    listener = Listener("openai/whisper-base", "en")
+    listener = Judge("openai/whisper-base", "en")
     assert listener.transcribe(np.zeros(0, np.float32), 24000) == ""
     with CosyVoice2("demo") as tts:
         first, last = (tts.speak(text, seed=0).samples for text in ["Good morning.", "Thank you for your call."])

@@ -16,12 +16,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
 
 @pytest.fixture(scope="module")
-def demo():
-    with CosyVoice2("demo") as tts:
-        yield tts
-
-
-@pytest.fixture(scope="module")
 def today(demo):
     return surface(demo)
 

@@ -4,7 +4,10 @@ from cosyvoice.api.installation import check_installation, download
 from cosyvoice.api.reference import AutoModel, CosyVoice2, CosyVoice3
 from cosyvoice.api.results import Audio, Chunk
 from cosyvoice.api.voices import Voices
+from cosyvoice.engine.speech import TimedSegment
 from cosyvoice.engine.status import Status
+from cosyvoice.listener.compare import Difference
+from cosyvoice.listener.listener import TimedWord
 from cosyvoice.voices.store import VoiceStore
 from cosyvoice.voices.voice import Voice
 
@@ -14,7 +17,10 @@ __all__ = [
     "Chunk",
     "CosyVoice2",
     "CosyVoice3",
+    "Difference",
     "Status",
+    "TimedSegment",
+    "TimedWord",
     "Voice",
     "VoiceStore",
     "Voices",

@@ -20,11 +20,10 @@ from cosyvoice.api.reference_parts import (
     outputs,
     read_source,
 )
-from cosyvoice.api.synthesizer import Synthesizer, check_speed, choose_seed
+from cosyvoice.api.synthesizer import SpeechOptions, Synthesizer, check_speed, choose_seed
 from cosyvoice.audio.decode import AudioSource
 from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Pace, Request
-from cosyvoice.engine.segmenter import TextOptions
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.models.registry import open_model
 from cosyvoice.text import Segment
@@ -238,8 +237,8 @@ class CosyVoice2(Synthesizer):
     def _infer(
         self, text: Text, voice: Voice, instruction: str | None, stream: bool, speed: float, text_frontend: bool
     ) -> Outputs:
-        options = TextOptions(instruction, text_frontend=text_frontend, interleave=True)
-        return outputs(self, self._request(text, voice, options, speed, None, streaming=bool(stream)))
+        options = SpeechOptions(instruction, text_frontend=text_frontend, interleave=True, speed=speed)
+        return outputs(self, self._request(text, voice, options, streaming=bool(stream)))
 
     if not TYPE_CHECKING:  # a type checker would take every name for valid
 

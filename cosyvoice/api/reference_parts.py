@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosyvoice.api.synthesizer import Synthesizer, check_speed, choose_seed
+from cosyvoice.api.synthesizer import SpeechOptions, Synthesizer, check_speed, choose_seed
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, Clip, read_audio
 from cosyvoice.audio.resample import resample
 from cosyvoice.engine.request import Pace, Request
-from cosyvoice.engine.segmenter import TextOptions
 from cosyvoice.errors import InputError
 from cosyvoice.models.base import Family
 from cosyvoice.text import Segment, TextFrontend
@@ -105,7 +104,7 @@ class Frontend:
             return [text] if split else text
         if not split:
             return self._text.normalize(text, language, self._pace)
-        return [segment.text for segment in self._text.segments(text, language, self._pace)]
+        return [segment.text for segment in self._text.segments(text, language, self._pace) if segment.text]
 
     @older_calls_too()
     def frontend_zero_shot(
@@ -265,8 +264,8 @@ class Model:
         tts, sound = self._tts, voice._prompt
         no_frames = torch.zeros(0, tts._family.prompt_features.mel.bins)
         longer = replace(sound, tokens=max(manner, sound.tokens, key=len), mel=no_frames)
-        options = TextOptions(None if manner else lead, text_frontend=False, interleave=True)
-        request = tts._request(text, Voice(longer, lead if manner else None), options, speed, None, streaming=stream)
+        options = SpeechOptions(None if manner else lead, text_frontend=False, interleave=True, speed=speed)
+        request = tts._request(text, Voice(longer, lead if manner else None), options, streaming=stream)
         assert request.prompt is not None
         return replace(request, voice=sound, prompt=replace(request.prompt, speech=request.prompt.speech and manner))
 

@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from cosyvoice.audio.encode import audio_file
+from cosyvoice.engine.speech import TimedSegment
+from cosyvoice.listener.compare import Difference
+from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.generation import FinishReason
 
 
@@ -18,11 +21,23 @@ class Audio:
         samples: Mono float32 between -1 and 1, as a NumPy array.
         sample_rate: In Hz.
         finish_reason: "stop", or "length" if the model ran to its limit on any of the text, which usually means babble.
+        segments: A `TimedSegment` for each stretch of the text that was spoken in one go.
     """
 
     samples: np.ndarray = field(repr=False)
     sample_rate: int
     finish_reason: FinishReason | None = None
+    segments: tuple[TimedSegment, ...] = field(default=(), repr=False, kw_only=True)
+
+    @property
+    def words(self) -> tuple[TimedWord, ...]:
+        """Each `TimedWord` of its segments. There are none without `timestamps=True`."""
+        return tuple(word for segment in self.segments for word in segment.words or ())
+
+    @property
+    def differences(self) -> tuple[Difference, ...]:
+        """Each `Difference` that `verify=True` could not mend."""
+        return tuple(one for segment in self.segments for one in segment.differences or ())
 
     @property
     def duration(self) -> float:
@@ -47,6 +62,8 @@ class Audio:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chunk(Audio):
     """A piece of a stream: an `Audio` whose `finish_reason` is None but on a segment's last chunk.
+
+    That chunk alone has the segment in `segments`, and its `words`. A pause is a last chunk of its own, with no text.
 
     Attributes:
         start: Seconds from the start of the stream.

@@ -1,183 +1,54 @@
-"""Loading a model, and `clone`, `speak`, `stream` and their kin: the calls that everything else is built on."""
+"""`speak`, `stream` and their kin: the calls that everything else is built on."""
 
-import os
 import warnings
-import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sized
 from contextlib import ExitStack, closing
-from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 
 from cosyvoice._concurrency import off_loop
+from cosyvoice.api.loaded_model import LoadedModel
 from cosyvoice.api.results import Audio, Chunk
-from cosyvoice.api.voices import Voices
-from cosyvoice.audio.decode import AudioSource
-from cosyvoice.backends.device import choose_device, choose_lm_dtype
 from cosyvoice.engine.channel import Channel, Output
-from cosyvoice.engine.engine import Engine
 from cosyvoice.engine.feeder import AsyncText
-from cosyvoice.engine.options import Options, require_number
-from cosyvoice.engine.request import Request
+from cosyvoice.engine.options import require_number
+from cosyvoice.engine.request import SPEEDS, Request
 from cosyvoice.engine.segmenter import Segmenter, TextOptions
-from cosyvoice.engine.status import Status
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.llm.generation import MAX_SPEECH_PER_TEXT
-from cosyvoice.models.registry import open_model
-from cosyvoice.text import TextFrontend, check_language
-from cosyvoice.voices.store import VoiceStore
+from cosyvoice.text import check_language
+from cosyvoice.text.breaks import MAX_PAUSE_SECONDS
 from cosyvoice.voices.voice import Voice
 
-_SPEEDS = (0.25, 4)
 Chunks = Generator[Chunk, None, None]
 
 
-class Synthesizer:
-    _generation: ClassVar[str]  # the name of the model family that it loads
+@dataclass(frozen=True)
+class SpeechOptions(TextOptions):
+    speed: float = 1.0
+    seed: int | None = None
+    duration: float | None = None
+    verify: bool = False
+    timestamps: bool = False
 
-    def __init__(
-        self,
-        model_dir: str | os.PathLike[str] | None = None,
-        load_jit: bool = False,
-        load_trt: bool = False,
-        fp16: bool | Literal["auto"] = False,
-        use_vllm: bool = False,
-        trt_concurrent: int = 1,
-        *,
-        load_vllm: bool = False,
-        load_onnx: bool = False,
-        use_flow_cache: bool = False,
-        gpu_memory_utilization: float | None = None,
-        vllm_options: Mapping[str, Any] | None = None,
-        device: str | torch.device | None = None,
-        lm_dtype: str | torch.dtype | None = None,
-        flow_backend: str | None = None,
-        flow_steps: int = 10,
-        torch_compile: bool = False,
-        quantize: str | None = None,
-        first_chunk_ms: float = 200,
-        state_memory_mb: float | None = None,
-        compact_state: bool | None = None,
-        max_requests: int = 128,
-        stall_timeout_s: float = 300,
-        pronunciations: Mapping[str, str] | None = None,
-        voices_dir: str | os.PathLike[str] | None = None,
-        lm_file: str | None = None,
-        trim_prompt: bool = False,
-    ) -> None:
-        """Load a model. `close()`, or the end of a `with` block, frees it.
+    def __post_init__(self) -> None:
+        if not isinstance(self.instruction, str | None):
+            raise InputError(f"The instruction must be a string, not {type(self.instruction).__name__}.")
+        check_language(self.language)
+        check_speed(self.speed)
+        if self.paragraph_pause is not None:
+            require_number("paragraph_pause", self.paragraph_pause, 0, MAX_PAUSE_SECONDS)
+        if self.duration is not None:
+            require_number("duration", self.duration, 0.02, 1e6)
+            if self.speed != 1:
+                raise InputError("duration sets the speed. Give one of the two.")
 
-        Args:
-            model_dir: A folder, a hub id, or "demo". By default the published model, fetched once.
-            load_jit, load_onnx, use_flow_cache: Accepted, and change nothing.
-            load_trt: On a GPU, use TensorRT, or warn and use PyTorch if it fails.
-            fp16: On a GPU, run the flow and vocoder in float16. "auto" does so if that passes its check.
-            use_vllm, load_vllm: Run the LM on vLLM.
-            trt_concurrent: Workers for the flow and vocoder, on any back end.
-            gpu_memory_utilization: The share of the card that must be free for vLLM. By default, what it needs.
-            vllm_options: Engine arguments for vLLM, which override ours.
-            device: "cpu", "cuda", "cuda:N" or "mps". By default CUDA, if there is a card.
-            lm_dtype: "float32", "float16" or "bfloat16". By default float32 on a CPU, and 16 bits on CUDA.
-            flow_backend: "torch", "eager", "onnx" or "tensorrt", and no other. By default chosen by `load_trt`,
-                and on a CPU the estimator runs on onnxruntime. "eager" also keeps the LM off it.
-            flow_steps: Solver steps. Fewer are faster and less exact.
-            torch_compile: Compile the flow's estimator, which takes minutes.
-            quantize: "int8", on a CPU: faster and smaller, and a little less exact.
-            first_chunk_ms: The least audio in a stream's first chunk.
-            state_memory_mb: The budget of the flow's cache. By default a share of the free memory.
-            compact_state: Cache less, for more arithmetic. By default for CosyVoice2 on CUDA.
-            max_requests: Calls in progress past this get `BusyError`. A stream that only waits for text is not one.
-            stall_timeout_s: How long one LM token or solver step may take.
-            pronunciations: What to say in place of certain words.
-            voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
-            lm_file: The LM's weights in the folder, in place of "llm.pt": CosyVoice3 has "llm.rl.pt" too.
-            trim_prompt: Drop under a second from the front of a stream's prompt, for the soonest first audio.
 
-        Raises:
-            InputError: An argument cannot be used.
-            ModelError: The model cannot be found, fetched or read.
-            EngineError: vLLM, or a back end that was named, did not start or failed its check.
-        """
-        chosen = choose_device(device)
-        on_gpu, is_auto = chosen.type == "cuda", fp16 == "auto"
-        fp16 = bool(fp16) and not is_auto
-        needing_gpu = [name for name, on in {"load_jit": load_jit, "load_trt": load_trt, "fp16": fp16}.items() if on]
-        if needing_gpu and not on_gpu:
-            warnings.warn(f"Ignoring {', '.join(needing_gpu)}: no CUDA GPU is in use.", CosyVoiceWarning, stacklevel=2)
-        options = Options(
-            device=chosen,
-            lm_dtype=choose_lm_dtype(lm_dtype, chosen),
-            fp16=fp16 and on_gpu,
-            fp16_if_it_passes=is_auto and on_gpu,
-            trim_prompt=bool(trim_prompt),
-            use_vllm=use_vllm or load_vllm,
-            vllm_options={} if vllm_options is None else copy(vllm_options),
-            gpu_memory_utilization=gpu_memory_utilization,
-            flow_backend=flow_backend,
-            prefer_tensorrt=load_trt and on_gpu,
-            torch_compile=torch_compile,
-            quantize=quantize,
-            flow_steps=flow_steps,
-            workers=trt_concurrent,
-            first_chunk_ms=first_chunk_ms,
-            state_memory_mb=state_memory_mb,
-            compact_state=compact_state,
-            max_requests=max_requests,
-            stall_timeout_s=stall_timeout_s,
-        )
-        if not isinstance(pronunciations, Mapping | None):
-            raise InputError(f"pronunciations must map words to words, not be a {type(pronunciations).__name__}.")
-        saved = VoiceStore(voices_dir)
-        self._family = family = open_model(model_dir, lm_file, self._generation)
-        self.model_dir = str(family.folder.path)
-        self.sample_rate = family.geometry.sample_rate
-        self.voices = Voices._of(saved, family, chosen)
-        self._tokenizer = tokenizer = self.voices._tokenizer
-        self._text = TextFrontend(lambda text: len(tokenizer.encode(text)), pronunciations, family.tags)
-        self.voices._encoder.load()  # a damaged file is reported now, and the first clone is as quick as the others
-        self._text.warm_up()
-        self._engine = Engine(family, options)
-        weakref.finalize(self, self._engine.close_when_collected).atexit = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Stop every thread and process, and free the model. Open streams raise `EngineError`. It may be repeated."""
-        self._engine.close()
-        self.voices._encoder.unload()
-
-    def status(self) -> Status:
-        """Return a `Status`: the engine's health, load and totals. It is quick, and works after `close` too."""
-        return self._engine.status()
-
-    def count_tokens(self, text: str) -> int:
-        """Return how many of the LM's tokens `text` is, as it stands. Raises InputError if it is not valid Unicode."""
-        return len(self._tokenizer.encode(text))
-
-    def clone(self, audio: AudioSource, transcript: str | None = None) -> Voice:
-        """Make a voice from a recording. `voices.add` saves it.
-
-        Args:
-            audio: 0.3 to 30 s of speech: a path, bytes, a binary file, samples at 16 kHz, or `(samples, rate)`.
-            transcript: Exactly what it says, so that the manner of speaking carries too. A wrong one makes words leak.
-
-        Returns:
-            A `Voice`, for any call that speaks.
-
-        Raises:
-            InputError: The audio cannot be read, or is silent, too short or too long.
-        """
-        self._engine.require_open()
-        return self.voices.clone(audio, transcript)
-
+class Synthesizer(LoadedModel):
     def speak(
         self,
         text: str | Iterable[str],
@@ -188,6 +59,10 @@ class Synthesizer:
         seed: int | None = None,
         language: str | None = None,
         text_frontend: bool = True,
+        duration: float | None = None,
+        paragraph_pause: float | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
     ) -> Audio:
         """Speak a text of any length, and return all of it at once.
 
@@ -201,18 +76,25 @@ class Synthesizer:
             seed: Repeats a result. Without one, a seed is drawn from torch's generator.
             language: A code such as "en" that says how numbers are read. By default it is told from each sentence.
             text_frontend: False leaves the text as it is, and refuses one that is too long for a single segment.
+            duration: Fit the speech to so many seconds, in place of a `speed`.
+            paragraph_pause: The seconds between paragraphs, and around headings. `<break time="1s"/>` makes any other.
+            verify: Listen to each segment, and try up to twice more if words are missing, added or repeated. What
+                still differs is in `differences`, and gives a `CosyVoiceWarning`. It needs the `listener` extra.
+            timestamps: Give the time of each word, in `words`. It needs the `listener` extra.
 
         Returns:
             An `Audio`, empty if there is nothing to say. A segment that runs into the length limit is tried once more;
             if it does so again, there is a `CosyVoiceWarning`.
 
         Raises:
-            InputError: An argument cannot be used.
+            InputError: An argument cannot be used, or `duration` is beyond what `speed` allows.
             BusyError: `max_requests` are open already.
-            EngineError: The engine failed, or was closed.
+            EngineError: The engine failed or was closed, or the listener is not installed.
         """
-        options = TextOptions(instruction, language, text_frontend)
-        return self._join(self._read(self._request(text, voice, options, speed, seed, streaming=False, retry=True)))
+        options = SpeechOptions(
+            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
+        )
+        return self._join(self._read(self._request(text, voice, options, streaming=False, retry=True)))
 
     def speak_segments(
         self,
@@ -224,6 +106,10 @@ class Synthesizer:
         seed: int | None = None,
         language: str | None = None,
         text_frontend: bool = True,
+        duration: float | None = None,
+        paragraph_pause: float | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
     ) -> Chunks:
         """Give what `speak` does, a segment at a time, so that a book need not fit in memory.
 
@@ -232,8 +118,10 @@ class Synthesizer:
         Returns:
             A generator with a `Chunk` for each segment, of a sentence or a few. Closing it stops the work.
         """
-        options = TextOptions(instruction, language, text_frontend)
-        return self._read(self._request(text, voice, options, speed, seed, streaming=False, retry=True))
+        options = SpeechOptions(
+            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
+        )
+        return self._read(self._request(text, voice, options, streaming=False, retry=True))
 
     def speak_many(
         self,
@@ -245,6 +133,10 @@ class Synthesizer:
         seed: int | None = None,
         language: str | None = None,
         text_frontend: bool = True,
+        duration: float | None = None,
+        paragraph_pause: float | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
     ) -> list[Audio]:
         """Speak several texts in shared batches. The call counts as one request, and gives way to streams.
 
@@ -253,7 +145,10 @@ class Synthesizer:
         Returns:
             What `speak` gives for each text, in order.
         """
-        return list(self._speak_each(texts, voice, TextOptions(instruction, language, text_frontend), speed, seed))
+        options = SpeechOptions(
+            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
+        )
+        return list(self._speak_each(texts, voice, options))
 
     def speak_each(
         self,
@@ -265,6 +160,10 @@ class Synthesizer:
         seed: int | None = None,
         language: str | None = None,
         text_frontend: bool = True,
+        duration: float | None = None,
+        paragraph_pause: float | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
     ) -> Generator[Audio, None, None]:
         """Give what `speak_many` does, each `Audio` as soon as it and those before it are done.
 
@@ -273,7 +172,10 @@ class Synthesizer:
         Returns:
             A generator of `Audio`. Closing it stops the work.
         """
-        return self._speak_each(texts, voice, TextOptions(instruction, language, text_frontend), speed, seed)
+        options = SpeechOptions(
+            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
+        )
+        return self._speak_each(texts, voice, options)
 
     def stream(
         self,
@@ -285,6 +187,10 @@ class Synthesizer:
         seed: int | None = None,
         language: str | None = None,
         text_frontend: bool = True,
+        duration: float | None = None,
+        paragraph_pause: float | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
         interleave: bool = False,
     ) -> Chunks:
         """Give speech as it is made.
@@ -301,6 +207,8 @@ class Synthesizer:
             seed: Repeats a result. Without one, a seed is drawn from torch's generator.
             language: A code such as "en" that says how numbers are read. By default it is told from each sentence.
             text_frontend: False leaves the text as it is, and refuses one that is too long for a single segment.
+            duration, paragraph_pause, verify, timestamps: As in `speak`. With `verify`, a segment comes whole, once it
+                has been checked. With `duration`, nothing comes until all is made.
             interleave: Start on an iterator's text within a few words, at some cost in accuracy.
 
         Returns:
@@ -311,8 +219,10 @@ class Synthesizer:
             BusyError: `max_requests` are open already.
             EngineError: The engine failed, or was closed.
         """
-        options = TextOptions(instruction, language, text_frontend, interleave)
-        return self._read(self._request(text, voice, options, speed, seed, streaming=True))
+        options = SpeechOptions(
+            instruction, language, text_frontend, interleave, paragraph_pause, speed, seed, duration, verify, timestamps
+        )
+        return self._read(self._request(text, voice, options, streaming=True))
 
     async def astream(
         self,
@@ -324,6 +234,10 @@ class Synthesizer:
         seed: int | None = None,
         language: str | None = None,
         text_frontend: bool = True,
+        duration: float | None = None,
+        paragraph_pause: float | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
         interleave: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio, with the same arguments and errors. `text` may be an async iterator too.
@@ -331,11 +245,14 @@ class Synthesizer:
         Returns:
             An async generator of `Chunk` that never blocks the loop. Closing it or cancelling its task stops the work.
         """
-        options, seed = TextOptions(instruction, language, text_frontend, interleave), choose_seed(seed)
+        seed = choose_seed(seed)
+        options = SpeechOptions(
+            instruction, language, text_frontend, interleave, paragraph_pause, speed, seed, duration, verify, timestamps
+        )
         with ExitStack() as held:
             if isinstance(text, AsyncIterable):
                 text = held.enter_context(closing(AsyncText(text)))
-            request = await off_loop(partial(self._request, text, voice, options, speed, seed, streaming=True))
+            request = await off_loop(partial(self._request, text, voice, options, streaming=True))
             channel = self._engine.open(request)
             held.callback(channel.abort)
             while (output := await channel.aget()) is not None:
@@ -345,9 +262,7 @@ class Synthesizer:
         self,
         text: str | Iterable[str],
         voice: Voice | str | None,
-        options: TextOptions,
-        speed: float,
-        seed: int | None,
+        options: SpeechOptions,
         *,
         streaming: bool,
         retry: bool = False,
@@ -355,26 +270,39 @@ class Synthesizer:
         self._engine.require_open()
         if isinstance(text, bytes | bytearray) or not isinstance(text, Iterable):
             raise InputError(f"The text must be a string or an iterator of strings, not {type(text).__name__}.")
-        if not isinstance(options.instruction, str | None):
-            raise InputError(f"The instruction must be a string, not {type(options.instruction).__name__}.")
-        check_language(options.language)
         found = self.voices._resolve(voice)
-        cut = Segmenter(self._family, self._tokenizer, self._text, text, found, options)
-        seed, speed = choose_seed(seed), check_speed(speed)
-        arrives = not isinstance(text, Sized)
-        return Request(cut.segments, cut.prompt, found._prompt, seed, speed, streaming, cut.interleaved, retry, arrives)
+        is_whole = options.verify or options.duration is not None  # which cannot be sent as it is made
+        reading = replace(options, interleave=False) if is_whole else options
+        cut = Segmenter(self._family, self._tokenizer, self._text, text, found, reading)
+        if options.verify or options.timestamps:
+            self._engine.listener.load()
+        return Request(
+            cut.segments,
+            cut.prompt,
+            found._prompt,
+            choose_seed(options.seed),
+            float(options.speed),
+            streaming=streaming and not is_whole,
+            interleaved=cut.interleaved,
+            retry_runaways=retry or is_whole,
+            text_arrives=not isinstance(text, Sized),
+            duration=options.duration,
+            verify=options.verify,
+            timestamps=options.timestamps,
+            language=options.language,
+        )
 
     def _read(self, request: Request) -> Chunks:
         """The request starts at the first `next`, so a generator that is never read costs nothing."""
         yield from self._drain(self._engine.open(request))
 
     def _speak_each(
-        self, texts: Iterable[str], voice: Voice | str | None, options: TextOptions, speed: float, seed: int | None
+        self, texts: Iterable[str], voice: Voice | str | None, options: SpeechOptions
     ) -> Generator[Audio, None, None]:
         if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
             raise InputError(f"Give a list of texts, not {type(texts).__name__}. For one text, use speak.")
         found = self.voices._resolve(voice)
-        requests = [self._request(text, found, options, speed, seed, streaming=False, retry=True) for text in texts]
+        requests = [self._request(text, found, options, streaming=False, retry=True) for text in texts]
         started: deque[Channel] = deque()
         with self._engine.admitted_call():
             try:
@@ -392,8 +320,9 @@ class Synthesizer:
         with closing(chunks):
             parts = list(chunks)
         samples = np.concatenate([np.zeros(0, np.float32), *(part.samples for part in parts)])
+        segments = tuple(segment for part in parts for segment in part.segments)
         cut = any(part.finish_reason == "length" for part in parts)
-        return Audio(samples, self.sample_rate, "length" if cut else "stop")
+        return Audio(samples, self.sample_rate, "length" if cut else "stop", segments=segments)
 
     def _drain(self, channel: Channel) -> Chunks:
         try:
@@ -403,22 +332,28 @@ class Synthesizer:
             channel.abort()
 
     def _chunk(self, output: Output) -> Chunk:
-        samples, offset, segment, finish_reason = output
-        if finish_reason == "length":
-            # With no registry, which would keep every such text for the life of the program.
-            warnings.warn_explicit(
+        (samples, offset, segment, reason, timed), rate = output, self.sample_rate
+        if reason == "length":
+            _warn(
                 f"Speech for {segment.text!r} was cut at the length limit of {MAX_SPEECH_PER_TEXT} speech tokens per "
-                "text token, and may be wrong. Try another seed, and check the voice's transcript.",
-                CosyVoiceWarning,
-                filename="cosyvoice",
-                lineno=0,
+                "text token, and may be wrong. Try another seed, and check the voice's transcript."
             )
-        rate = self.sample_rate
-        return Chunk(samples, rate, finish_reason, start=offset / rate, text=segment.text, source_text=segment.source)
+        elif timed and timed.differences:
+            found = ", ".join(map(str, timed.differences))
+            _warn(
+                f"Speech for {segment.text!r} still differs after {timed.tries} tries, to the listener's ear: {found}."
+            )
+        texts = {"text": segment.text, "source_text": segment.source}
+        return Chunk(samples, rate, reason, start=offset / rate, segments=(timed,) if timed else (), **texts)
+
+
+def _warn(message: str) -> None:
+    """With no registry, which would keep every such text for the life of the program."""
+    warnings.warn_explicit(message, CosyVoiceWarning, filename="cosyvoice", lineno=0)
 
 
 def check_speed(speed: float) -> float:
-    require_number("speed", speed, *_SPEEDS)
+    require_number("speed", speed, *SPEEDS)
     return float(speed)
 
 

@@ -2,18 +2,24 @@
 
 import os
 import re
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT
-from cosyvoice.audio.decode import AudioSource
+from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT, DEFAULT_WHISPER
+from cosyvoice._concurrency import run_in_thread
+from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, read_beginning, read_prompt
 from cosyvoice.checkpoint.derived import file_identity
-from cosyvoice.errors import InputError, ModelError
+from cosyvoice.errors import CosyVoiceWarning, InputError, ModelError
+from cosyvoice.listener.compare import differences
+from cosyvoice.listener.listener import Listener, to_end
+from cosyvoice.listener.whisper import Steps
 from cosyvoice.llm.generation import text_limit
 from cosyvoice.models.base import Family, LmPrompt
 from cosyvoice.models.registry import MANIFESTS, open_model
@@ -37,6 +43,7 @@ class Voices:
     Args:
         model_dir: A folder, a hub id, or "demo". By default the published model, fetched once.
         voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
+        whisper: The listener's hub id or folder, for `transcribe=True`.
 
     Attributes:
         saved: The `VoiceStore` of that folder, for this model's generation.
@@ -46,17 +53,25 @@ class Voices:
     """
 
     def __init__(
-        self, model_dir: str | os.PathLike[str] | None = None, voices_dir: str | os.PathLike[str] | None = None
+        self,
+        model_dir: str | os.PathLike[str] | None = None,
+        voices_dir: str | os.PathLike[str] | None = None,
+        *,
+        whisper: str | os.PathLike[str] = DEFAULT_WHISPER,
     ) -> None:
-        self._open(VoiceStore(voices_dir), open_model(model_dir), torch.device("cpu"))
+        self._open(VoiceStore(voices_dir), open_model(model_dir), torch.device("cpu"), whisper)
 
     @classmethod
-    def _of(cls, saved: VoiceStore, family: Family, device: torch.device) -> Self:
+    def _of(cls, saved: VoiceStore, family: Family, device: torch.device, whisper: str | os.PathLike[str]) -> Self:
         voices = cls.__new__(cls)
-        voices._open(saved, family, device)
+        voices._open(saved, family, device, whisper)
         return voices
 
-    def _open(self, saved: VoiceStore, family: Family, device: torch.device) -> None:
+    def _open(self, saved: VoiceStore, family: Family, device: torch.device, whisper: str | os.PathLike[str]) -> None:
+        if not isinstance(whisper, str | os.PathLike):
+            raise InputError(f"whisper must be a hub id or a folder, not {whisper!r}.")
+        self._listener = Listener(os.path.expanduser(whisper), device)
+        self._listen: Callable[[Callable[[], Steps[Any]]], Any] = _listen_alone  # an engine puts in its own
         self._family, self._folder, self._generation = family, family.folder, family.folder.manifest.name
         self.saved = VoiceStore(saved.folder, self._generation)
         self._fitting: dict[tuple[object, ...], bool] = {}  # by the identity of a saved file
@@ -65,12 +80,27 @@ class Voices:
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
         self._models_first = next(iter(self._in_memory), None)
 
-    def clone(self, audio: AudioSource, transcript: str | None = None) -> Voice:
+    def clone(self, audio: AudioSource, transcript: str | None = None, *, transcribe: bool = False) -> Voice:
         """Make a voice from a recording, without saving it. See `CosyVoice2.clone`, which is the same call."""
         if not isinstance(transcript, str | None):
             raise InputError(f"The transcript must be a string, not {type(transcript).__name__}.")
         self._tokenizer.encode(transcript or "")  # refuses what is not text now, not at each later use
-        return self._encoder.clone(audio, transcript)
+        if not transcribe:
+            return self._encoder.clone(audio, transcript)
+        clip = read_beginning(audio)
+        is_long = clip.seconds > MAX_PROMPT_SECONDS
+        clip = clip if is_long else read_prompt(clip)
+        self._listener.load()
+        clip, heard = self._listen(partial(self._listener.choose_prompt, clip))
+        preamble, given = self._family.lm.split_preamble(transcript or "")
+        if given.strip() and (found := differences(given, heard, in_part=is_long)):
+            warnings.warn(
+                f"The transcript does not match the recording, in which the listener heard {heard!r}: "
+                f"{', '.join(map(str, found))}. A wrong one makes words leak or go missing.",
+                CosyVoiceWarning,
+                stacklevel=3,
+            )
+        return self._encoder.clone(clip, transcript if given.strip() and not is_long else preamble + heard)
 
     def list(self) -> Names:
         """Return the names that this model can speak in: its own, then the saved ones that fit it."""
@@ -241,6 +271,10 @@ class Voices:
     @cached_property
     def _bundled(self) -> Voice:
         return self.clone(DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT.read_text(encoding="utf-8").strip())
+
+
+def _listen_alone(steps: Callable[[], Steps[Any]]) -> Any:
+    return run_in_thread(lambda: to_end(steps()))
 
 
 def _read_infos(path: Path) -> dict[str, SpeakerInfo]:

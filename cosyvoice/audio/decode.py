@@ -16,6 +16,7 @@ import numpy as np
 
 from cosyvoice.audio.containers import decoded_frames
 from cosyvoice.audio.signals import signals_deferred
+from cosyvoice.audio.silence import levels as frame_levels
 from cosyvoice.errors import CosyVoiceWarning, InputError
 
 if TYPE_CHECKING:
@@ -61,20 +62,25 @@ def read_audio(source: AudioSource) -> Clip:
     return _read(source, None)[0]
 
 
-def _read(source: AudioSource, max_seconds: float | None) -> tuple[Clip, bool]:
-    """The audio, and whether a codec may have padded it."""
+def read_beginning(source: AudioSource) -> Clip:
+    """Up to the first two minutes."""
+    return _read(source, _MAX_SECONDS_WITH_SILENCE, cut=True)[0]
+
+
+def _read(source: AudioSource, max_seconds: float | None, cut: bool = False) -> tuple[Clip, bool]:
+    """The audio, and whether a codec may have padded it. What is too long is refused, unless it may be `cut`."""
     is_padded = False
     if isinstance(source, Clip):
-        clip = _from_samples(source.samples, source.rate, max_seconds)
+        clip = _from_samples(source.samples, source.rate, max_seconds, cut)
     elif isinstance(source, tuple) and len(source) == 2:
         # scipy and Gradio put the rate first.
         samples, rate = source[::-1] if isinstance(source[0], numbers.Real) else source
-        clip = _from_samples(samples, rate, max_seconds)
+        clip = _from_samples(samples, rate, max_seconds, cut)
     elif hasattr(source, "__array__"):
-        clip = _from_samples(source, BARE_SAMPLES_RATE, max_seconds)
+        clip = _from_samples(source, BARE_SAMPLES_RATE, max_seconds, cut)
     else:
         with _seekable_file(source, max_seconds) as file:
-            clip, is_padded = _from_file(file, max_seconds)
+            clip, is_padded = _from_file(file, max_seconds, cut)
     if not np.isfinite(clip.samples).all():
         raise InputError("The audio holds samples that are not finite (NaN or infinity). Record or export it again.")
     if (peak := np.abs(clip.samples).max()) > _UNSCALED_PEAK:
@@ -92,7 +98,7 @@ def read_prompt(source: AudioSource) -> Clip:
         )
     if np.abs(clip.samples - clip.samples.mean()).max() < _SILENT_PEAK:
         raise InputError("The prompt audio is silent. Check the microphone, and use 3 to 10 s of clear speech.")
-    levels, frame = _levels(clip)
+    levels = frame_levels(clip.samples, frame := round(clip.rate * _FRAME_SECONDS))
     floor, peak = np.percentile(levels, 10), levels.max()
     sounding = np.flatnonzero(levels >= np.clip(3 * floor, peak / 100, peak / 10))
     if clip.seconds > MAX_PROMPT_SECONDS:
@@ -106,12 +112,6 @@ def read_prompt(source: AudioSource) -> Clip:
     return clip
 
 
-def _levels(clip: Clip) -> tuple[np.ndarray, int]:
-    """The loudness of each whole frame, and a frame's size."""
-    frame = round(clip.rate * _FRAME_SECONDS)
-    return clip.samples[: clip.samples.size // frame * frame].reshape(-1, frame).std(axis=1), frame
-
-
 def _trimmed(clip: Clip, start: int, end: int, padding: int) -> Clip:
     limit = int(MAX_PROMPT_SECONDS * clip.rate)
     if end - start > limit + padding:
@@ -120,7 +120,7 @@ def _trimmed(clip: Clip, start: int, end: int, padding: int) -> Clip:
     return Clip(clip.samples[max(start - margin, 0) : end + margin][:limit].copy(), clip.rate)
 
 
-def _from_samples(samples: Any, rate: Any, max_seconds: float | None) -> Clip:
+def _from_samples(samples: Any, rate: Any, max_seconds: float | None, cut: bool) -> Clip:
     rate = _checked_rate(rate)
     array = _as_array(samples)
     if array.size == 0:
@@ -130,7 +130,8 @@ def _from_samples(samples: Any, rate: Any, max_seconds: float | None) -> Clip:
         raise InputError(f"Samples of shape {array.shape} are not audio. Pass [n], [channels, n] or [n, channels].")
     if channels.shape[0] > channels.shape[1]:
         channels = channels.T
-    _check_length(channels.shape[1], rate, max_seconds)
+    if max_seconds is not None and _is_past(channels.shape[1], rate, max_seconds, cut):
+        channels = channels[:, : int(max_seconds * rate)]
     return Clip(_mono(_full_scale(channels)), rate)
 
 
@@ -168,7 +169,7 @@ def _mono(channels: np.ndarray) -> np.ndarray:
         return (channels[powers.argmax()] if cancel else average).astype(np.float32)
 
 
-def _from_file(file: IO[bytes], max_seconds: float | None) -> tuple[Clip, bool]:
+def _from_file(file: IO[bytes], max_seconds: float | None, cut: bool) -> tuple[Clip, bool]:
     pieces: list[np.ndarray] = []
     count = rate = 0
     is_padded = False
@@ -179,9 +180,10 @@ def _from_file(file: IO[bytes], max_seconds: float | None) -> tuple[Clip, bool]:
                 raise InputError("The audio changes its sample rate midway. Export it again as one recording.")
             # Counted while decoding, since a header's duration can be missing, estimated or false.
             count += channels.shape[1]
-            _check_length(count, rate, max_seconds)
             pieces.append(channels)
             is_padded = padded
+            if max_seconds is not None and _is_past(count, rate, max_seconds, cut):
+                break
     if count == 0:
         raise _empty()
     parts = (_mono(np.concatenate(list(part), axis=1)) for _, part in groupby(pieces, key=len))
@@ -247,14 +249,15 @@ def _checked_rate(rate: Any) -> int:
     return int(float(rate))
 
 
-def _check_length(count: int, rate: int, max_seconds: float | None) -> None:
-    if max_seconds is not None and count > max_seconds * rate:
+def _is_past(count: int, rate: int, max_seconds: float, cut: bool) -> bool:
+    if count > max_seconds * rate and not cut:
         raise _too_long()
+    return count > max_seconds * rate
 
 
 def _too_long() -> InputError:
     limit = f"{MAX_PROMPT_SECONDS:g} s, or {_MAX_SECONDS_WITH_SILENCE:g} s with its silent ends"
-    return InputError(f"The audio is too long: over the limit of {limit}. Trim it to a shorter part.")
+    return InputError(f"The audio is too long: over the limit of {limit}. Trim it, or let `transcribe` pick a part.")
 
 
 def _empty() -> InputError:

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosyvoice._concurrency import run_in_thread
 from cosyvoice.cli.model_options import add_model_options, chosen_voice, load_model
 from cosyvoice.cli.text_input import add_encoding_flag, read_text_file
 from cosyvoice.errors import InputError
@@ -19,7 +18,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("-f", "--file", help="a text file with a sentence a line (default: 50 English announcements)")
     add_encoding_flag(parser)
     parser.add_argument("--limit", type=_positive, metavar="N", help="take only the first N sentences")
-    parser.add_argument("--whisper", default="openai/whisper-small", help="a hub id or folder (default: %(default)s)")
     parser.add_argument("--language", help="of the sentences, as Whisper's code (default: en without --file)")
     parser.add_argument("--unit", choices=["word", "character"], default="word", help="what errors are counted in")
     parser.add_argument("--mode", choices=["whole", "stream", "interleave"], default="whole")
@@ -40,8 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
     from cosyvoice.audio.decode import read_audio
     from cosyvoice.cli.recital import report
-    from cosyvoice.listener.scoring import score
-    from cosyvoice.listener.whisper import Listener
+    from cosyvoice.listener.scoring import Judge
 
     sentences, recital = _sentences(args), None
     if args.recordings:
@@ -49,23 +46,21 @@ def run(args: argparse.Namespace) -> None:
         clips = [(clip.samples, clip.rate) for clip in recordings]
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
-    # On another thread, or this one's OpenMP team would slow the synthesis that is being timed.
-    listener = run_in_thread(lambda: Listener(args.whisper, args.language or (None if args.file else "en")))
+    judge = Judge(args.whisper, args.language or (None if args.file else "en"))
     if not args.recordings:
         recital = _recite(args, sentences)
         clips = [(take.audio.samples, take.audio.sample_rate) for take in recital.takes]
-    heard = [listener.transcribe(*clip) for clip in tqdm(clips, "listening", disable=None, leave=False)]
-    result = report([score(*pair, args.unit) for pair in zip(sentences, heard, strict=True)], args.unit, recital)
+    heard = [judge.transcribe(*clip) for clip in tqdm(clips, "listening", disable=None, leave=False)]
+    result = report([judge.score(*pair, args.unit) for pair in zip(sentences, heard, strict=True)], args.unit, recital)
     print(json.dumps(result, ensure_ascii=False, indent=1) if args.json else _readable(result))
 
 
 def _sentences(args: argparse.Namespace) -> list[str]:
-    from cosyvoice.listener.normalise import comparable_words
     from cosyvoice.listener.scoring import bundled_sentences, split_sentences
 
     sentences = split_sentences(read_text_file(args.file, args.encoding)) if args.file else bundled_sentences()
     sentences = sentences[: args.limit]
-    if not any(map(comparable_words, sentences)):
+    if not any(map(str.isalnum, "".join(sentences))):
         raise InputError(f"{args.file} holds no words. Write one sentence on each line.")
     return sentences
 

@@ -5,16 +5,21 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model, speech_keywords
+from cosyvoice.cli.subtitles import SUFFIXES, Cue, check_subtitle_path, read_cues, write_segments
 from cosyvoice.cli.text_input import add_encoding_flag, read_document, read_text
 from cosyvoice.errors import CosyVoiceError, CosyVoiceWarning, InputError
 
+if TYPE_CHECKING:
+    from cosyvoice import Audio, CosyVoice2, TimedSegment
+
 STANDARD_STREAM = "-"
+_PARAGRAPH_SECONDS = 0.8  # at speed 1
 _WORD_LIST = "words.txt"
 _PROGRESS_AFTER_SECONDS = 2
 
@@ -23,11 +28,16 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("say", help="turn text into speech")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("text", nargs="?", help="what to say (default, or -: standard input, as it arrives)")
-    source.add_argument("-f", "--file", help="a text, Markdown, HTML or subtitle file to read")
+    source.add_argument("-f", "--file", help="a text, Markdown or HTML file to read, or .srt or .vtt to dub")
     add_encoding_flag(parser)
     parser.add_argument("-o", "--output", default="speech.wav", help="a file, or - for a pipe (default: %(default)s)")
-    parser.add_argument("--subtitles", type=Path, metavar="FILE", help="also write .srt or .vtt, a cue a sentence")
+    parser.add_argument("--subtitles", type=Path, metavar="FILE", help="also write .srt, .vtt or .json")
     parser.add_argument("--stream", action="store_true", help="write audio as it is made, not a segment at a time")
+    parser.add_argument("--duration", type=float, metavar="S", help="fit the speech to this time")
+    parser.add_argument("--max-speed", type=float, default=1.5, help="of a dubbed cue (default: %(default)s)")
+    parser.add_argument(
+        "--no-dub", dest="dub", action="store_false", help="read subtitles through, without their times"
+    )
     add_speech_options(parser)
     add_model_options(parser)
     parser.set_defaults(run=run)
@@ -37,35 +47,56 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from cosyvoice.audio.encode import audio_file
-    from cosyvoice.cli.subtitles import Cue, write_subtitles
 
     with ExitStack() as held:
         output, format = _destination(args, held)
         text = _text(args)
-        total = len(text) if isinstance(text, str) else None
-        if args.subtitles and isinstance(text, str):
-            text = [text]  # streamed text goes by sentence, which is the size of a cue
+        cues = _cues(args, text)
+        total = sum(len(cue.text) for cue in cues) or (len(text) if isinstance(text, str) else None)
         tts = held.enter_context(load_model(args))
-        speak = tts.stream if args.stream else tts.speak_segments
-        chunks = speak(text, chosen_voice(tts, args), **speech_keywords(args))
+        pieces = _speak(tts, text, cues, args)
         check_words = word_checker(Path(tts.model_dir))
         file = held.enter_context(audio_file(output, tts.sample_rate, format=format, sample_rate=args.sample_rate))
         progress = held.enter_context(tqdm(total=total, unit=" characters", delay=_PROGRESS_AFTER_SECONDS))
-        cues: list[Cue] = []
-        for chunk in held.enter_context(closing(chunks)):
-            file.write(chunk.samples)
-            if chunk.finish_reason:
-                check_words(chunk.text)
-                cues.append(Cue(cues[-1].end if cues else 0, chunk.start + chunk.duration, chunk.source_text))
-                progress.update(len(chunk.source_text))
+        segments: list[TimedSegment] = []
+        for piece in held.enter_context(closing(pieces)):
+            file.write(piece.samples)
+            for segment in piece.segments:
+                check_words(segment.text)
+                segments.append(segment)
+                progress.update(len(segment.source_text))
         progress.update(total - progress.n if total else 0)
-        if not cues:
+        if not segments:
             warnings.warn("The text holds nothing to say.", CosyVoiceWarning, stacklevel=1)
     if args.subtitles:  # only now, when a failure can no longer cost the audio
         try:
-            write_subtitles(args.subtitles, cues)
+            write_segments(args.subtitles, segments)
         except (OSError, InputError) as error:
             raise CosyVoiceError(f"The audio was written, but {args.subtitles} was not: {error}") from error
+
+
+def _cues(args: argparse.Namespace, text: str | Iterable[str]) -> list[Cue]:
+    """Those to be dubbed."""
+    if not (args.dub and args.file and Path(args.file).suffix.lower() in SUFFIXES):
+        return []
+    if args.duration is not None:
+        raise InputError("The cues have their own times. Leave out --duration, or add --no-dub.")
+    return read_cues("".join(text), args.file)
+
+
+def _speak(
+    tts: "CosyVoice2", text: str | Iterable[str], cues: list[Cue], args: argparse.Namespace
+) -> Generator["Audio", None, None]:
+    from cosyvoice.cli.dubbing import dub
+
+    voice, keywords = chosen_voice(tts, args), speech_keywords(args)
+    if cues:
+        return dub(tts, voice, cues, keywords, args)
+    if args.subtitles and isinstance(text, str):
+        text = [text]  # streamed text goes by sentence, which is the size of a cue
+    if args.paragraph_pause is None:
+        keywords["paragraph_pause"] = _PARAGRAPH_SECONDS / max(args.speed, 0.25)
+    return (tts.stream if args.stream else tts.speak_segments)(text, voice, duration=args.duration, **keywords)
 
 
 def word_checker(model: Path) -> Callable[[str], None]:
@@ -105,10 +136,11 @@ def _destination(args: argparse.Namespace, held: ExitStack) -> tuple[Path, str]:
     """Refuse what cannot be written now, before the model is loaded."""
     from cosyvoice.audio.destination import check_destination, is_stream
     from cosyvoice.audio.encode import format_for, media_type
-    from cosyvoice.cli.subtitles import check_subtitle_path
 
     if args.subtitles:
         check_subtitle_path(args.subtitles)
+    elif args.timestamps:
+        raise InputError("--timestamps needs --subtitles: a .json file for each word's times, or .srt or .vtt.")
     output = held.enter_context(_own_stdout()) if args.output == STANDARD_STREAM else Path(args.output).expanduser()
     check_destination(output)
     piped = args.output == STANDARD_STREAM or (is_stream(output) and not output.suffix)

@@ -76,15 +76,19 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-def read_text_file(path: str, encoding: str | None = None) -> str:
-    """A file's whole text, with `\\n` for its line ends."""
+def read_raw_text(path: str, encoding: str | None = None) -> str:
     try:
         with Path(path).expanduser().open("rb") as file:
-            text = re.sub("\r\n?|[\x85\u2028\u2029]", "\n", "".join(read_text(file, encoding)))
+            return "".join(read_text(file, encoding))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def read_text_file(path: str, encoding: str | None = None) -> str:
+    """A file's whole text, with `\\n` for its line ends."""
+    text = re.sub("\r\n?|[\x85\u2028\u2029]", "\n", read_raw_text(path, encoding))
     return _only_column(path, text) if Path(path).suffix.lower() in (".csv", ".tsv") else text
 
 
@@ -111,7 +115,9 @@ def _only_column(path: str, text: str) -> str:
     if any(sum(map(bool, row)) > 1 for row in tables[0]) or any(
         rows and all(len(row) > 1 for row in rows if row) for rows in tables[1:]
     ):
-        raise InputError(f"{path} is {_SPREADSHEET[0]} with several columns. {_SPREADSHEET[1]}.")
+        raise InputError(
+            f"{path} is {_SPREADSHEET[0]} with several columns. {_SPREADSHEET[1]}, or head it 'text' for batch."
+        )
     return "\n".join(" ".join("".join(row).split()) for row in tables[0])
 
 

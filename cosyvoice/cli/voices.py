@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosyvoice.cli.model_options import add_model_flag
+from cosyvoice.cli.model_options import add_model_flag, add_whisper_flag
 
 if TYPE_CHECKING:
     from cosyvoice import Voices, VoiceStore
@@ -23,6 +23,8 @@ def add_parser(commands: Any) -> None:
     add.add_argument("name")
     add.add_argument("audio", help="0.3 to 30 s of speech")
     add.add_argument("--transcript", help="what the recording says")
+    add.add_argument("--transcribe", action="store_true", help="have the listener write or check that; any length")
+    add_whisper_flag(add)
     action("list", "list the saved voices or, with --model, all that it can use", _list)
     action("remove", "delete a saved voice", _remove).add_argument("name")
     bring = action("import", "save the voices in a .voice file or a spk2info.pt", _import)
@@ -46,8 +48,11 @@ def _add(args: argparse.Namespace) -> None:
 
     if args.name not in (saved := VoiceStore()):
         saved.path(args.name)  # a bad name is refused before any download
-    voices = Voices(args.model)
-    voices.add(args.name, voices.clone(args.audio, args.transcript), overwrite=args.overwrite)
+    voices = Voices(args.model, whisper=args.whisper)
+    voice = voices.clone(args.audio, args.transcript, transcribe=args.transcribe)
+    voices.add(args.name, voice, overwrite=args.overwrite)
+    if args.transcribe:
+        print(voice.transcript)
 
 
 def _list(args: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import NamedTuple
 
+from cosyvoice.engine.speech import TimedSegment
 from cosyvoice.llm.generation import FinishReason
 from cosyvoice.models.base import Samples
 from cosyvoice.text import Segment
@@ -21,6 +22,7 @@ class Output(NamedTuple):
     offset: int  # in samples, from the start of the request
     segment: Segment  # if it is interleaved, so far
     finish_reason: FinishReason | None  # on its last chunk
+    timed: TimedSegment | None  # likewise, unless it is a pause
 
 
 class Channel:

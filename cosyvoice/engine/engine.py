@@ -9,7 +9,8 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,9 @@ from cosyvoice.engine.status import Meters, Status
 from cosyvoice.engine.task import Parts, RequestTask
 from cosyvoice.engine.workers import Workers
 from cosyvoice.errors import BusyError, CosyVoiceWarning, EngineError, _as_engine_error
-from cosyvoice.llm.base import LanguageModel
+from cosyvoice.listener.listener import Listener
+from cosyvoice.listener.whisper import Steps
+from cosyvoice.llm.base import LanguageModel, Urgency
 from cosyvoice.llm.in_process import InProcessLM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
 from cosyvoice.llm.onnx_decoder import OnnxDecoder
@@ -51,8 +54,8 @@ class Engine:
     parts: Parts
     backend: Backend
 
-    def __init__(self, family: Family, options: Options) -> None:
-        self.options = options
+    def __init__(self, family: Family, options: Options, listener: Listener) -> None:
+        self.options, self.listener = options, listener
         self.meters = Meters()
         self._admission = threading.Lock()
         self._closing = threading.Lock()
@@ -100,7 +103,9 @@ class Engine:
         self.backend.warm_up(blocks.cache)
         release_memory(device)
         running = self._running
-        self.parts = Parts(options, geometry, lm, token2wav, workers, blocks, self.meters, lambda: len(running) > 1)
+        self.parts = Parts(
+            options, geometry, lm, self.listener, token2wav, workers, blocks, self.meters, lambda: len(running) > 1
+        )
 
     def _load_decoder(self, family: Family, derived: DerivedFiles) -> PagedDecoder:
         options = self.options
@@ -225,6 +230,19 @@ class Engine:
             channel.task.add_done_callback(lambda _: self._forget(channel))
         return channel
 
+    def listen(self, steps: Callable[[], Steps[T]]) -> T:
+        """Run the listener for a caller with no request, giving way to streams."""
+        urgency = partial(Urgency, time.monotonic(), is_stream=False)
+        with self._admission:
+            self.require_open()
+            result = self._loop.submit(self.parts.workers.run_alone("listener", steps, urgency))
+        try:
+            return result.result()
+        except CancelledError:
+            raise EngineError("This model was closed while it was listening.") from None
+        finally:
+            result.cancel()
+
     def _forget(self, channel: Channel) -> None:
         self._running.discard(channel)
         self._admitted.discard(channel)
@@ -288,5 +306,6 @@ class Engine:
             thread.join(max(deadline - time.monotonic(), 0))
         for part in ("parts", "backend"):
             vars(self).pop(part, None)
+        self.listener.unload()
         gc.collect()
         release_memory(self.options.device)

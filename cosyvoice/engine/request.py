@@ -14,6 +14,7 @@ from cosyvoice.text import Segment
 from cosyvoice.voices.voice import VoicePrompt
 
 T = TypeVar("T")
+SPEEDS = (0.25, 4)
 _FIRST_CHUNK_LEAD_SECONDS = 2.0
 
 
@@ -34,6 +35,10 @@ class Request:
     interleaved: bool = False
     retry_runaways: bool = False
     text_arrives: bool = False  # from an iterator, which may keep it waiting
+    duration: float | None = None
+    verify: bool = False
+    timestamps: bool = False
+    language: str | None = None  # for the listener
 
     @cached_property
     def playhead(self) -> "Playhead":

@@ -25,6 +25,7 @@ class TextOptions:
     language: str | None = None
     text_frontend: bool = True
     interleave: bool = False
+    paragraph_pause: float | None = None
 
 
 class Segmenter:
@@ -69,14 +70,17 @@ class Segmenter:
             raise failures.pop()
 
     def _whole(self, text: str, pace: Pace) -> Iterator[Segment]:
-        if self._options.text_frontend:
-            yield from map(self._with_ids, self._frontend.segments(text, self._options.language, pace))
+        if (options := self._options).text_frontend:
+            yield from map(
+                self._with_ids, self._frontend.segments(text, options.language, pace, options.paragraph_pause)
+            )
         elif any(map(is_speakable, _slices(text, pace))):
             yield self._with_ids(Segment(text, text))
 
     def _by_sentence(self, pieces: Iterator[str], pace: Pace) -> Iterator[Segment]:
         if self._options.text_frontend:
-            yield from self._through(self._frontend.sentence_stream(self._options.language), pieces, pace)
+            stream = self._frontend.sentence_stream(self._options.language, self._options.paragraph_pause)
+            yield from self._through(stream, pieces, pace)
             return
         rest = ""
         for piece in pieces:
@@ -88,7 +92,8 @@ class Segmenter:
 
     def _interleave(self, pieces: Iterator[str], pace: Pace) -> Iterator[Segment]:
         if self._options.text_frontend:
-            parts = self._through(self._frontend.word_stream(self._options.language), pieces, pace)
+            stream = self._frontend.word_stream(self._options.language, self._options.paragraph_pause)
+            parts = self._through(stream, pieces, pace)
         else:
             parts = self._raw_parts(pieces, pace)
         used = 0

@@ -24,7 +24,7 @@ class Status:
         state_bytes: The flow's cache that voices and streams hold.
         state_budget_bytes: The most that they may hold.
         recomputed_seconds: Audio whose flow was computed again, because the cache had no room for it.
-        busy_seconds: How long each stage has been at work: "lm", "flow" and "vocoder".
+        busy_seconds: How long each stage has been at work: "lm", "flow", "vocoder" and "listener".
         batch_sizes: How many of the flow's batches held each number of requests.
         lm, backend: What runs the LM, and the flow and vocoder, in words for people.
     """

@@ -3,23 +3,30 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
 import numpy as np
 
 from cosyvoice._concurrency import together
+from cosyvoice.audio.decode import Clip
+from cosyvoice.audio.silence import Gaps
 from cosyvoice.engine.block_manager import BlockManager, BlockTable
-from cosyvoice.engine.channel import Channel, Output
+from cosyvoice.engine.channel import Channel
+from cosyvoice.engine.delivery import Delivery, pieces
 from cosyvoice.engine.feeder import Feeder
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request
 from cosyvoice.engine.scheduler import Job
+from cosyvoice.engine.speech import Speech
 from cosyvoice.engine.status import Meters
+from cosyvoice.engine.takes import Takes
 from cosyvoice.engine.workers import Workers
+from cosyvoice.listener.compare import Difference
+from cosyvoice.listener.listener import Listener, TimedWord
 from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.generation import Generation, SpeechTokens
 from cosyvoice.models.base import (
@@ -29,14 +36,13 @@ from cosyvoice.models.base import (
     ChunkTask,
     LmPrompt,
     Samples,
-    StreamState,
     Token2Wav,
 )
 from cosyvoice.text import Segment
 
 MAX_CHUNKS_PER_STEP = 4
 _SECONDS_AHEAD_PER_CHUNK = 2.0
-_FIRST_TRY, _SECOND_TRY, _SOURCE_NOISE = range(3)  # each has a seed of its own
+_FIRST_TRY, _SECOND_TRY, _SOURCE_NOISE = range(3)  # each has a seed of its own, as have the tries after them
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +54,7 @@ class Parts:
     options: Options
     geometry: ChunkGeometry
     lm: LanguageModel
+    listener: Listener
     token2wav: Token2Wav
     workers: Workers
     blocks: BlockManager
@@ -60,20 +67,9 @@ class Parts:
         self.steps = {chunked: partial(self.token2wav.step, cache=cache, chunked=chunked) for chunked in (False, True)}
 
 
-@dataclass
-class _Speech:
-    """A segment under way. Positions count tokens from the start of the voice's prompt."""
-
-    segment: Segment
-    state: StreamState
-    spoken: int  # how far it has gone to the vocoder
-    computed: int = 0  # how far the flow has been for it
-    tokens: SpeechTokens = field(default_factory=SpeechTokens)
-
-
 class RequestTask:
     def __init__(self, parts: Parts, request: Request, feeder: Feeder, channel: Channel) -> None:
-        self._parts, self._request, self._feeder, self._channel = parts, request, feeder, channel
+        self._parts, self._request, self._feeder = parts, request, feeder
         self._first_tokens = parts.token2wav.first_chunk_tokens(parts.options.first_chunk_ms / 1000, request.speed)
         self._voice = voice = request.voice
         # Chunks count from the start of the flow's prompt, so its length decides how soon the first can end.
@@ -81,8 +77,13 @@ class RequestTask:
         if parts.options.trim_prompt and request.streaming and 0 < spare < len(voice.tokens):
             self._voice = replace(voice, tokens=voice.tokens[spare:], mel=voice.mel[spare * FRAMES_PER_TOKEN :])
         self._prompt_tokens, self._playhead = len(self._voice.tokens), request.playhead
-        self._speeches: asyncio.Queue[_Speech | None] = asyncio.Queue(maxsize=1)
+        self._speeches: asyncio.Queue[Speech | None] = asyncio.Queue(maxsize=1)
         self._wants_text, self._unspoken = False, 0
+        rate, time_words = (
+            parts.geometry.sample_rate,
+            partial(_time_words, parts, request) if request.timestamps else None,
+        )
+        self._gaps, self._delivery = Gaps(rate), Delivery(channel, self._playhead, rate, request.streaming, time_words)
 
     @property
     def is_resting(self) -> bool:
@@ -90,53 +91,66 @@ class RequestTask:
         return self._request.text_arrives and self._wants_text and not self._unspoken
 
     async def run(self) -> None:
-        await together(self._write(), self._speak())
+        seconds = self._request.duration
+        await together(self._write(), self._speak() if seconds is None else self._speak_in(seconds))
 
     # Text to speech tokens
 
     async def _write(self) -> None:
-        request = self._request
-        for index in count():
+        request, index = self._request, 0
+        speech: Speech | None = None
+        while True:
             self._wants_text = True
-            while (segment := await self._feeder.next()) is not None and not segment.ids:
+            while (segment := await self._feeder.next()) is not None and not segment.ids and segment.pause is None:
                 pass
             self._wants_text = False
             if segment is None:
                 break
+            if not segment.ids and speech and speech.segment.pause is None and not speech.has_ended:
+                # In streamed text a pause comes after its sentence, but may still be in time to shorten its silence.
+                speech.segment = replace(speech.segment, pause=segment.pause)
+                continue
             self._unspoken += 1
-            state = self._parts.token2wav.blank_state(request.seed_for(index, _SOURCE_NOISE), request.speed)
-            await self._speeches.put(speech := _Speech(segment, state, self._prompt_tokens))
-            if request.prompt is None:
+            await self._speeches.put(speech := self._blank(segment, index, request.speed))
+            if request.prompt is None or not segment.ids:
                 speech.tokens.extend(segment.ids)
                 speech.tokens.finish("stop")
             elif request.interleaved:
                 await self._generation(request.prompt, index, _FIRST_TRY, speech.tokens).from_pieces(self._rest(speech))
             elif request.retry_runaways:
-                await self._generate_with_retry(request.prompt, index, speech)
+                await self._generate_with_retry(speech)
             else:
                 await self._generation(request.prompt, index, _FIRST_TRY, speech.tokens).from_text(segment.ids)
+            index += bool(segment.ids)
         await self._speeches.put(None)
+
+    def _blank(self, segment: Segment, index: int, speed: float) -> Speech:
+        state = self._parts.token2wav.blank_state(self._request.seed_for(index, _SOURCE_NOISE), speed)
+        return Speech(segment, index, state, self._prompt_tokens)
 
     def _generation(self, prompt: LmPrompt, index: int, attempt: int, output: SpeechTokens) -> Generation:
         return Generation(
             self._parts.lm, prompt, self._request.seed_for(index, attempt), self._playhead.urgency, output
         )
 
-    async def _generate_with_retry(self, prompt: LmPrompt, index: int, speech: _Speech) -> None:
+    async def _draw(self, speech: Speech, attempt: int) -> SpeechTokens:
+        prompt = self._request.prompt
+        assert prompt is not None
+        await self._generation(prompt, speech.index, attempt, trial := SpeechTokens()).from_text(speech.segment.ids)
+        return trial
+
+    async def _generate_with_retry(self, speech: Speech) -> None:
         for attempt in (_FIRST_TRY, _SECOND_TRY):
-            trial = SpeechTokens()
-            await self._generation(prompt, index, attempt, trial).from_text(speech.segment.ids)
-            if trial.finish_reason == "stop":
+            if (trial := await self._draw(speech, attempt)).finish_reason == "stop":
                 break
         speech.tokens.extend(trial.tokens)
         speech.tokens.finish(trial.finish_reason or "length")
 
-    async def _rest(self, speech: _Speech) -> AsyncIterator[Sequence[int]]:
+    async def _rest(self, speech: Speech) -> AsyncIterator[Sequence[int]]:
         """The ids of an interleaved segment, part by part."""
         yield speech.segment.ids
         while not (so_far := speech.segment).is_complete and (part := await self._feeder.next()) is not None:
-            text, source, ids = so_far.text + part.text, so_far.source + part.source, so_far.ids + part.ids
-            speech.segment = replace(part, text=text, source=source, ids=ids)
+            speech.segment = so_far.then(part)
             yield part.ids
 
     # Speech tokens to audio
@@ -146,9 +160,12 @@ class RequestTask:
         # Whole chunks whose look-ahead is in the prompt too are the same in every request.
         shareable = max(self._prompt_tokens - geometry.lookahead, 0) // geometry.chunk
         while (speech := await self._speeches.get()) is not None:
-            if not self._request.streaming:
+            if not (self._request.streaming and speech.segment.ids):
                 await speech.tokens.wait_for(math.inf)
-                samples = await self._step(speech, BlockTable(), 0, self._known(speech), last=True)
+                if self._request.verify and speech.segment.ids:
+                    samples = await self._takes().verify(speech, self._request.speed)
+                else:
+                    samples = await self._render(speech, self._request.speed)
                 await self._emit(speech, samples, last=True)
                 continue
             with blocks.voice(self._voice.key) as voice:
@@ -160,7 +177,28 @@ class RequestTask:
                 with blocks.stream(voice) as table:
                     await self._stream(speech, table)
 
-    async def _stream(self, speech: _Speech, table: BlockTable) -> None:
+    async def _speak_in(self, seconds: float) -> None:
+        speeches, takes = [], self._takes()
+        while (speech := await self._speeches.get()) is not None:
+            await speech.tokens.wait_for(math.inf)
+            if self._request.verify and speech.segment.ids:
+                await takes.verify(speech, 1.0)
+            speeches.append(speech)
+        for whole, samples in await takes.fitted(speeches, seconds):
+            await self._delivery.send(whole, samples, last=True)
+
+    def _takes(self) -> Takes:
+        def redraw(speech: Speech, attempt: int) -> Awaitable[SpeechTokens]:
+            return self._draw(speech, _SOURCE_NOISE + attempt)
+
+        return Takes(self._parts.geometry, self._render, redraw, partial(_check, self._parts, self._request))
+
+    async def _render(self, speech: Speech, speed: float) -> Samples:
+        """All of its tokens in one step."""
+        fresh = replace(self._blank(speech.segment, speech.index, speed), tokens=speech.tokens)
+        return await self._step(fresh, BlockTable(), 0, self._known(fresh), last=True)
+
+    async def _stream(self, speech: Speech, table: BlockTable) -> None:
         parts, chunk = self._parts, self._parts.geometry.chunk
         stop = reach = math.ceil((self._prompt_tokens + self._first_tokens) / chunk) * chunk
         for index in count():
@@ -192,10 +230,10 @@ class RequestTask:
         is_stalling = self._playhead.stalled_seconds > chunk_seconds and not self._request.interleaved
         return is_stalling and parts.contended() and parts.options.is_plain_cpu
 
-    def _known(self, speech: _Speech) -> int:
+    def _known(self, speech: Speech) -> int:
         return self._prompt_tokens + len(speech.tokens.tokens)
 
-    def _extra_chunks(self, speech: _Speech, stop: int) -> int:
+    def _extra_chunks(self, speech: Speech, stop: int) -> int:
         """Larger steps are cheaper per frame, but depend on timing; a stream that runs alone stays bit-repeatable."""
         if not self._parts.contended():
             return 0
@@ -205,7 +243,7 @@ class RequestTask:
         return max(min(spare // geometry.chunk, affordable, MAX_CHUNKS_PER_STEP - 1), 0)
 
     async def _step(
-        self, speech: _Speech, table: BlockTable, cached: int, stop: int, *, first: bool = False, last: bool = False
+        self, speech: Speech, table: BlockTable, cached: int, stop: int, *, first: bool = False, last: bool = False
     ) -> Samples:
         """Compute from the end of the table's first `cached` pages up to `stop`, and fill its other pages."""
         if last and not speech.tokens.tokens:
@@ -240,11 +278,21 @@ class RequestTask:
                 )
             meters.recomputed_seconds += tokens * geometry.token_samples / geometry.sample_rate
 
-    async def _emit(self, speech: _Speech, samples: Samples, last: bool) -> None:
-        output = Output(samples, self._playhead.samples, speech.segment, speech.tokens.finish_reason if last else None)
-        self._playhead.advance(len(samples), self._parts.geometry.sample_rate)
-        await self._channel.put(output)
+    async def _emit(self, speech: Speech, samples: Samples, last: bool) -> None:
+        speech.has_ended = last
+        for whose, piece in pieces(self._gaps, speech, samples, last):
+            await self._delivery.send(whose, piece, last)
         self._unspoken -= last
+
+
+async def _check(parts: Parts, request: Request, clip: Clip, segment: Segment) -> list[Difference]:
+    steps = partial(parts.listener.check, clip, segment, request.language)
+    return await parts.workers.run_alone("listener", steps, request.playhead.urgency)
+
+
+async def _time_words(parts: Parts, request: Request, clip: Clip, segment: Segment, offset: float) -> list[TimedWord]:
+    steps = partial(parts.listener.time_words, clip, segment, request.language, offset)
+    return await parts.workers.run_alone("listener", steps, request.playhead.urgency)
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:

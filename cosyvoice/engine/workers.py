@@ -17,7 +17,7 @@ from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
 from cosyvoice.engine.status import Meters
 from cosyvoice.errors import EngineError, _as_engine_error
 from cosyvoice.llm.base import Urgency
-from cosyvoice.models.base import Runtime
+from cosyvoice.models.base import Runtime, Stage
 
 _CLOSE_SECONDS = 5  # for steps in progress; a worker that takes longer is left to end by itself
 
@@ -78,12 +78,16 @@ class Workers:
             self.scheduler.withdraw(job)
             result.cancel()
 
-    async def run_lm(self, steps: Callable[[], Iterator[None]], urgency: Callable[[], Urgency]) -> None:
-        def procedure(_runtime: Runtime, tasks: list[None]) -> Steps:
-            yield from steps()
-            return tasks
+    async def run_alone(self, stage: Stage, steps: Callable[[], Any], urgency: Callable[[], Urgency]) -> Any:
+        """Work that shares no batch. Gives what its generator returns."""
 
-        await self.run(Job(procedure, None, urgency, first_stage="lm"))
+        def procedure(_runtime: Runtime, _tasks: list[None]) -> Steps:
+            return [(yield from steps())]
+
+        return await self.run(Job(procedure, None, urgency, first_stage=stage))
+
+    async def run_lm(self, steps: Callable[[], Iterator[None]], urgency: Callable[[], Urgency]) -> None:
+        await self.run_alone("lm", steps, urgency)
 
     def close(self) -> None:
         self.scheduler.close()
@@ -159,7 +163,7 @@ class Workers:
             if batch.wanted:
                 if batch.steps is None:
                     batch.steps = lead.procedure(runtime, [job.task for job in batch.jobs])
-                    if lead.first_stage != "lm":
+                    if lead.first_stage == "flow":
                         self._meters.count_batch(len(batch.jobs))
                 with self._meters.busy(batch.stage or lead.first_stage):
                     batch.stage = next(batch.steps) or batch.stage

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import urlsplit
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # a server's client should not wait for torch to load
 Source: TypeAlias = "CosyVoice2 | CosyVoice3 | str"
 AnyVoice: TypeAlias = "Voice | str | None"
 Text = str | AsyncIterable[str]
+Words = list[dict[str, Any]]  # the fields of each `TimedWord` of a sentence, which come after its audio
+Speech = AsyncGenerator[bytes | Words, None]
 
 _ROUTE = "/v1/audio/speech/stream"
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
@@ -35,6 +37,8 @@ class Speaker:
     speed: float
     seed: int | None
     language: str | None
+    verify: bool
+    timestamps: bool
     interleave: bool = False
 
     def __post_init__(self) -> None:
@@ -48,7 +52,7 @@ class Speaker:
         elif not isinstance(self.voice, str | None):
             raise InputError("A server takes a voice by name. Save it there first, with POST /v1/audio/voices.")
 
-    def speak(self, text: Text, sample_rate: int, connect_seconds: float = 10) -> AsyncGenerator[bytes, None]:
+    def speak(self, text: Text, sample_rate: int, connect_seconds: float = 10) -> Speech:
         """Closing the result stops the work."""
         if isinstance(self.source, str):
             return self._from_server(_socket_url(self.source), text, sample_rate, connect_seconds)
@@ -56,9 +60,10 @@ class Speaker:
 
     @property
     def _manner(self) -> dict[str, Any]:
-        return {"speed": self.speed, "seed": self.seed, "language": self.language, "interleave": self.interleave}
+        names = "speed", "seed", "language", "verify", "timestamps", "interleave"
+        return {name: getattr(self, name) for name in names}
 
-    async def _from_model(self, tts: "CosyVoice2 | CosyVoice3", text: Text, rate: int) -> AsyncGenerator[bytes, None]:
+    async def _from_model(self, tts: "CosyVoice2 | CosyVoice3", text: Text, rate: int) -> Speech:
         encoder = None
         async with aclosing(tts.astream(text, self.voice, instruction=self.instruction, **self._manner)) as chunks:
             async for chunk in chunks:
@@ -69,8 +74,10 @@ class Speaker:
                     audio, encoder = audio + encoder.finish(), None
                 if audio:
                     yield audio
+                if chunk.words:
+                    yield [*map(asdict, chunk.words)]
 
-    async def _from_server(self, url: str, text: Text, rate: int, seconds: float) -> AsyncGenerator[bytes, None]:
+    async def _from_server(self, url: str, text: Text, rate: int, seconds: float) -> Speech:
         """A connection for each utterance: nothing of an interrupted one can reach the next, and none goes stale."""
         config = {"voice": self.voice, "instructions": self.instruction, "sample_rate": rate, **self._manner}
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
@@ -90,6 +97,8 @@ class Speaker:
                     yield frame
                 elif (message := json.loads(frame))["type"] == "error":
                     raise _error(message["error"])
+                elif message.get("words"):
+                    yield message["words"]
                 elif message["type"] == "session.done":
                     await sending  # raises what the text did, as a model in this process does
                     return

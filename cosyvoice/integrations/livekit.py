@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, APIConnectOptions, APIError, tts, utils
+from livekit.agents.types import TimedString
 
 from cosyvoice.errors import CosyVoiceError, InputError
-from cosyvoice.integrations._speaker import AnyVoice, Source, Speaker, Text
+from cosyvoice.integrations._speaker import AnyVoice, Source, Speaker, Text, Words
 
 __all__ = ["TTS"]
 
-_CHANGEABLE = ("voice", "instruction", "speed", "seed", "language", "interleave")
+_CHANGEABLE = ("voice", "instruction", "speed", "seed", "language", "interleave", "verify")
 
 
 class TTS(tts.TTS):
@@ -27,7 +28,8 @@ class TTS(tts.TTS):
         source: A loaded model, which stays yours to close, or the URL of `cosyvoice serve`.
         api_key: That server's key.
         voice: A name, or None for the default. With a loaded model, a `Voice` too.
-        instruction, speed, seed, language, interleave: As in `CosyVoice2.stream`.
+        instruction, speed, seed, language, interleave, verify: As in `CosyVoice2.stream`.
+        timestamps: Give LiveKit each word's times. Set the session's `use_tts_aligned_transcript` too.
         sample_rate: Of the frames, in Hz. Give the room's, and LiveKit need not resample.
 
     Raises:
@@ -45,10 +47,15 @@ class TTS(tts.TTS):
         seed: int | None = None,
         language: str | None = None,
         interleave: bool = False,
+        verify: bool = False,
+        timestamps: bool = False,
         sample_rate: int = 24000,
     ) -> None:
-        super().__init__(capabilities=tts.TTSCapabilities(streaming=True), sample_rate=sample_rate, num_channels=1)
-        self._speaker = Speaker(source, api_key, voice, instruction, speed, seed, language, interleave)
+        capabilities = tts.TTSCapabilities(streaming=True, aligned_transcript=timestamps)
+        super().__init__(capabilities=capabilities, sample_rate=sample_rate, num_channels=1)
+        self._speaker = Speaker(
+            source, api_key, voice, instruction, speed, seed, language, verify, timestamps, interleave
+        )
 
     @property
     def model(self) -> str:
@@ -61,7 +68,7 @@ class TTS(tts.TTS):
         return "cosyvoice-engine"
 
     def update_options(self, **changes: Any) -> None:
-        """Change `voice`, `instruction`, `speed`, `seed`, `language` or `interleave`, from the next utterance on."""
+        """Change `voice`, `instruction`, `speed`, `seed`, `language`, `interleave` or `verify` for later utterances."""
         if unknown := changes.keys() - _CHANGEABLE:
             raise InputError(f"{min(unknown)} cannot be changed. These can: {', '.join(_CHANGEABLE)}.")
         self._speaker = replace(self._speaker, **changes)
@@ -85,15 +92,28 @@ class TTS(tts.TTS):
             emitter.start_segment(segment_id=request)
         try:
             async with aclosing(self._speaker.speak(text, self.sample_rate, connect_seconds)) as pieces:
-                async for audio in pieces:
-                    emitter.push(audio)
-                    was_heard = True
+                async for piece in pieces:
+                    if isinstance(piece, bytes):
+                        emitter.push(piece)
+                        was_heard = True
+                    else:
+                        emitter.push_timed_transcript(_timed(piece))
+                        emitter.flush()  # words travel with a frame, and the next sentence may be long in coming
         except CosyVoiceError as error:
             raise APIError(str(error), retryable=not (was_heard or isinstance(error, InputError))) from error
         if not was_heard:  # an emoji, say: LiveKit would take no audio for a failure
             emitter.push(bytes(2 * (self.sample_rate // 100)))
         if is_streamed:
             emitter.end_segment()
+
+
+def _timed(words: Words) -> list[TimedString]:
+    """LiveKit takes a word for complete at the space after it."""
+    spaces = [word["spaced"] for word in words[1:]] + [words[-1]["text"][-1:] < "\u2e80"]
+    return [
+        TimedString(word["text"] + " " * space, start_time=word["start"], end_time=word["end"])
+        for word, space in zip(words, spaces, strict=True)
+    ]
 
 
 class _WholeText(tts.ChunkedStream):

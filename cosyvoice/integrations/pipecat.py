@@ -28,7 +28,8 @@ class CosyVoiceTTSService(TTSService):
         source: A loaded model, which stays yours to close, or the URL of `cosyvoice serve`.
         api_key: That server's key.
         voice: A name, or None for the default. With a loaded model, a `Voice` too.
-        instruction, speed, seed, language: As in `CosyVoice2.stream`.
+        instruction, speed, seed, language, verify: As in `CosyVoice2.stream`.
+        timestamps: Give Pipecat each word's time, so that after an interruption its context holds only what was heard.
         options: Those of Pipecat's `TTSService`, such as `sample_rate`.
 
     Raises:
@@ -45,11 +46,17 @@ class CosyVoiceTTSService(TTSService):
         speed: float = 1.0,
         seed: int | None = None,
         language: str | None = None,
+        verify: bool = False,
+        timestamps: bool = False,
         **options: Any,
     ) -> None:
         if options.get("text_aggregation_mode") == TextAggregationMode.TOKEN:
             raise InputError("Each token would be spoken as a sentence. Leave text_aggregation_mode at SENTENCE.")
-        self._speaker = Speaker(source, api_key, voice, instruction, speed, seed, language)
+        self._speaker = Speaker(source, api_key, voice, instruction, speed, seed, language, verify, timestamps)
+        self._spoken: dict[
+            str, float
+        ] = {}  # the seconds so far of the latest context, from whose start words are timed
+        options.setdefault("push_text_frames", not timestamps)
         settings = TTSSettings(model="cosyvoice", voice=voice, language=language)
         super().__init__(push_start_frame=True, push_stop_frames=True, settings=settings, **options)
 
@@ -63,9 +70,17 @@ class CosyVoiceTTSService(TTSService):
         try:
             speaker = replace(self._speaker, voice=self._settings.voice, language=self._settings.language)
             await self.start_tts_usage_metrics(text)
+            offset = self._spoken.get(context_id, 0.0)
+            self._spoken = {context_id: offset}
             async with aclosing(speaker.speak(text, self.sample_rate)) as pieces:
-                async for audio in pieces:
-                    yield TTSAudioRawFrame(audio, self.sample_rate, 1, context_id=context_id)
+                async for piece in pieces:
+                    if isinstance(piece, bytes):
+                        self._spoken[context_id] += len(piece) / 2 / self.sample_rate
+                        yield TTSAudioRawFrame(piece, self.sample_rate, 1, context_id=context_id)
+                        continue
+                    for word in piece:
+                        timed = [(word["text"], offset + word["start"])]
+                        await self.add_word_timestamps(timed, context_id, not word["spaced"])
         except CosyVoiceError as error:
             yield ErrorFrame(f"CosyVoice failed: {error}", exception=error)
         finally:

@@ -1,1 +1,1 @@
-"""Private. How intelligible and how fast a model is: the logic of `cosyvoice eval`."""
+"""Whisper: transcripts, word times, checking speech against its text, and error rates."""

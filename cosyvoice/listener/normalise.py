@@ -1,7 +1,7 @@
-"""Text to comparable words, so that "seven forty-five" and "7:45" are the same.
+"""Text to comparable words for `verify`, so that "seven forty-five" and "7:45" are the same.
 
-Every number becomes digits, and each digit is a word: how a listener groups them is not an error. The rules are
-independent of the text frontend's, so a number that it misreads does count as one.
+Every number becomes digits, and each digit is a word. Whisper's own normaliser makes one word of "four one seven", in
+which a missing digit would look like a misheard word.
 """
 
 import re

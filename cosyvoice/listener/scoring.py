@@ -1,11 +1,19 @@
-"""Sentences to be spoken, and error rates from what was heard of them."""
+"""Sentences to be spoken, and error rates from what was heard of them, counted as Whisper's own are."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+import torch
+
 from cosyvoice._assets import EVALUATION_SENTENCES
-from cosyvoice.listener.normalise import comparable_words
+from cosyvoice.audio.decode import Clip
+from cosyvoice.errors import InputError
+from cosyvoice.listener.listener import Listener, to_end
+from cosyvoice.text.characters import CJK
+from cosyvoice.text.language import detect
 
 Unit = Literal["word", "character"]
 
@@ -18,22 +26,39 @@ class Score:
     length: int
 
 
-def edit_distance(expected: Sequence[str], heard: Sequence[str]) -> int:
-    row = list(range(len(heard) + 1))
-    for item in expected:
-        above, row = row, [row[0] + 1]
-        for column, other in enumerate(heard):
-            row.append(min(above[column] + (item != other), above[column + 1] + 1, row[column] + 1))
-    return row[-1]
+class Judge:
+    def __init__(self, model: str, language: str | None = None) -> None:
+        """`model` is a hub id or a folder. With no `language`, Whisper tells it from each clip."""
+        self._listener = Listener(model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        whisper, self._language = self._listener.load(), language
+        if language and language not in (whisper.languages or ["en"]):
+            raise InputError(f"{model} does not know the language {language!r}. Give a code such as en or zh.")
+        self._spellings = whisper.tokenizer.english_spelling_normalizer or {}
+
+    def transcribe(self, samples: np.ndarray, rate: int) -> str:
+        return to_end(self._listener.transcribe(Clip(samples, rate), self._language))
+
+    def score(self, text: str, heard: str, unit: Unit = "word") -> Score:
+        return score(text, heard, unit, self._language, self._spellings)
 
 
-def score(text: str, heard: str, unit: Unit = "word") -> Score:
-    expected, found = (words if unit == "word" else "".join(words) for words in map(comparable_words, (text, heard)))
-    return Score(text, heard, edit_distance(expected, found), len(expected))
+def score(
+    text: str, heard: str, unit: Unit = "word", language: str | None = None, spellings: dict[str, str] | None = None
+) -> Score:
+    """`spellings` maps British words to American ones."""
+    import jiwer
+    from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
+
+    is_english = (language or detect(text, None)[0]) == "en"
+    normalise: Callable[[str], str] = EnglishTextNormalizer(spellings or {}) if is_english else BasicTextNormalizer()
+    counted = r"\S" if unit == "character" else rf"[{CJK}]|[^\s{CJK}]+"
+    expected, found = (re.findall(counted, normalise(one)) for one in (text, heard))
+    counts = jiwer.process_words(" ".join(expected), " ".join(found))
+    return Score(text, heard, counts.substitutions + counts.deletions + counts.insertions, len(expected))
 
 
 def error_rate(scores: Sequence[Score]) -> float:
-    return sum(each.errors for each in scores) / sum(each.length for each in scores)
+    return sum(each.errors for each in scores) / max(sum(each.length for each in scores), 1)
 
 
 def split_sentences(text: str) -> list[str]:

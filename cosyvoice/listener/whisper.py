@@ -1,69 +1,136 @@
-"""Speech to text, with Whisper."""
+"""Whisper in small steps, between which a worker can turn to more urgent work."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
+import math
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from cosyvoice.audio.decode import Clip
-from cosyvoice.audio.resample import resample
-from cosyvoice.audio.windows import quiet_windows
-from cosyvoice.errors import EngineError, InputError, ModelError
+from cosyvoice.backends.precision import pack_matmuls
+from cosyvoice.errors import ModelError
+from cosyvoice.models.common.layers import Linear
 
-_RATE = 16000
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+
+RATE, FRAME_SAMPLES = 16000, 320
+FRAME_SECONDS = FRAME_SAMPLES / RATE
+MOST_TOKENS = 440
 # Generous for speech, and it ends Whisper's own loops early.
-_TOKENS_PER_SECOND, _SPARE_TOKENS, _MOST_TOKENS = 12, 12, 440
+_TOKENS_PER_SECOND, _SPARE_TOKENS = 12, 12
+# Whisper was trained on 30 s. On a CPU, a clip and this much silence do as well in a third of the time.
+_SILENT_FRAMES = 400
 
 
-class Listener:
-    def __init__(self, model: str, language: str | None = None) -> None:
-        """`model` is a hub id or a folder. With no `language`, Whisper tells it from each clip."""
-        if not find_spec("transformers"):
-            raise EngineError("Evaluation needs Whisper. Install its extra: pip install '.[eval]'")
+@dataclass(frozen=True)
+class Encoded:
+    states: Tensor  # [1, frames and padding, width]
+    frames: int
+    prompt: list[int]  # the tokens that name the language and the task
+
+
+class Whisper:
+    def __init__(self, name: str, device: torch.device) -> None:
+        """`name` is a hub id or a folder."""
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device, self._dtype = device, _fast_dtype(device)
         try:
-            self._processor = WhisperProcessor.from_pretrained(model)
-            self._model = WhisperForConditionalGeneration.from_pretrained(model, dtype=_fast_dtype(self._device))
+            self._processor = WhisperProcessor.from_pretrained(name)
+            self._model = model = WhisperForConditionalGeneration.from_pretrained(name, dtype=self._dtype)
         except (OSError, ValueError) as error:
-            raise ModelError(f"The Whisper model {model!r} cannot be loaded: {error}") from error
-        languages = getattr(self._model.generation_config, "lang_to_id", None) or {}
-        if language and f"<|{language}|>" not in (languages or ["<|en|>"]):
-            raise InputError(f"{model} does not know the language {language!r}. Give a code such as en or zh.")
-        self._task = {"language": language, "task": "transcribe"} if languages else {}
+            raise ModelError(f"The Whisper model {name!r} cannot be loaded: {error}") from error
+        self.tokenizer, config, settings = self._processor.tokenizer, model.config, model.generation_config
+        self.languages = {tag[2:-2]: id for tag, id in (getattr(settings, "lang_to_id", None) or {}).items()}
+        # A fine-tuned model may not name the heads that follow time. They lie in the later layers.
+        self._timing_heads = getattr(settings, "alignment_heads", None) or [
+            (layer, head)
+            for layer in range(config.decoder_layers // 2, config.decoder_layers)
+            for head in range(config.decoder_attention_heads)
+        ]
+        self._end = self.tokenizer.eos_token_id  # all that are not text come after it
+        self._unwanted = torch.tensor([id for id in settings.suppress_tokens or () if id < self._end], dtype=torch.long)
+        self._decoding = threading.Lock()  # hooks would see another worker's pass too
+        if device.type == "cpu":
+            _repack(model)
+        model.to(device)
 
-    def transcribe(self, samples: np.ndarray, rate: int) -> str:
-        if not len(samples):
-            return ""
-        windows = quiet_windows(Clip(resample(samples, rate, _RATE), _RATE))
-        return " ".join(map(self._transcribe_window, windows))
-
-    def _transcribe_window(self, clip: Clip) -> str:
-        model = self._model.to(self._device)  # not before: the engine may have needed the GPU's memory
-        inputs = self._processor(clip.samples, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)
-        limit = min(round(clip.seconds * _TOKENS_PER_SECOND) + _SPARE_TOKENS, _MOST_TOKENS)
-        with _quiet_transformers():
-            ids = model.generate(**inputs.to(self._device, model.dtype), **self._task, max_length=limit)
-        return self._processor.decode(ids[0], skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Whisper's `generate` warns about arguments that it passes to itself."""
-    from transformers import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
+    def encode(self, samples: np.ndarray, language: str | None, *, padded: bool = False) -> Steps[Encoded]:
+        """Up to 30 s at `RATE`. A language that it does not know is told from the sound."""
+        encoder, frames = self._model.model.encoder, max(math.ceil(len(samples) / FRAME_SAMPLES), 1)
+        positions = encoder.embed_positions.weight
+        if not padded and self._device.type == "cpu":
+            positions = positions[: frames + _SILENT_FRAMES]
+        mel = self._processor.feature_extractor(
+            samples, sampling_rate=RATE, return_tensors="pt", max_length=len(positions) * FRAME_SAMPLES
+        ).input_features.to(self._device, self._dtype)
+        states = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT + positions
+        for layer in encoder.layers:
+            yield
+            states = layer(states, None)
         yield
-    finally:
-        logging.set_verbosity(verbosity)
+        states = encoder.layer_norm(states)
+        start, task, untimed = self.tokenizer.convert_tokens_to_ids(
+            ["<|startoftranscript|>", "<|transcribe|>", "<|notimestamps|>"]
+        )
+        if not self.languages:  # a model for English alone
+            return Encoded(states, frames, [start, untimed])
+        if (tag := self.languages.get(language)) is None:
+            tags = [*self.languages.values()]
+            tag = tags[int(self._next_logits(states, [start], None)[0][tags].argmax())]
+        return Encoded(states, frames, [start, tag, task, untimed])
+
+    def transcribe(self, encoded: Encoded) -> Steps[str]:
+        ids, cache, text = encoded.prompt, None, list[int]()
+        for _ in range(min(round(encoded.frames * FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS, MOST_TOKENS)):
+            yield
+            logits, cache = self._next_logits(encoded.states, ids, cache)
+            ids = [int(logits[: self._end + 1].index_fill(0, self._unwanted, -math.inf).argmax())]
+            if ids == [self._end]:
+                break
+            text += ids
+        return self.tokenizer.decode(text, clean_up_tokenization_spaces=False).strip()
+
+    def attention(self, encoded: Encoded, ids: Sequence[int]) -> np.ndarray:
+        """[ids + 1, frames]: where it listens to predict each id, and then the end."""
+        queries: list[Tensor] = []
+        with self._decoding, ExitStack() as hooks:
+            for layer in self._model.model.decoder.layers:
+                project = layer.encoder_attn.q_proj
+                hooks.enter_context(project.register_forward_hook(lambda _, __, output: queries.append(output[0])))
+            keys = self._decode(encoded.states, [*encoded.prompt, *ids], None).past_key_values.cross_attention_cache
+        heads = []
+        for layer, head in self._timing_heads:
+            key = keys.layers[layer].keys[0, head, : encoded.frames].float()
+            query = queries[layer][len(encoded.prompt) - 1 :].unflatten(1, (-1, key.shape[1]))[:, head].float()
+            heads.append((query @ key.T / math.sqrt(key.shape[1])).softmax(dim=1))
+        return torch.stack(heads).mean(dim=0).cpu().numpy()
+
+    def _decode(self, states: Tensor, ids: list[int], cache: Any) -> Any:
+        tokens = torch.tensor([ids], device=self._device)
+        return self._model.model.decoder(tokens, encoder_hidden_states=states, past_key_values=cache, use_cache=True)
+
+    def _next_logits(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
+        with self._decoding:
+            output = self._decode(states, ids, cache)
+        return self._model.proj_out(output.last_hidden_state[:, -1])[0].cpu(), output.past_key_values
+
+
+def _repack(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, Linear(child.weight.data, None if child.bias is None else child.bias.data))
+    pack_matmuls(model)
 
 
 def _fast_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
+    if device.type != "cpu":
         return torch.float16
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32

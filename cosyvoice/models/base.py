@@ -18,7 +18,7 @@ from cosyvoice.models.common.paged_cache import PagedCache
 
 FRAMES_PER_TOKEN = 2  # of mel, for each speech token
 Samples = NDArray[np.float32]
-Stage = Literal["lm", "flow", "vocoder"]
+Stage = Literal["lm", "flow", "vocoder", "listener"]
 
 # The LM
 

@@ -23,6 +23,7 @@ from cosyvoice.server.problems import (
     shutting_down,
 )
 from cosyvoice.server.service import Service, TheService
+from cosyvoice.server.speech_response import DIFFERENCES_HEADER
 
 _STATIC = Path(__file__).parent / "static"
 # Stated here, because some systems' own tables call a script plain text, which browsers refuse to run.
@@ -56,7 +57,7 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", REQUEST_ID_HEADER],
+            expose_headers=["Retry-After", REQUEST_ID_HEADER, DIFFERENCES_HEADER],
         )
     return app
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.routing import APIRoute
 
 from cosyvoice.audio.encode import FORMATS, media_type
+from cosyvoice.server.problems import Problem
 from cosyvoice.server.schemas import SpeechRequest, parse_json
 from cosyvoice.server.service import TheService
 from cosyvoice.server.speech_response import EVENT_STREAM, SpeechResponse
@@ -44,6 +45,9 @@ async def create_speech(request: SpeechRequest, service: TheService) -> Response
     service.check_text(input=request.input)
     find_voice = partial(service.voice_for, request)
     events = request.stream_format == "sse"
+    if request.timestamps and not events:
+        message = 'Plain audio has no place for timestamps. Set stream_format to "sse".'
+        raise Problem(400, message, param="timestamps", code="invalid_value")
     return SpeechResponse(service, request.input, find_voice, request, events=events, stream=request.stream)
 
 
@@ -72,12 +76,14 @@ async def create_voice(
     audio_sample: UploadFile,
     service: TheService,
     ref_text: Annotated[str | None, Form()] = None,
+    transcribe: Annotated[bool, Form()] = False,
 ) -> dict[str, Any]:
     service.check_text(ref_text=ref_text)
-    voice = await service.clone(await audio_sample.read(), ref_text, "audio_sample")
+    voice = await service.clone(await audio_sample.read(), ref_text, "audio_sample", transcribe)
     with service.blaming("name"):
         await service.voices.save(name, voice)
-    return {"object": "audio.voice", "id": name, "name": name, "type": "audio_sample", "created_at": int(time.time())}
+    saved = {"object": "audio.voice", "id": name, "name": name, "type": "audio_sample", "created_at": int(time.time())}
+    return saved | ({"ref_text": voice.transcript} if transcribe else {})
 
 
 @router.delete("/audio/voices/{name}")

@@ -97,10 +97,14 @@ class SpeechOptions(BaseModel):
     voice: Name | VoiceId = DEFAULT_VOICE
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a base64 data URL.")
     ref_text: str | None = Field(default=None, description="What `ref_audio` says.")
+    transcribe: bool = Field(default=False, description="Have the listener write `ref_text`.")
     instructions: str | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
     language: Name | None = None
+    paragraph_pause: float | None = Field(default=None, ge=0, le=10, description="In seconds.")
+    verify: bool = Field(default=False, description="Listen to each segment, and retry one that is wrong.")
+    timestamps: bool = Field(default=False, description="Give each word's times, in events or on the WebSocket.")
     response_format: Format = "pcm"
     sample_rate: int | None = None
 
@@ -151,6 +155,7 @@ class SpeechOptions(BaseModel):
 class SpeechRequest(SpeechOptions):
     input: str = Field(min_length=1)
     model: str | None = Field(default=None, description="Any name selects the loaded model.")
+    duration: float | None = Field(default=None, ge=0.02, le=1e6, description="Fit the speech to so many seconds.")
     response_format: Format = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
     stream: bool = Field(default=True, description="False waits, and sends a finished file. Events always stream.")

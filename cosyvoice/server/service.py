@@ -18,7 +18,7 @@ from cosyvoice.audio.encode import StreamEncoder
 from cosyvoice.errors import BusyError, CosyVoiceWarning
 from cosyvoice.server.metrics import Metrics
 from cosyvoice.server.problems import Problem, from_error
-from cosyvoice.server.schemas import SessionConfig, SpeechOptions
+from cosyvoice.server.schemas import SessionConfig, SpeechOptions, SpeechRequest
 from cosyvoice.server.settings import Settings
 from cosyvoice.server.voices import ServedVoices
 from cosyvoice.server.waits import ClientWaits
@@ -87,12 +87,12 @@ class Service:
                 message = f"{param} has {len(text)} characters, over the limit of {limit}."
                 raise Problem(413, message, param=param, code="text_too_long")
 
-    async def clone(self, recording: bytes, transcript: str | None, param: str) -> Voice:
+    async def clone(self, recording: bytes, transcript: str | None, param: str, transcribe: bool = False) -> Voice:
         if len(recording) > self.settings.max_upload_bytes:
             message = f"{param} is over the limit of {self.settings.max_upload_mb:g} MiB."
             raise Problem(413, message, param=param, code="upload_too_large")
         with self.blaming(param):
-            return await self.voices.cloned(recording, transcript)
+            return await self.voices.cloned(recording, transcript, transcribe)
 
     async def voice_for(self, options: SpeechOptions) -> Voice:
         self.check_text(instructions=options.instructions, ref_text=options.ref_text)
@@ -100,7 +100,7 @@ class Service:
             self.tts.frontend.text_normalize("", language=options.language)
         if options.ref_audio or options.ref_text:
             recording = await asyncio.to_thread(options.recording)
-            return await self.clone(recording, options.ref_text, "ref_audio")
+            return await self.clone(recording, options.ref_text, "ref_audio", options.transcribe)
         with self.blaming("voice"):
             return await self.voices.named(options.voice_name)
 
@@ -118,6 +118,10 @@ class Service:
             speed=options.speed,
             seed=options.seed,
             language=options.language,
+            duration=options.duration if isinstance(options, SpeechRequest) else None,
+            paragraph_pause=options.paragraph_pause,
+            verify=options.verify,
+            timestamps=options.timestamps,
             interleave=isinstance(options, SessionConfig) and options.interleave,
         )
         with self.metrics.request("http" if isinstance(text, str) else "websocket") as note:

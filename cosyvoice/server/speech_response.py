@@ -3,20 +3,22 @@
 import asyncio
 import base64
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, closing, suppress
+from dataclasses import asdict
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from cosyvoice import Voice
+from cosyvoice import TimedSegment, Voice
 from cosyvoice._concurrency import first_of
 from cosyvoice.audio.encode import FileEncoder, media_type
 from cosyvoice.server.schemas import SpeechOptions
 from cosyvoice.server.service import Service, cut_off, reset_on_close
 
 EVENT_STREAM = "text/event-stream"
+DIFFERENCES_HEADER = "x-speech-differences"
 _TOKENS_PER_SECOND = 25
 _FILE_PIECE_BYTES = 1 << 16
 
@@ -83,34 +85,49 @@ class SpeechResponse(Response):
                     return  # without the last chunk, so no client takes it for complete
             await send_body(b"", more=False)
 
-    async def _audio_pieces(self) -> AsyncGenerator[bytes, None]:
+    async def _encoded(self) -> AsyncGenerator[tuple[bytes, Sequence[TimedSegment]], None]:
+        """Audio, and the segments that end with it."""
         voice = await self._find_voice()
         async with aclosing(self._service.speak(self._text, voice, self._options)) as chunks:
             async for chunk in chunks:
-                self._seconds += chunk.duration
-                if audio := await self._encoder.encode(chunk):
+                self._seconds += chunk.duration if chunk.text else 0  # a pause takes no tokens
+                yield await self._encoder.encode(chunk), chunk.segments
+        yield self._encoder.finish(), ()
+
+    async def _audio_pieces(self) -> AsyncGenerator[bytes, None]:
+        async with aclosing(self._encoded()) as pieces:
+            async for audio, _ in pieces:
+                if audio:
                     yield audio
-        if audio := self._encoder.finish():
-            yield audio
 
     async def _file_pieces(self) -> AsyncGenerator[bytes, None]:
         service, options, voice = self._service, self._options, await self._find_voice()
+        differences = 0
         with closing(FileEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)) as file:
             async with aclosing(service.speak(self._text, voice, options)) as chunks:
                 async for chunk in chunks:
                     await asyncio.to_thread(file.encode, chunk.samples)
+                    differences += len(chunk.differences)
+            if options.verify:
+                self.headers[DIFFERENCES_HEADER] = str(differences)
             self.headers["Content-Length"] = str(await asyncio.to_thread(file.finish))
             while piece := await asyncio.to_thread(file.read, _FILE_PIECE_BYTES):
                 yield piece
 
     async def _event_pieces(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._audio_pieces()) as pieces:
-            async for audio in pieces:
-                yield _event("speech.audio.delta", audio=base64.b64encode(audio).decode())
+        segments = []
+        async with aclosing(self._encoded()) as pieces:
+            async for audio, ended in pieces:
+                if audio:
+                    yield _event("speech.audio.delta", audio=base64.b64encode(audio).decode())
+                for segment in map(asdict, ended):
+                    segments.append(segment)
+                    if self._options.timestamps:  # unasked, an event of a new type could trip a client
+                        yield _event("speech.audio.segment", **segment)
         read = sum(map(self._service.tts.count_tokens, [self._text, self._options.instructions or ""]))
         written = round(self._seconds * self._options.speed * _TOKENS_PER_SECOND)
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-        yield _event("speech.audio.done", usage=usage)
+        yield _event("speech.audio.done", usage=usage, segments=segments)
 
 
 class _ReaderGone(Exception):

@@ -22,7 +22,7 @@ class ServedVoices:
         self._tts, self._voices, self._aliases = tts, tts.voices, aliases
         # A pool of its own, so that a burst of uploads delays no stream.
         self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
-        self._clones: dict[tuple[bytes, str | None], Voice] = {}  # least recently used first
+        self._clones: dict[tuple[bytes, str | None, bool], Voice] = {}  # least recently used first
 
     async def listing(self) -> dict[str, bool]:
         """Each name, and whether it is built in."""
@@ -33,12 +33,13 @@ class ServedVoices:
     async def named(self, name: str) -> Voice:
         return await asyncio.to_thread(self._find, name)
 
-    async def cloned(self, recording: bytes, transcript: str | None) -> Voice:
+    async def cloned(self, recording: bytes, transcript: str | None, transcribe: bool) -> Voice:
         """Remembered, because many clients send the same recording with every sentence."""
-        key = (await asyncio.to_thread(hashlib.sha256, recording)).digest(), transcript
+        key = (await asyncio.to_thread(hashlib.sha256, recording)).digest(), transcript, transcribe
         voice = self._clones.pop(key, None)
         if voice is None:
-            voice = await asyncio.wrap_future(self._cloning.submit(self._tts.clone, recording, transcript))
+            cloning = self._cloning.submit(self._tts.clone, recording, transcript, transcribe=transcribe)
+            voice = await asyncio.wrap_future(cloning)
         self._clones[key] = voice
         if len(self._clones) > _CLONES_KEPT:
             del self._clones[next(iter(self._clones))]

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from typing import Any
 
@@ -189,7 +189,8 @@ class _Session:
                 if audio := await encoder.encode(chunk) + (encoder.finish() if chunk.finish_reason else b""):
                     await self._send({"type": "websocket.send", "bytes": audio})
                 if chunk.finish_reason:
-                    await self._tell("audio.done", **place, finish_reason=chunk.finish_reason)
+                    timed = asdict(chunk.segments[0]) if chunk.segments else {"finish_reason": chunk.finish_reason}
+                    await self._tell("audio.done", **place, **timed)
                     encoder = None
                     utterance.sentences += 1
 

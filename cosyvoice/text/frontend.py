@@ -48,24 +48,28 @@ class TextFrontend:
                 parts.append(gap_between(parts[-1], spoken) + spoken)
         return self._tags.restore("".join(parts))
 
-    def segments(self, text: str, language: str | None = None, pace: Pace = iter) -> Iterator[Segment]:
+    def segments(
+        self, text: str, language: str | None = None, pace: Pace = iter, paragraph_pause: float | None = None
+    ) -> Iterator[Segment]:
         """The text in segments, worked out as they are asked for."""
         reader = Reader(language, self._pronunciations)
         parts = (
             part
-            for sentence in pace(self._splitter().split(text))
-            for part in cut_sentence(reader.read(sentence), sentence.is_complete, self._count_tokens)
+            for sentence in pace(self._splitter(paragraph_pause).split(text))
+            for part in cut_sentence(reader.read(sentence), sentence, self._count_tokens)
         )
         return (finished(segment, self._tags) for segment in pack(parts, self._count_tokens))
 
-    def sentence_stream(self, language: str | None = None) -> SentenceStream:
-        return SentenceStream(self._splitter(), Reader(language, self._pronunciations), self._count_tokens, self._tags)
+    def sentence_stream(self, language: str | None = None, paragraph_pause: float | None = None) -> SentenceStream:
+        reader = Reader(language, self._pronunciations)
+        return SentenceStream(self._splitter(paragraph_pause), reader, self._count_tokens, self._tags)
 
-    def word_stream(self, language: str | None = None) -> WordStream:
-        return WordStream(self._splitter(), Reader(language, self._pronunciations), self._count_tokens, self._tags)
+    def word_stream(self, language: str | None = None, paragraph_pause: float | None = None) -> WordStream:
+        reader = Reader(language, self._pronunciations)
+        return WordStream(self._splitter(paragraph_pause), reader, self._count_tokens, self._tags)
 
-    def _splitter(self) -> SentenceSplitter:
-        return SentenceSplitter(MarkupParser(self._tags, self._pronunciations.literals))
+    def _splitter(self, paragraph_pause: float | None = None) -> SentenceSplitter:
+        return SentenceSplitter(MarkupParser(self._tags, self._pronunciations.literals), paragraph_pause)
 
 
 def is_speakable(text: str) -> bool:

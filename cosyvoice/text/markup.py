@@ -17,6 +17,7 @@ from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_inline.state_inline import Scanned, StateInline
 
 from cosyvoice.errors import CosyVoiceWarning
+from cosyvoice.text.breaks import break_seconds
 from cosyvoice.text.characters import CJK, Tidier
 from cosyvoice.text.tags import Tags
 
@@ -85,16 +86,17 @@ class _Element(HTMLParser):
 
 
 class MarkupParser:
-    """Gives plain text in which tags are stand-ins, and a blank line is the edge of a block."""
+    """Gives plain text in which tags are stand-ins, and a blank line is the edge of a block. A number is a pause."""
 
     def __init__(self, tags: Tags, literals: tuple[str, ...] = ()) -> None:
         self.language: str | None = None  # as the last `<|en|>` or the like has set it
         self._tags, self._literals, self._tidier = tags, literals, Tidier()
         self._held = self._text = self._before = ""
         self._is_final, self._starts_line = False, True
+        self._pause: float | None = None  # that was just read
         self._block = self._fence = self._subtitles = self._seam = self._hidden_until = ""
 
-    def feed(self, piece: str, final: bool = False) -> Iterator[str]:
+    def feed(self, piece: str, final: bool = False) -> Iterator[str | float]:
         text = self._held + self._tidier.feed(piece)
         certain = len(text) if final else self._tags.undecided_from(text)
         self._text += self._tags.hide(text[:certain])
@@ -104,6 +106,9 @@ class MarkupParser:
                 plain = self._hidden() if self._hidden_until else self._line() if self._starts_line else self._inline()
             except Undecided:
                 return
+            if (pause := self._pause) is not None:
+                self._pause = None
+                yield pause
             if plain := self._mend_seam(plain):
                 self._before = (self._before + plain)[-40:]
                 yield plain
@@ -323,7 +328,10 @@ class MarkupParser:
         if opens and not (has_values or is_known or (wraps_words and not element.attributes)):
             return self._take(1)  # a placeholder, a type's parameter, or `a<b and c>d`
         self._drop(len(tag), parts_words=name in ("s", "img") or not _INLINE.fullmatch(name))
-        if name in ("td", "th", "break"):
+        if name == "break":
+            self._pause = None if tag[1] == "/" else break_seconds(element.attributes)
+            return " "
+        if name in ("td", "th"):
             return ", " if tag[1] != "/" and re.search(r"[^\s,.!?;:，。！？、]\s?\Z", self._before) else " "
         return _BREAK if name in _BLOCKS else ""
 

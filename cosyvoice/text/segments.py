@@ -4,10 +4,11 @@ import bisect
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from cosyvoice.text.characters import CJK, CLOSERS, PAUSES, STOPS, gap_between
 from cosyvoice.text.reader import Word
+from cosyvoice.text.sentences import Sentence
 from cosyvoice.text.tags import SILENT, STAND_IN, Tags
 
 CountTokens = Callable[[str], int]
@@ -34,6 +35,14 @@ class Segment:
     source: str  # the same stretch as it was written, less its markup
     is_complete: bool = True  # false for each part but the last
     ids: tuple[int, ...] = ()  # `text` tokenised, which the engine does; in voice conversion, speech tokens
+    pause: float | None = None  # the seconds from its last word to the next. With no text, it is only a pause.
+    words: tuple[Word, ...] = field(default=(), compare=False)  # `text` and `source` side by side, where they differ
+
+    def then(self, following: "Segment", gap: str = "") -> "Segment":
+        text, source = self.text + gap + following.text, self.source + following.source
+        return replace(
+            following, text=text, source=source, ids=self.ids + following.ids, words=self.words + following.words
+        )
 
 
 def join(words: Iterable[Word]) -> str:
@@ -68,15 +77,17 @@ def within_bound(words: Iterable[Word], count_tokens: CountTokens) -> Iterator[W
             atoms, source = atoms[size:], source[share:]
 
 
-def cut_sentence(words: list[Word], is_complete: bool, count_tokens: CountTokens) -> Iterator[Segment]:
+def cut_sentence(words: list[Word], sentence: Sentence, count_tokens: CountTokens) -> Iterator[Segment]:
     """The sentence in one segment if it fits. Sources keep their outer whitespace, so that they can be joined."""
+    if sentence.pause is not None:
+        yield Segment("", "", pause=sentence.pause)
     if count_tokens(join(words)) > MAX_WORD_TOKENS:
         words = list(within_bound(words, count_tokens))
     while words:
         size = len(words) if count_tokens(join(words)) <= MAX_WORD_TOKENS else _best_cut(words, count_tokens)
         part, words = words[:size], words[size:]
-        text = join(part)
-        yield Segment(text + closing_mark(text, is_complete and not words), "".join(word.source for word in part))
+        text, source = join(part), "".join(word.source for word in part)
+        yield Segment(text + closing_mark(text, sentence.is_complete and not words), source, words=tuple(part))
 
 
 def pack(parts: Iterable[Segment], count_tokens: CountTokens) -> Iterator[Segment]:
@@ -86,13 +97,16 @@ def pack(parts: Iterable[Segment], count_tokens: CountTokens) -> Iterator[Segmen
         current: Segment | None = None
         for segment in segments:
             if current:
-                text = current.text + gap_between(current.text, segment.text) + segment.text
+                both = current.then(segment, gap_between(current.text, segment.text) if segment.text else "")
                 is_wanted = not if_one_is_short or min(map(count_tokens, (current.text, segment.text))) < _SHORT
-                if is_wanted and count_tokens(text) <= limit:
-                    current = Segment(text, current.source + segment.source)
-                    continue
-                yield current
+                if not segment.text or (is_wanted and count_tokens(both.text) <= limit):
+                    segment = both
+                else:
+                    yield current
             current = segment
+            if current.pause is not None:
+                yield current
+                current = None
         if current:
             yield current
 
@@ -101,7 +115,9 @@ def pack(parts: Iterable[Segment], count_tokens: CountTokens) -> Iterator[Segmen
 
 def finished(segment: Segment, tags: Tags) -> Segment:
     source = re.sub(r" (?=[.,](?: |$))", "", " ".join(segment.source.split()))  # as a citation mark leaves behind
-    return Segment(tags.restore(segment.text), tags.restore(unicodedata.normalize("NFC", source)))
+    text, source = tags.restore(segment.text), tags.restore(unicodedata.normalize("NFC", source))
+    words = tuple(Word(tags.restore(word.text), tags.restore(word.source)) for word in segment.words)
+    return Segment(text, source, pause=segment.pause, words=words)
 
 
 def _most_that_fit(texts: list[str], limit: int, count_tokens: CountTokens) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from cosyvoice.text import lexicon
 from cosyvoice.text.characters import CJK, CLOSERS, LATIN, STOPS, fold_width, is_unspaced
 from cosyvoice.text.markup import MarkupParser, Undecided
+from cosyvoice.text.spelling import has_speech
 from cosyvoice.text.tags import CLOSING, OPENING
 
 _SLICE = 512
@@ -46,11 +47,13 @@ class Sentence:
     is_complete: bool  # false where a run-on sentence was cut, or more may come
     language: str | None = None  # as a tag in the text has set it
     first_words: str = ""  # of the text, if this is only numbers and comes before them
+    pause: float | None = None  # if it is no words, but the seconds between those on either side
 
 
 class SentenceSplitter:
-    def __init__(self, markup: MarkupParser) -> None:
-        self._markup = markup
+    def __init__(self, markup: MarkupParser, paragraph_pause: float | None = None) -> None:
+        self._markup, self._paragraph_pause = markup, paragraph_pause
+        self._follows_words = False  # with no pause since
         self._buffer = ""
         self._paragraph = "\n"  # the end of what has been given out
         self._certain = 0
@@ -79,23 +82,33 @@ class SentenceSplitter:
         """As much of the next sentence as is sure to belong to it."""
         return self._sentence(self._certain, is_complete=False)
 
-    def _add(self, parts: Iterator[str]) -> Iterator[Sentence]:
+    def _add(self, parts: Iterator[str | float]) -> Iterator[Sentence]:
         for part in parts:
+            if not isinstance(part, str):
+                yield from self._drain(final=True, is_complete=False)
+                yield self._pause(part)
+                continue
             if self._markup.language != self._language:
                 yield from self._drain(final=True)
                 self._language = self._markup.language
             self._buffer += part
         yield from self._drain(final=False)
 
-    def _drain(self, final: bool) -> Iterator[Sentence]:
+    def _drain(self, final: bool, is_complete: bool = True) -> Iterator[Sentence]:
         self._buffer = _BLANKS.sub(lambda run: "\n" * min(run[0].count("\n"), 2) or " ", self._buffer)
         with contextlib.suppress(Undecided):
             while sentence := self._next(final):
                 yield sentence
         if final and self._buffer:
-            yield self._take(len(self._buffer), is_complete=True)
+            yield self._take(len(self._buffer), is_complete)
+
+    def _pause(self, seconds: float) -> Sentence:
+        self._follows_words = False
+        return Sentence("", starts_line=False, is_complete=False, pause=seconds)
 
     def _next(self, final: bool) -> Sentence | None:
+        if self._paragraph_pause and self._follows_words and re.match(r"\n\n\S", self._buffer):
+            return self._pause(self._paragraph_pause)
         text = fold_width(self._buffer[: 2 * _SLICE])
         cut = _run_on_cut(text)
         self._certain = limit = cut or len(text)
@@ -131,6 +144,7 @@ class SentenceSplitter:
         sentence = self._sentence(end, is_complete, first_words)
         self._paragraph = (self._paragraph + fold_width(sentence.source)).rpartition("\n\n")[2][-_MEMORY:]
         self._has_had_words = self._has_had_words or bool(_LETTER.search(sentence.source))
+        self._follows_words = self._follows_words or has_speech(sentence.source)
         self._buffer = self._buffer[end:]
         self._certain = 0
         return sentence

@@ -1,6 +1,7 @@
 """Text that arrives in pieces, given out by sentence or by word."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from cosyvoice.text.characters import PAUSES, gap_between
 from cosyvoice.text.reader import Reader, Word
@@ -38,7 +39,7 @@ class SentenceStream:
 
     def _segments(self, sentences: Iterable[Sentence]) -> Iterator[Segment]:
         for sentence in sentences:
-            for part in cut_sentence(self._reader.read(sentence), sentence.is_complete, self._count_tokens):
+            for part in cut_sentence(self._reader.read(sentence), sentence, self._count_tokens):
                 yield finished(part, self._tags)
 
 
@@ -62,6 +63,9 @@ class WordStream:
             yield from self._complete(sentence)
 
     def _complete(self, sentence: Sentence) -> Iterator[Segment]:
+        if sentence.pause is not None:
+            mark = closing_mark(self._last_text, ends_sentence=False) if self._segment_tokens else ""
+            yield replace(self._part(mark, "", ends_segment=True), pause=sentence.pause)
         words = self._reader.read(sentence)
         yield from self._release(words)
         if words:
@@ -92,4 +96,5 @@ class WordStream:
     def _part(self, text: str, source: str, ends_segment: bool) -> Segment:
         self._segment_tokens = 0 if ends_segment else self._segment_tokens + self._count_tokens(text)
         self._last_text = text or self._last_text
-        return Segment(self._tags.restore(text), self._tags.restore(source), ends_segment)
+        word = Word(self._tags.restore(text), self._tags.restore(source))
+        return Segment(word.text, word.source, ends_segment, words=(word,))

@@ -68,6 +68,11 @@ class Voice:
     _prompt: VoicePrompt = field(repr=False)
     transcript: str | None = None
 
+    @property
+    def fingerprint(self) -> str:
+        """Differs whenever the voice does. A key for speech that you keep."""
+        return hashlib.sha256(self._prompt.key + ascii(self.transcript).encode()).hexdigest()
+
     def speaker_only(self) -> "Voice":
         """Return the voice as its speaker vector alone, which is what a model fine-tuned on that speaker expects."""
         return Voice(VoicePrompt(self._prompt.speaker))

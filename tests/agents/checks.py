@@ -1,6 +1,7 @@
 """Both frameworks, each with a model in process and with a server. tests/test_agents.py runs this."""
 
 import asyncio
+import os
 import runpy
 import socket
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 from livekit.agents import Agent, AgentSession, APIConnectionError, APIConnectOptions, APIError
+from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
 from livekit.plugins import openai
 from pipecat.frames import frames as pipecat
 from pipecat.pipeline.pipeline import Pipeline
@@ -21,7 +23,7 @@ from pipecat.services.tts_service import TextAggregationMode
 from pipecat.transcriptions.language import Language
 from pipecat.workers.runner import WorkerRunner
 
-from cosyvoice import BusyError, EngineError, InputError
+from cosyvoice import BusyError, CosyVoice2, EngineError, InputError
 from cosyvoice.audio.encode import StreamEncoder
 from cosyvoice.integrations.livekit import TTS
 from cosyvoice.integrations.pipecat import CosyVoiceTTSService
@@ -252,6 +254,38 @@ async def test_interleaved_speech_starts_within_a_sentence(source):
     async with TTS(source, interleave=True).stream() as stream:
         stream.push_text("The next train leaves from ")
         assert (await asyncio.wait_for(anext(stream), PATIENCE)).frame.duration
+
+
+@pytest.fixture(scope="module", params=["model", "server"])
+def timed_source(request):
+    with CosyVoice2("demo", whisper=os.environ["COSYVOICE_TEST_WHISPER"]) as demo, serving(demo) as server:
+        yield demo if request.param == "model" else server.url
+
+
+@in_a_loop
+async def test_pipecat_gets_each_word_at_its_time(timed_source):
+    async with pipeline(timed_source, timestamps=True) as call:
+        await call.send(pipecat.LLMFullResponseStartFrame())
+        for piece in ("Room 9 is open. ", "It costs $12."):
+            await call.send(pipecat.LLMTextFrame(piece))
+        await call.send(pipecat.LLMFullResponseEndFrame())
+        await until(lambda: call.seen(pipecat.LLMFullResponseEndFrame))
+    words = call.seen(pipecat.TTSTextFrame)
+    assert " ".join(word.text for word in words) == "Room 9 is open. It costs $12."
+    seconds = [(word.pts - words[0].pts) / 1e9 for word in words]
+    assert seconds == sorted(seconds) and 0.5 < len(call.audio) / 2 / 24000 - seconds[-1] < 1.6
+
+
+@in_a_loop
+async def test_livekit_gets_each_word_at_its_time(timed_source):
+    plugin = TTS(timed_source, timestamps=True, seed=1)
+    assert plugin.capabilities.aligned_transcript
+    for start in (TTS.synthesize, streaming):
+        async with start(plugin, "Room 9 is open. It costs $12.") as stream:
+            frames = [event.frame async for event in stream]
+        words = [word for frame in frames for word in frame.userdata.get(USERDATA_TIMED_TRANSCRIPT, ())]
+        assert "".join(words) == "Room 9 is open. It costs $12. "
+        assert 0 < sum(frame.duration for frame in frames) - words[-1].end_time < 0.5
 
 
 def test_what_cannot_work_is_refused_at_once(tts):

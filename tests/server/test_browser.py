@@ -10,8 +10,7 @@ import pytest
 import soundfile
 
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
-from cosyvoice.listener.scoring import error_rate, score
-from cosyvoice.listener.whisper import Listener
+from cosyvoice.listener.scoring import Judge, error_rate, score
 from tests.server.support import (
     LONG_TEXT,
     PATIENCE,
@@ -65,7 +64,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def listener():
-    return Listener("openai/whisper-base", "en")
+    return Judge("openai/whisper-base", "en")
 
 
 @contextmanager

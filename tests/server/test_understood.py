@@ -2,8 +2,7 @@
 
 import pytest
 
-from cosyvoice.listener.scoring import error_rate, score
-from cosyvoice.listener.whisper import Listener
+from cosyvoice.listener.scoring import Judge, error_rate, score
 from tests.server.support import Client, audio_of, decoded, samples_of, serve_command
 
 pytestmark = pytest.mark.slow
@@ -20,7 +19,7 @@ def demo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def assert_understood():
-    listener = Listener("openai/whisper-base", "en")
+    listener = Judge("openai/whisper-base", "en")
 
     def check(samples, rate):
         heard = listener.transcribe(samples.astype("float32"), rate)

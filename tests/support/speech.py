@@ -84,3 +84,9 @@ def beside_many(tts, count):
             assert not work.done()
         finally:
             tts.close()
+
+
+def silences(samples, at_least, rate=24000):
+    """The start and end, in seconds, of each stretch between two sounds that stays under -40 dBFS."""
+    loud = np.flatnonzero(np.abs(samples) > 0.01) / rate
+    return [(loud[index], loud[index + 1]) for index in np.flatnonzero(np.diff(loud) >= at_least)]

@@ -160,7 +160,7 @@ $$\\text{Sum} = 3 \\times \\frac{1}{2}$$ for \\(n-k\\) → Sum equals three time
 WEBVTT\\n\\nNOTE a\\n\\nb\\n00:01.000 --> 00:02.000 align:start\\n<v Bo>Hi <i>you</i>. → Hi you.
 <title>T</title><style>p{}</style><p>10<sup>4</sup></p><script>a<b</script> → ten to the power of four
 <answer>42.</answer> <|zh|>42。<|ko|>42<|im_end|> → forty two.四十二。42
-<sub alias="the web">WWW</sub><break time="1s"/>now → the web, now
+<sub alias="the web">WWW</sub><break time="1s"/>now → the web now
 Some agree [1, 2] on a[1]; the list [3, 4] holds.[5] → Some agree on a one; the list three, four holds.
 还剩<strong>2</strong>个。 → 还剩<strong>两</strong>个。
 """)

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.engine.segmenter import TextOptions
+from cosyvoice.api.synthesizer import SpeechOptions
 from cosyvoice.llm.vllm import frontend
 from cosyvoice.models.base import LmPrompt
 from tests.support.conformance import CASES, check_case
@@ -113,7 +113,7 @@ def test_first_audio_takes_as_few_steps_beside_64_long_texts_as_beside_one(serve
         """Until the stream has a chunk's tokens. In each of vLLM's steps, a running request gets one."""
         outputs.clear()
         others = [
-            served._engine.open(served._request(LONG, None, TextOptions(), 1, 0, streaming=False), is_admitted=True)
+            served._engine.open(served._request(LONG, None, SpeechOptions(seed=0), streaming=False), is_admitted=True)
             for _ in range(texts)
         ]
         wait_until(lambda: outputs)

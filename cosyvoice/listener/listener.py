@@ -1,0 +1,145 @@
+"""The questions that the listener answers. Each is asked in steps, which a worker or `to_end` runs."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from statistics import median
+
+import numpy as np
+import torch
+
+from cosyvoice._concurrency import run_in_thread
+from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, Clip
+from cosyvoice.audio.resample import resample
+from cosyvoice.audio.windows import quiet_windows
+from cosyvoice.errors import EngineError, InputError
+from cosyvoice.listener.align import align
+from cosyvoice.listener.compare import Difference, differences
+from cosyvoice.listener.stretch import between_words, cleanest_window
+from cosyvoice.listener.whisper import RATE, Encoded, Steps, T, Whisper
+from cosyvoice.text import Segment
+from cosyvoice.text.characters import is_unspaced
+from cosyvoice.text.language import OTHER, detect
+from cosyvoice.text.reader import Word
+from cosyvoice.text.written import written_words
+
+_SUSPECT_LETTERS = 4.5  # of time that a word has to spare, at its segment's pace
+
+
+@dataclass(frozen=True)
+class TimedWord:
+    """A word of the text, and when it is said.
+
+    Attributes:
+        text: As it was written, with its punctuation. "$12" is one word, and so is a Chinese or Japanese character.
+        start, end: In seconds, from the start of the audio or the stream.
+        spaced: Whether a space comes between it and the word before.
+    """
+
+    text: str
+    start: float
+    end: float
+    spaced: bool = True
+
+
+class Listener:
+    def __init__(self, model: str, device: torch.device) -> None:
+        """`model` is Whisper's hub id or folder. Nothing is loaded until `load`."""
+        self._model, self._device, self._loading = model, device, threading.Lock()
+        self._loaded: Whisper | None = None
+
+    def load(self) -> Whisper:
+        """Call it before any question, where a download holds up nobody else."""
+        with self._loading:
+            if self._loaded is None:
+                if not all(map(find_spec, ("transformers", "jiwer"))):
+                    raise MissingListenerError("This needs Whisper. Install its extra: pip install '.[listener]'")
+                self._loaded = run_in_thread(lambda: Whisper(self._model, self._device))
+            return self._loaded
+
+    def unload(self) -> None:
+        self._loaded = None
+
+    @property
+    def _whisper(self) -> Whisper:
+        if (whisper := self._loaded) is None:
+            raise EngineError("The listener has been closed.")
+        return whisper
+
+    def transcribe(self, clip: Clip, language: str | None = None) -> Steps[str]:
+        return (yield from self._hear(_at_rate(clip), language, padded=True))[0]
+
+    def choose_prompt(self, clip: Clip) -> Steps[tuple[Clip, str]]:
+        """The recording, or a clean stretch of a long one, and what that says."""
+        if clip.seconds > MAX_PROMPT_SECONDS:
+            clip = cleanest_window(clip)
+            heard, encoded = yield from self._hear(samples := _at_rate(clip), None, padded=True)
+            if words := [word.text for word in written_words([Word(heard, heard)])]:
+                clip = between_words(clip, words, (yield from align(self._whisper, samples, words, None, encoded)))
+        if not any(map(str.isalnum, heard := (yield from self.transcribe(clip)))):
+            raise InputError("No words were heard in the recording. Use 3 to 10 s of clear speech.")
+        return clip, heard
+
+    def check(self, clip: Clip, segment: Segment, language: str | None) -> Steps[list[Difference]]:
+        samples, language = _at_rate(clip), _language_of(segment, language)
+        heard, encoded = yield from self._hear(samples, language)
+        if found := differences(segment.text, heard):
+            return found
+        # Whisper tidies away a repeat or a false start. It leaves a word with time to spare, which is heard alone.
+        words = [word.text for word in written_words([Word(segment.text, segment.text)])]
+        spans = yield from align(self._whisper, samples, words, language, encoded)
+        pace = median([span.sound / span.letters for span in spans] or [0])
+        spare = [span.sound - (span.letters + _SUSPECT_LETTERS) * pace for span in spans]
+        if max(spare, default=0) <= 0:
+            return []
+        word, span = words[index := int(np.argmax(spare))], spans[index]
+        heard, _ = yield from self._hear(samples[round(span.start * RATE) : round(span.end * RATE)], language)
+        return [one for one in differences(word, heard) if len(one.heard.split()) > len(one.expected.split())]
+
+    def time_words(self, clip: Clip, segment: Segment, language: str | None, offset: float) -> Steps[list[TimedWord]]:
+        words = written_words(segment.words or [Word(segment.text, segment.source)])
+        spoken, language = [word.text for word in words], _language_of(segment, language)
+        spans = yield from align(self._whisper, _at_rate(clip), spoken, language)
+        return [
+            TimedWord(" ".join(word.source.split()), offset + span.start, offset + span.end, _is_spaced(words, index))
+            for index, (word, span) in enumerate(zip(words, spans, strict=True))
+        ]
+
+    def _hear(
+        self, samples: np.ndarray, language: str | None, *, padded: bool = False
+    ) -> Steps[tuple[str, Encoded | None]]:
+        """The words, and the encoding if one held all the samples."""
+        whisper, texts, encoded = self._whisper, [], None
+        for window in quiet_windows(Clip(samples, RATE)) if len(samples) else []:
+            encoded = yield from whisper.encode(window.samples, language, padded=padded)
+            texts.append((yield from whisper.transcribe(encoded)))
+        return " ".join(texts), encoded if len(texts) == 1 else None
+
+
+class MissingListenerError(EngineError, InputError):
+    """The request is at fault too: trying it again cannot help, and a server may say why."""
+
+
+@torch.inference_mode()
+def to_end(steps: Steps[T]) -> T:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
+def _at_rate(clip: Clip) -> np.ndarray:
+    return resample(clip.samples, clip.rate, RATE) if len(clip.samples) else clip.samples
+
+
+def _language_of(segment: Segment, asked: str | None) -> str | None:
+    if asked and asked.lower() != "auto":
+        return asked.lower().replace("_", "-").partition("-")[0].replace("jp", "ja")
+    return None if (language := detect(segment.text, None)[0]) == OTHER else language
+
+
+def _is_spaced(words: Sequence[Word], index: int) -> bool:
+    first = words[index].source[:1]
+    return first.isspace() or not (index or is_unspaced(first))
