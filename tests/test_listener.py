@@ -155,13 +155,14 @@ def test_without_the_extra_each_door_names_the_command(demo, monkeypatch, cli):
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "timestamps")
 
 
+@pytest.fixture(scope="module")
+def tts():
+    with CosyVoice2("demo", whisper=WHISPER) as model:
+        yield model
+
+
 @pytest.mark.slow
 class TestWithWhisper:
-    @pytest.fixture(scope="class")
-    def tts(self):
-        with CosyVoice2("demo", whisper=WHISPER) as model:
-            yield model
-
     @pytest.mark.parametrize("speed", SPEEDS)
     def test_word_starts_are_near_the_truth(self, tts, speed):
         jobs = zip(bundled_sentences()[:8], itertools.cycle(["linda", "john"]))
@@ -173,8 +174,8 @@ class TestWithWhisper:
         text = " ".join(tts.frontend.text_normalize(" ".join(bundled_sentences()[2:9]), split=False).split()[:60])
         firsts = [first_token(tts, word) for word in spoken_words(tts, text)]
         with lm_output() as seen:
-            audio = tts.speak(text, speed=0.6, timestamps=True, text_frontend=False, seed=0)
-        errors = np.abs([word.start for word in audio.words] - np.array(word_starts(seen[0], firsts)) * 0.04 / 0.6)
+            audio = tts.speak(text, speed=0.5, timestamps=True, text_frontend=False, seed=0)
+        errors = np.abs([word.start for word in audio.words] - np.array(word_starts(seen[0], firsts)) * 0.04 / 0.5)
         assert (audio.duration > 32, np.median(errors) <= 0.08, np.percentile(errors, 90) <= 0.2) == (True,) * 3
 
     @pytest.mark.parametrize("interleave", [False, True])
@@ -243,7 +244,7 @@ class TestWithWhisper:
         asked = {"input": "Room 9 is open.", "seed": 0, "timestamps": True, "verify": True, "duration": 2}
         with serving(tts) as server:
             reply = server.post("/v1/audio/speech", json=asked | {"stream_format": "sse"})
-            *_, segment, done = [json.loads(line[6:]) for line in reply.text.splitlines() if line]
+            segment, done = [json.loads(line[6:]) for line in reply.text.splitlines() if line and ".delta" not in line]
             assert (segment.pop("type"), done["segments"]) == ("speech.audio.segment", [segment])
             assert ([word["text"] for word in segment["words"]], segment["end"]) == (asked["input"].split(), 2)
             reply = server.post("/v1/audio/speech", json=asked | {"timestamps": False, "stream": False})

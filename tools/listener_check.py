@@ -112,12 +112,13 @@ def report_verify(tts: CosyVoice2, jobs: list[tuple[int, str, str]]) -> None:
     retried = [segment for audio in sound for segment in audio.segments if segment.tries > 1]
     print(f"sound: {len(retried)} of {len(sound)} retried", *(f"\n  {one.text} {one.differences}" for one in retried))
     planted, caught = Counter[str](), Counter[str]()
-    for index, (seed, text, voice) in enumerate(jobs):
-        planted[fault := FAULTS[index // 2 % len(FAULTS)]] += 1
-        if with_fault(tts, text, voice, fault, seed).segments[0].tries > 1:
-            caught[fault] += 1
-        else:
-            print(f"  missed {fault}: {text}", flush=True)
+    with mock.patch("cosyvoice.engine.takes.MOST_TRIES", 1):  # whatever differs would be tried again
+        for index, (seed, text, voice) in enumerate(jobs):
+            for fault in FAULTS[index // 2 % 2 :: 2]:
+                planted[fault] += 1
+                caught[fault] += (is_caught := bool(with_fault(tts, text, voice, fault, seed).differences))
+                if not is_caught:
+                    print(f"  missed {fault}: {text}", flush=True)
     print(*(f"{fault}: {caught[fault]} of {count} caught" for fault, count in planted.items()), sep="\n")
 
 
@@ -126,7 +127,7 @@ def main() -> None:
     parser.add_argument("check", choices=["words", "verify"])
     parser.add_argument("--whisper", default=DEFAULT_WHISPER)
     parser.add_argument("--limit", type=int)
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=200)
     args = parser.parse_args()
     sentences = bundled_sentences()[: args.limit]
     jobs = list(zip(range(args.seed, args.seed + len(sentences)), sentences, cycle(["john", "linda"])))

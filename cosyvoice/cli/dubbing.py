@@ -53,14 +53,15 @@ def _padded(samples: np.ndarray, size: int) -> np.ndarray:
 
 def _fit(tts: CosyVoice2, voice: Voice, keywords: dict[str, Any], max_speed: float, cue: Cue) -> Audio:
     """Without its silent ends, and with times in the track. One seed gives each speed the same speech."""
-    seed, speed = random.getrandbits(62) if keywords["seed"] is None else keywords["seed"], keywords["speed"]
-    room = cue.end - cue.start
+    keywords, room = dict(keywords), cue.end - cue.start
+    if keywords["seed"] is None:
+        keywords["seed"] = random.getrandbits(62)
     for _ in range(_MOST_FITS):
-        audio = tts.speak(cue.text, voice, **dict(keywords, seed=seed, speed=speed))
+        audio = tts.speak(cue.text, voice, **keywords)
         start, end = speech_bounds(audio.samples, rate := audio.sample_rate)
-        if (seconds := (end - start) / rate) <= room or speed >= max_speed:
+        if (seconds := (end - start) / rate) <= room or keywords["speed"] >= max_speed:
             break
-        speed = min(speed * seconds / max(room - _FRAME_SECONDS, _FRAME_SECONDS), max_speed)
+        keywords["speed"] = min(keywords["speed"] * seconds / max(room - _FRAME_SECONDS, _FRAME_SECONDS), max_speed)
 
     def moved(part: Any) -> Any:
         begins, ends = (cue.start + min(max(time - start / rate, 0), seconds) for time in (part.start, part.end))

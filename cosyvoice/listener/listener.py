@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import groupby
 from statistics import median
 
 import numpy as np
@@ -14,8 +15,9 @@ from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, Clip
 from cosyvoice.audio.resample import resample
 from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.errors import EngineError, InputError
-from cosyvoice.listener.align import align
+from cosyvoice.listener.align import Span, align
 from cosyvoice.listener.compare import Difference, differences
+from cosyvoice.listener.normalise import comparable_words
 from cosyvoice.listener.stretch import between_words, cleanest_window
 from cosyvoice.listener.whisper import RATE, Encoded, Steps, T, Whisper
 from cosyvoice.text import Segment
@@ -24,6 +26,11 @@ from cosyvoice.text.language import OTHER, detect
 from cosyvoice.text.reader import Word
 from cosyvoice.text.written import written_words
 
+# After this, Whisper is less inclined to mend the speaker's grammar.
+_VERBATIM = {
+    "en": "So I I think we could could go there but she said said nothing. "
+    "Cat sat mat. Weather cold cold and he not know what do."
+}
 _SUSPECT_LETTERS = 4.5  # of time that a word has to spare, at its segment's pace
 
 
@@ -83,19 +90,17 @@ class Listener:
 
     def check(self, clip: Clip, segment: Segment, language: str | None) -> Steps[list[Difference]]:
         samples, language = _at_rate(clip), _language_of(segment, language)
-        heard, encoded = yield from self._hear(samples, language)
+        heard, encoded = yield from self._hear(samples, language, example=_VERBATIM.get(language or "", ""))
         if found := differences(segment.text, heard):
             return found
         # Whisper tidies away a repeat or a false start. It leaves a word with time to spare, which is heard alone.
         words = [word.text for word in written_words([Word(segment.text, segment.text)])]
         spans = yield from align(self._whisper, samples, words, language, encoded)
-        pace = median([span.sound / span.letters for span in spans] or [0])
-        spare = [span.sound - (span.letters + _SUSPECT_LETTERS) * pace for span in spans]
-        if max(spare, default=0) <= 0:
+        if not (suspect := _most_drawn_out(words, spans)):
             return []
-        word, span = words[index := int(np.argmax(spare))], spans[index]
-        heard, _ = yield from self._hear(samples[round(span.start * RATE) : round(span.end * RATE)], language)
-        return [one for one in differences(word, heard) if len(one.heard.split()) > len(one.expected.split())]
+        text, start, end = suspect
+        heard, _ = yield from self._hear(samples[round(start * RATE) : round(end * RATE)], language)
+        return [one for one in differences(text, heard) if len(one.heard.split()) > len(one.expected.split())]
 
     def time_words(self, clip: Clip, segment: Segment, language: str | None, offset: float) -> Steps[list[TimedWord]]:
         words = written_words(segment.words or [Word(segment.text, segment.source)])
@@ -107,13 +112,13 @@ class Listener:
         ]
 
     def _hear(
-        self, samples: np.ndarray, language: str | None, *, padded: bool = False
+        self, samples: np.ndarray, language: str | None, *, padded: bool = False, example: str = ""
     ) -> Steps[tuple[str, Encoded | None]]:
         """The words, and the encoding if one held all the samples."""
         whisper, texts, encoded = self._whisper, [], None
         for window in quiet_windows(Clip(samples, RATE)) if len(samples) else []:
             encoded = yield from whisper.encode(window.samples, language, padded=padded)
-            texts.append((yield from whisper.transcribe(encoded)))
+            texts.append((yield from whisper.transcribe(encoded, example)))
         return " ".join(texts), encoded if len(texts) == 1 else None
 
 
@@ -128,6 +133,16 @@ def to_end(steps: Steps[T]) -> T:
             next(steps)
     except StopIteration as end:
         return end.value
+
+
+def _most_drawn_out(words: Sequence[str], spans: Sequence[Span]) -> tuple[str, float, float] | None:
+    """Its text, start and end. A word that the text itself repeats counts as one, since its copies share their time."""
+    pace, found, most = median([span.sound / span.letters for span in spans] or [0]), None, 0.0
+    for _, run in groupby(zip(words, spans, strict=True), lambda pair: comparable_words(pair[0])):
+        texts, own = zip(*run, strict=True)
+        if (spare := sum(span.sound - span.letters * pace for span in own) - _SUSPECT_LETTERS * pace) > most:
+            found, most = (" ".join(texts), own[0].start, own[-1].end), spare
+    return found
 
 
 def _at_rate(clip: Clip) -> np.ndarray:

@@ -86,9 +86,12 @@ class Whisper:
             tag = tags[int(self._next_logits(states, [start], None)[0][tags].argmax())]
         return Encoded(states, frames, [start, tag, task, untimed])
 
-    def transcribe(self, encoded: Encoded) -> Steps[str]:
-        ids, cache, text = encoded.prompt, None, list[int]()
-        for _ in range(min(round(encoded.frames * FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS, MOST_TOKENS)):
+    def transcribe(self, encoded: Encoded, example: str = "") -> Steps[str]:
+        """It follows the style of `example`, which it takes for what was said before."""
+        before = self.tokenizer.encode(f"<|startofprev|> {example}", add_special_tokens=False) if example else []
+        ids, cache, text = before + encoded.prompt, None, list[int]()
+        limit = round(encoded.frames * FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS
+        for _ in range(min(limit, MOST_TOKENS - len(before))):
             yield
             logits, cache = self._next_logits(encoded.states, ids, cache)
             ids = [int(logits[: self._end + 1].index_fill(0, self._unwanted, -math.inf).argmax())]
