@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
-from cosyvoice.api import synthesizer as facade
+from cosyvoice.api import loaded_model as facade
 from cosyvoice.backends import choice as backends
 from cosyvoice.backends.cuda_graphs import CudaGraphs
 from cosyvoice.backends.parity import LEAST_EFFECT_DB, agreement_db, probe, require_parity

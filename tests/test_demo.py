@@ -110,7 +110,7 @@ def evaluate(capsys, model, *flags):
 )
 def test_whisper_understands_it(capsys, flags):
     result = evaluate(capsys, "demo", "--limit", "12", *flags)
-    assert result["error_rate"] <= 0.1
+    assert result["error_rate_by_digit"] <= 0.1
     assert result["runaways"] == 0
 
 
@@ -121,4 +121,4 @@ def test_whisper_notices_a_corrupted_head(capsys, tmp_path):
     state = torch.load(model / "llm.pt")
     state["llm_decoder.weight"] = state["llm_decoder.weight"].roll(1, dims=1)
     torch.save(state, model / "llm.pt")
-    assert evaluate(capsys, model, "--limit", "4")["error_rate"] > 0.5
+    assert evaluate(capsys, model, "--limit", "4")["error_rate_by_digit"] > 0.5

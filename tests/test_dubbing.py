@@ -63,7 +63,6 @@ def test_webvtt_is_read_without_its_notes_names_and_styles():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("Just words.", "--no-dub"),
         ("1\n00:00:02,000 --> soon\nHi", "line 2"),
         ("00:02.000 --> 00:01.000\nHi", "before it"),
     ],
@@ -71,6 +70,12 @@ def test_webvtt_is_read_without_its_notes_names_and_styles():
 def test_faulty_subtitles_are_refused(text, cause):
     with pytest.raises(InputError, match=cause):
         read_cues(text, "a.srt")
+
+
+def test_a_file_without_cues_is_read_through(cli, tmp_path):
+    (tmp_path / "a.srt").write_text("Hello.")
+    status, _, errors = cli("say", "-f", "a.srt", model="demo")
+    assert (status, "not dubbed" in errors, soundfile.info("speech.wav").duration > 0.3) == (0, True, True)
 
 
 def test_a_long_cue_is_split_at_its_punctuation():

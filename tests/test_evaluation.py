@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rapidfuzz.distance import Levenshtein
 
 from cosyvoice import CosyVoice2, CosyVoiceError, CosyVoiceWarning
 from cosyvoice.cli.main import main
@@ -56,7 +55,7 @@ def test_spellings_of_a_number_agree(spellings):
     ],
 )
 def test_real_differences_count(text, heard, errors):
-    assert Levenshtein.distance(comparable_words(text), comparable_words(heard)) == errors
+    assert score(text, heard).errors_by_digit == errors
 
 
 @settings(deadline=None)

@@ -64,6 +64,7 @@ def test_speech_may_end_anywhere_around_a_boundary(endless, count):
 def test_a_stream_that_stalls_among_others_takes_larger_steps_to_the_same_audio(endless, monkeypatch):
     tasks, voice = record_jobs(endless, monkeypatch), voice_of(12)
     monkeypatch.setattr(endless._engine.parts, "contended", lambda: True)
+    monkeypatch.setattr(Playhead, "seconds_ahead", lambda _: 0)
     monkeypatch.setattr(Playhead, "stalled_seconds", property(lambda _: 2, lambda *_: None), raising=False)
     assert snr(joined(endless._read(request_for(voice, 150))), in_one_call(endless, voice, 150)) > 50
     assert [task.stop for task in tasks] == [25, 50, 100, 162]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
-from cosyvoice.api import synthesizer as facade
+from cosyvoice.api import loaded_model as facade
 from cosyvoice.backends import tensorrt
 from cosyvoice.engine.options import Options
 from tests.support.conformance import check_case, check_cases_at_once

@@ -87,7 +87,9 @@ class _Maker:
         try:
             if not (name or transcript):
                 return self._usual
-            return find_voice(self._tts, name, transcript, self._args.transcribe, Path(self._args.file).parent)
+            return find_voice(
+                self._tts, name, transcript, self._args.transcribe, Path(self._args.file).expanduser().parent
+            )
         except InputError as error:
             return error
 

@@ -88,6 +88,7 @@ def _readable(result: dict[str, Any]) -> str:
         if sentence["errors"]
     ]
     lines.append("{unit} error rate: {error_rate:.1%} ({errors} of {length})".format_map(result))
+    lines.append("by digit, however numbers are written: {error_rate_by_digit:.1%}".format_map(result))
     if "runaways" in result:
         lines += [
             f"runaways: {result['runaways']} of {len(result['sentences'])} sentences",

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cosyvoice import Audio, CosyVoice2
-from cosyvoice.listener.scoring import Score, Unit, error_rate
+from cosyvoice.listener.scoring import Score, Unit, error_rate, error_rate_by_digit
 
 Mode = Literal["whole", "stream", "interleave"]
 
@@ -66,6 +66,7 @@ def report(scores: Sequence[Score], unit: Unit, recital: Recital | None) -> dict
     summary: dict[str, Any] = {
         "unit": unit,
         "error_rate": error_rate(scores),
+        "error_rate_by_digit": error_rate_by_digit(scores),
         "errors": sum(each.errors for each in scores),
         "length": sum(each.length for each in scores),
     }

@@ -81,7 +81,11 @@ def _cues(args: argparse.Namespace, text: str | Iterable[str]) -> list[Cue]:
         return []
     if args.duration is not None:
         raise InputError("The cues have their own times. Leave out --duration, or add --no-dub.")
-    return read_cues("".join(text), args.file)
+    if not (cues := read_cues("".join(text), args.file)):
+        warnings.warn(
+            f"{args.file} has no cue with times and text, so it is not dubbed.", CosyVoiceWarning, stacklevel=1
+        )
+    return cues
 
 
 def _speak(

@@ -51,8 +51,6 @@ def read_cues(text: str, path: str) -> list[Cue]:
         body = body.partition("\n\n")[0] if text.startswith("WEBVTT") else body  # then come notes and names
         if words := " ".join(_STYLES.sub("", body.replace("\\N", "\n")).split()):
             cues.append(Cue(start, end, words))
-    if not cues:
-        raise InputError(f"{path} has no cue with times and text. To read it as plain text, add --no-dub.")
     return cues
 
 
@@ -95,7 +93,7 @@ def check_subtitle_path(path: str | os.PathLike[str]) -> None:
     """Refuse a path that `write_subtitles` would refuse, before the speech is made."""
     path = Path(os.path.expanduser(path))
     if path.suffix.lower() not in (*SUFFIXES, ".json"):
-        raise InputError(f"Cannot tell a subtitle format from {path}. End it in .srt, .vtt or .json.")
+        raise InputError(f"Cannot tell a subtitle format from {path}. End it in .srt or .vtt, or else .json.")
     check_destination(path)
 
 

@@ -32,7 +32,7 @@ def align(
 ) -> Steps[list[Span]]:
     """`samples` are at Whisper's rate. `encoded` is all of them, if that is at hand."""
     sounding = is_sounding(levels(samples, FRAME_SAMPLES))
-    if not len(sounding):
+    if not (words and len(sounding)):
         return [Span(0, 0, 0, 1)] * len(words)
     spelled, starts = [_spelled(whisper, word) for word in words], list[int]()
     begin = 0
@@ -54,7 +54,7 @@ def align(
         begin = min(begin + found[min(kept, len(found) - 1)], len(sounding) - 1)
     starts[:1] = [0] * bool(starts)
     bounds = zip(starts, [*starts[1:], len(sounding)], spelled, strict=True)
-    return [_span(sounding, start, end, len(ids)) for start, end, (ids, _) in bounds]
+    return [_span(sounding, start, max(start, end), len(ids)) for start, end, (ids, _) in bounds]
 
 
 def _spelled(whisper: Whisper, word: str) -> tuple[list[int], bool]:

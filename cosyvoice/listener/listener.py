@@ -80,7 +80,7 @@ class Listener:
     def choose_prompt(self, clip: Clip) -> Steps[tuple[Clip, str]]:
         """The recording, or a clean stretch of a long one, and what that says."""
         if clip.seconds > MAX_PROMPT_SECONDS:
-            clip = cleanest_window(clip)
+            clip = yield from cleanest_window(clip)
             heard, encoded = yield from self._hear(samples := _at_rate(clip), None, padded=True)
             if words := [word.text for word in written_words([Word(heard, heard)])]:
                 clip = between_words(clip, words, (yield from align(self._whisper, samples, words, None, encoded)))

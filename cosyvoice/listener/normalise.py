@@ -1,4 +1,4 @@
-"""Text to comparable words for `verify`, so that "seven forty-five" and "7:45" are the same.
+"""Text to comparable words, so that "seven forty-five" and "7:45" are the same.
 
 Every number becomes digits, and each digit is a word. Whisper's own normaliser makes one word of "four one seven", in
 which a missing digit would look like a misheard word.

@@ -12,6 +12,7 @@ from cosyvoice._assets import EVALUATION_SENTENCES
 from cosyvoice.audio.decode import Clip
 from cosyvoice.errors import InputError
 from cosyvoice.listener.listener import Listener, to_end
+from cosyvoice.listener.normalise import comparable_words
 from cosyvoice.text.characters import CJK
 from cosyvoice.text.language import detect
 
@@ -24,6 +25,8 @@ class Score:
     heard: str
     errors: int
     length: int
+    errors_by_digit: int  # with each digit as a word, so that how a number is written down is no error
+    length_by_digit: int
 
 
 class Judge:
@@ -46,19 +49,29 @@ def score(
     text: str, heard: str, unit: Unit = "word", language: str | None = None, spellings: dict[str, str] | None = None
 ) -> Score:
     """`spellings` maps British words to American ones."""
-    import jiwer
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
     is_english = (language or detect(text, None)[0]) == "en"
     normalise: Callable[[str], str] = EnglishTextNormalizer(spellings or {}) if is_english else BasicTextNormalizer()
     counted = r"\S" if unit == "character" else rf"[{CJK}]|[^\s{CJK}]+"
-    expected, found = (re.findall(counted, normalise(one)) for one in (text, heard))
-    counts = jiwer.process_words(" ".join(expected), " ".join(found))
-    return Score(text, heard, counts.substitutions + counts.deletions + counts.insertions, len(expected))
+    usual = [re.findall(counted, normalise(one)) for one in (text, heard)]
+    by_digit = [re.findall(counted, " ".join(comparable_words(one))) for one in (text, heard)]
+    return Score(text, heard, *_count(*usual), *_count(*by_digit))
+
+
+def _count(expected: list[str], heard: list[str]) -> tuple[int, int]:
+    import jiwer
+
+    counts = jiwer.process_words(" ".join(expected), " ".join(heard))
+    return counts.substitutions + counts.deletions + counts.insertions, len(expected)
 
 
 def error_rate(scores: Sequence[Score]) -> float:
     return sum(each.errors for each in scores) / max(sum(each.length for each in scores), 1)
+
+
+def error_rate_by_digit(scores: Sequence[Score]) -> float:
+    return sum(each.errors_by_digit for each in scores) / max(sum(each.length_by_digit for each in scores), 1)
 
 
 def split_sentences(text: str) -> list[str]:

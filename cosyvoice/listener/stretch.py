@@ -7,6 +7,7 @@ import numpy as np
 from cosyvoice.audio.decode import Clip
 from cosyvoice.audio.silence import FRAME_SECONDS, is_sounding, levels
 from cosyvoice.listener.align import Span
+from cosyvoice.listener.whisper import Steps
 from cosyvoice.text.segments import last_mark
 
 _WINDOW_SECONDS = 24
@@ -15,7 +16,7 @@ _EDGE_SECONDS = 0.2  # the most silence that is kept beside a word
 _DOUBT_SECONDS = 0.04  # of a word's time
 
 
-def cleanest_window(clip: Clip) -> Clip:
+def cleanest_window(clip: Clip) -> Steps[Clip]:
     """Well above its noise, mostly speech, and not clipped."""
     size, frame = _WINDOW_SECONDS * clip.rate, round(FRAME_SECONDS * clip.rate)
 
@@ -27,7 +28,11 @@ def cleanest_window(clip: Clip) -> Clip:
         contrast = np.minimum(20 * np.log10(loud / quiet), 30).mean()
         return contrast + 20 * min(is_sounding(loudness).mean(), 0.6) - 2000 * (np.abs(samples) > 0.99).mean()
 
-    start = max(range(0, len(clip.samples) - size + 1, clip.rate), key=merit)
+    merits = {}
+    for start in range(0, len(clip.samples) - size + 1, clip.rate):
+        yield
+        merits[start] = merit(start)
+    start = max(merits, key=merits.__getitem__)
     return Clip(clip.samples[start : start + size], clip.rate)
 
 

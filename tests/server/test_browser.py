@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
-from cosyvoice.listener.scoring import Judge, error_rate, score
+from cosyvoice.listener.scoring import Judge, error_rate_by_digit, score
 from tests.server.support import (
     LONG_TEXT,
     PATIENCE,
@@ -319,7 +319,7 @@ def test_the_demo_is_understood_and_a_frozen_or_lost_server_is_named(browser, li
         samples = spoken(page, text)
         note(page, "text").to_be_empty()
         heard = listener.transcribe((samples / 32768).astype("float32"), 24000)
-        assert error_rate([score(text, heard)]) <= 0.15, heard
+        assert error_rate_by_digit([score(text, heard)]) <= 0.15, heard
         process.send_signal(signal.SIGSTOP)
         page.click("#speak")
         note(page, "speak").to_contain_text("stopped answering")

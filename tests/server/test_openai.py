@@ -81,6 +81,7 @@ def test_events_carry_the_audio_and_then_the_usage(server, tts):
     assert_same_speech(b"".join(base64.b64decode(delta["audio"]) for delta in deltas), expected)
     read, written = len(tts._tokenizer.encode("Hi.")), len(expected) // 960
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+    assert [(one["source_text"], one["start"]) for one in done.pop("segments")] == [("Hi.", 0)]
     assert done == {"type": "speech.audio.done", "usage": usage}
 
 

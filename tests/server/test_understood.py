@@ -2,7 +2,7 @@
 
 import pytest
 
-from cosyvoice.listener.scoring import Judge, error_rate, score
+from cosyvoice.listener.scoring import Judge, error_rate_by_digit, score
 from tests.server.support import Client, audio_of, decoded, samples_of, serve_command
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def assert_understood():
 
     def check(samples, rate):
         heard = listener.transcribe(samples.astype("float32"), rate)
-        print(errors := error_rate([score(TEXT, heard)]), heard)
+        print(errors := error_rate_by_digit([score(TEXT, heard)]), heard)
         assert errors <= MOST_ERRORS
 
     return check

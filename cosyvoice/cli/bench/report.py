@@ -57,7 +57,9 @@ def summarise(run: Run) -> dict[str, Any]:
         },
         "audio_seconds": audio,
         "audio_seconds_per_second": audio / run.seconds,
-        "stage_real_time_factor": {stage: busy / audio for stage, busy in run.busy_seconds.items()} if audio else {},
+        "stage_real_time_factor": {stage: busy / audio for stage, busy in run.busy_seconds.items() if stage in _STAGES}
+        if audio
+        else {},
         "memory_mib": _memory([size / (1 << 20) for size in run.memory_bytes]),
     }
 
