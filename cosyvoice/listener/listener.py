@@ -106,9 +106,10 @@ class Listener:
         words = written_words(segment.words or [Word(segment.text, segment.source)])
         spoken, language = [word.text for word in words], _language_of(segment, language)
         spans = yield from align(self._whisper, _at_rate(clip), spoken, language)
+        times = [(round(offset + span.start, 3), round(offset + span.end, 3)) for span in spans]
         return [
-            TimedWord(" ".join(word.source.split()), offset + span.start, offset + span.end, _is_spaced(words, index))
-            for index, (word, span) in enumerate(zip(words, spans, strict=True))
+            TimedWord(" ".join(word.source.split()), start, end, _is_spaced(words, index))
+            for index, (word, (start, end)) in enumerate(zip(words, times, strict=True))
         ]
 
     def _hear(

@@ -217,7 +217,9 @@ def test_a_new_take_replaces_the_file_and_keeps_the_transcript(page, tts, listen
     expect(page.locator("#save")).to_be_disabled()
     expect(page.locator("#speak")).to_be_disabled()
     takes, clone = [], tts.clone
-    monkeypatch.setattr(tts, "clone", lambda audio, words: takes.append(audio) or clone(audio, words))
+    monkeypatch.setattr(
+        tts, "clone", lambda audio, *rest, **options: takes.append(audio) or clone(audio, *rest, **options)
+    )
     page.click("#record")
     page.click("#save")
     note(page, "save").to_contain_text("Saved")
