@@ -1,5 +1,7 @@
 """Segments, pauses and durations, on the demo, which has real silences."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from tests.support.speech import silences
 
 RATE = 24000
 LONG = "The next train leaves from platform nine in about twenty minutes. " * 8
+COUNTING = 'Two. <break time="300ms"/> ' * 11 + "Two."
 
 
 def joined(chunks):
@@ -78,6 +81,23 @@ def test_a_duration_is_met_from_one_pass_of_the_lm(demo, monkeypatch, text, seco
     assert np.flatnonzero(np.abs(audio.samples) > 0.01)[-1] / RATE > 0.7 * seconds  # stretched, not padded
     if "break" in text:
         assert [end - start for start, end in silences(audio.samples, at_least=0.4)] == pytest.approx([1], abs=0.1)
+
+
+@pytest.mark.parametrize("seconds", [5, 12])
+def test_many_pauses_leave_no_remainder_to_pad_or_cut(demo, seconds):
+    audio = demo.speak(COUNTING, duration=seconds, seed=0)
+    lengths = [segment.end - segment.start for segment in audio.segments]
+    assert audio.duration == pytest.approx(seconds, abs=1e-4)
+    assert 0 < audio.duration - np.flatnonzero(np.abs(audio.samples) > 0.01)[-1] / RATE < np.median(lengths)
+
+
+def test_the_shortest_duration_that_a_refusal_names_can_be_had_with_pauses_too(demo):
+    with pytest.raises(InputError, match="cannot be fitted") as refusal:
+        demo.speak(COUNTING, duration=3.5, seed=0)
+    shortest = float(re.search(r"lasts from ([\d.]+)", str(refusal.value))[1])
+    assert demo.speak(COUNTING, duration=shortest + 0.1, seed=0).duration == pytest.approx(shortest + 0.1, abs=1e-4)
+    with pytest.raises(InputError, match="cannot be fitted"):
+        demo.speak(COUNTING, duration=shortest - 0.1, seed=0)
 
 
 def test_a_duration_that_speed_cannot_give_names_those_that_it_can(demo):

@@ -59,9 +59,12 @@ class Takes:
         rate, frame = self.geometry.sample_rate, self.geometry.token_samples // FRAMES_PER_TOKEN
         natural = [len(speech.tokens.tokens) * FRAMES_PER_TOKEN for speech in speeches]
         wanted = round(seconds * rate)
-        frames = (wanted - sum(speech.segment.pause or 0 for speech in speeches) * rate) / frame
-        for _ in range(_MOST_FITS):
-            _require_possible(sum(natural), frames, frame / rate, seconds)
+        room = (wanted - sum(speech.segment.pause or 0 for speech in speeches) * rate) / frame
+        share = 1.0  # of the frames, that no pause takes in
+        for attempt in range(_MOST_FITS):
+            if attempt or not (sum(natural) and 0 < room < wanted / frame):  # with pauses, it must be measured first
+                _require_possible(sum(natural) * share, room, frame / rate, seconds)
+            frames = min(max(room / share, sum(natural) / SPEEDS[1]), sum(natural) / SPEEDS[0])
             ends = [round(frames * end / sum(natural)) for end in accumulate(natural, initial=0)]
             gaps, made = Gaps(rate), list[Piece]()
             for speech, own, (start, end) in zip(speeches, natural, pairwise(ends), strict=True):
@@ -70,7 +73,7 @@ class Takes:
                 made += pieces(gaps, speech, samples, last=True)
             if abs(excess := sum(len(samples) for _, samples in made) - wanted) <= 2 * frame:
                 break
-            frames -= excess / frame
+            share = max(room + excess / frame, 1) / frames
         # What is left over comes off, or goes onto, the silence at the end.
         last = max((index for index, (_, samples) in enumerate(made) if len(samples) > excess), default=0)
         whose, samples = made[last]
@@ -78,7 +81,7 @@ class Takes:
         return made
 
 
-def _require_possible(natural: int, frames: float, frame_seconds: float, seconds: float) -> None:
+def _require_possible(natural: float, frames: float, frame_seconds: float, seconds: float) -> None:
     if not natural:
         raise InputError("The text has nothing to say, so it cannot be fitted to a duration.")
     if not SPEEDS[0] * frames <= natural <= SPEEDS[1] * frames:

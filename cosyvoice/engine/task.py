@@ -99,13 +99,7 @@ class RequestTask:
     async def _write(self) -> None:
         request, index = self._request, 0
         speech: Speech | None = None
-        while True:
-            self._wants_text = True
-            while (segment := await self._feeder.next()) is not None and not segment.ids and segment.pause is None:
-                pass
-            self._wants_text = False
-            if segment is None:
-                break
+        while (segment := await self._next_segment()) is not None:
             if not segment.ids and speech and speech.segment.pause is None and not speech.has_ended:
                 # In streamed text a pause comes after its sentence, but may still be in time to shorten its silence.
                 speech.segment = replace(speech.segment, pause=segment.pause)
@@ -123,6 +117,14 @@ class RequestTask:
                 await self._generation(request.prompt, index, _FIRST_TRY, speech.tokens).from_text(segment.ids)
             index += bool(segment.ids)
         await self._speeches.put(None)
+
+    async def _next_segment(self) -> Segment | None:
+        """One with words or a pause."""
+        self._wants_text = True
+        while (segment := await self._feeder.next()) is not None and not segment.ids and segment.pause is None:
+            pass
+        self._wants_text = False
+        return segment
 
     def _blank(self, segment: Segment, index: int, speed: float) -> Speech:
         state = self._parts.token2wav.blank_state(self._request.seed_for(index, _SOURCE_NOISE), speed)
