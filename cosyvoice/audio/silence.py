@@ -49,7 +49,8 @@ class Gaps:
         if pause_after is not None:
             spare = self._quiet_end(samples) - max(round(pause_after * self._rate) - self._margin, self._margin)
             samples = samples[: max(len(samples) - max(spare, 0), 0)]
-        self._recent = np.concatenate([self._recent, samples])[-_MEMORY_SECONDS * self._rate :].copy()
+        memory = _MEMORY_SECONDS * self._rate
+        self._recent = np.concatenate([self._recent, samples[-memory:]])[-memory:]
         return samples
 
     def pause(self, seconds: float) -> np.ndarray:

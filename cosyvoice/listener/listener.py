@@ -22,7 +22,7 @@ from cosyvoice.listener.stretch import between_words, cleanest_window
 from cosyvoice.listener.whisper import RATE, Encoded, Steps, T, Whisper
 from cosyvoice.text import Segment
 from cosyvoice.text.characters import is_unspaced
-from cosyvoice.text.language import OTHER, detect
+from cosyvoice.text.language import OTHER, detect, short_code
 from cosyvoice.text.reader import Word
 from cosyvoice.text.written import written_words
 
@@ -151,9 +151,8 @@ def _at_rate(clip: Clip) -> np.ndarray:
 
 
 def _language_of(segment: Segment, asked: str | None) -> str | None:
-    if asked and asked.lower() != "auto":
-        return asked.lower().replace("_", "-").partition("-")[0].replace("jp", "ja")
-    return None if (language := detect(segment.text, None)[0]) == OTHER else language
+    language = short_code(asked) or detect(segment.text, None)[0]
+    return None if language == OTHER else language
 
 
 def _is_spaced(words: Sequence[Word], index: int) -> bool:

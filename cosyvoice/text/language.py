@@ -10,9 +10,8 @@ from cosyvoice.text.characters import CJK, HAN, KANA, LATIN
 OTHER = "other"
 
 _CODE = re.compile(r"([A-Za-z]{2,3})(?:[-_][A-Za-z0-9]{2,8})*")
-_RULES_BY_CODE = {"en": "en", "eng": "en", "ja": "ja", "jp": "ja", "jpn": "ja"} | dict.fromkeys(
-    ("zh", "zho", "chi", "cmn", "yue"), "zh"
-)
+_SHORT_CODES = {"eng": "en", "jp": "ja", "jpn": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}
+_RULES_BY_CODE = {"en": "en", "ja": "ja", "zh": "zh", "yue": "zh"}
 _TOKEN = re.compile(
     rf"(?P<kana>[{KANA}〒]|[(（][月火水木金土日][)）]|令和|平成)|(?P<han>[{HAN}])|(?P<wide>[，。、])"
     # Addresses, units, formulas and model names look the same in every language.
@@ -36,12 +35,17 @@ def check_language(language: str | None) -> None:
 
 def rules_for(language: str | None) -> str | None:
     """The rules that a language code asks for: "zh", "en", "ja" or OTHER. None leaves it to each sentence."""
+    return (code := short_code(language)) and _RULES_BY_CODE.get(code, OTHER)
+
+
+def short_code(language: str | None) -> str | None:
+    """Without its region or script, and in its usual spelling: "ja" for "JP" or "jpn-JP"."""
     if language is None or language == "auto":
         return None
     code = _CODE.fullmatch(language) if isinstance(language, str) else None
     if not code:
         raise InputError(f"language must be a code such as 'en', 'zh', 'ja' or 'de', or None, but is {language!r}.")
-    return _RULES_BY_CODE.get(code[1].lower(), OTHER)
+    return _SHORT_CODES.get(code[1].lower(), code[1].lower())
 
 
 @dataclass
