@@ -83,9 +83,9 @@ def test_reading_a_prompt_in_pieces_gives_the_same_tokens(endless, monkeypatch):
 def test_a_one_shot_job_ends_beside_streams_that_are_slower_than_real_time(endless_model, monkeypatch):
     velocity, done = Flow.velocity, threading.Event()
 
-    def slow(flow, runtime, features, time_code, batch):
-        time.sleep(0.6 * batch._shape.chunked)
-        return velocity(flow, runtime, features, time_code, batch)
+    def slow(flow, runtime, features, time_code, place):
+        time.sleep(0.6 * place.shape.chunked)
+        return velocity(flow, runtime, features, time_code, place)
 
     def listen():
         with closing(tts.stream(LONG_TEXT * 9)) as chunks:

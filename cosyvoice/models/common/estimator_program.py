@@ -1,6 +1,8 @@
-"""One solver step as a single call of onnxruntime on a CPU, which gathers each layer's past from the paged cache."""
+"""One solver step as a single call of onnxruntime on a CPU, which gathers each layer's past from the paged cache.
 
-import math
+It keeps a layer's share of a page head by head, as the attention kernel takes it, so that it is read in long runs.
+"""
+
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,8 @@ from torch import Tensor
 from cosyvoice._concurrency import alongside
 from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.onnx_writer import Program, Session, Value, Writer, cat, int8_by_tensor, mish
-from cosyvoice.models.common.paged_cache import CacheBatch
+from cosyvoice.models.common.ops import TABLE_HEAD
+from cosyvoice.models.common.paged_cache import NULL_PAGE, BatchPlace
 
 if TYPE_CHECKING:
     from cosyvoice.models.common.solver import Estimator
@@ -32,50 +35,56 @@ def _lanes() -> int:
     return 2 if torch.get_num_threads() > 1 else 1
 
 
-def run_step(session: Session, features: Tensor, time: Tensor, batch: CacheBatch) -> Tensor:
+def run_step(session: Session, features: Tensor, time: Tensor, place: BatchPlace) -> Tensor:
     """A call for each request, so none is padded or affects another's rounding.
 
     Its two branches go side by side where there are cores for it: they never wait for each other, as threads that share
     an operation do. NumPy does the copying, since PyTorch's threads would go on spinning against onnxruntime's.
     """
-    vectors, states, all_slots = batch.vectors.numpy(), batch.conv_state.numpy(), batch.slots.numpy()
-    velocities = np.zeros((*features.shape[:2], features.shape[2] // 4), np.float32)
-    next_states, chunk = np.empty_like(states), int(batch.chunk_ends[0])
+    kv, step, _, table, past_pages, per_token, chunked = place.first_layer
+    _, steps, layers, branches, page, _ = kv.shape
+    blocks, states = kv.flatten(0, 3).numpy(), place.conv.numpy()[:, int(step)]
+    inputs = features.unflatten(0, (-1, branches)).numpy()
+    velocities = np.zeros((*inputs.shape[:3], inputs.shape[3] // 4), np.float32)
 
-    def run(first: int, count: int) -> None:
-        for row in range(first, batch.rows, batch.branches):
-            call(slice(row, row + count))
+    def run(own: slice) -> None:
+        for request, row in enumerate(table.numpy()):
+            (cached, tokens, filled), pages = np.split(row, [TABLE_HEAD])
+            call(request, own, tokens * per_token, pages[:cached], pages[past_pages:][:filled])
 
-    def call(rows: slice) -> None:
-        past, new, kept = (
-            int(counts[rows.start]) for counts in (batch.past_lengths, batch.lengths, batch.kept_lengths)
-        )
-        slots = all_slots[rows]
-        velocities[rows, :new], next_states[rows], *layers = session(
+    def first_blocks(pages: np.ndarray, own: slice) -> np.ndarray:
+        """[branches, pages], of the first layer."""
+        return (pages * steps + int(step)) * layers * branches + np.arange(branches)[own, None]
+
+    def call(request: int, own: slice, new: int, old_pages: np.ndarray, new_pages: np.ndarray) -> None:
+        past, chunk = len(old_pages) * page, page if chunked else new
+        velocities[request, own, :new], state, *new_kv = session(
             {
-                "features": features.numpy()[rows, :new],
+                "features": inputs[request, own, :new],
                 "time": time.numpy(),
-                "conv_state": states[rows],
-                "last_inputs": kept + np.arange(states.shape[1]),
+                "conv_state": states[old_pages[-1] if past else NULL_PAGE, own],
+                "last_inputs": len(new_pages) * page + np.arange(states.shape[2]),
                 "positions": np.arange(past, past + new, dtype=np.float32)[None],
-                "cache": vectors,
-                "past_slots": slots[:, None, :past],
-                "layer_slots": np.array(batch.layer_slots),
+                "cache": blocks,
+                "past_blocks": first_blocks(old_pages, own)[:, None],
+                "branches": np.array(branches),
+                "past": np.array([past]),
                 "chunk": np.array([chunk]),
-                "chunks": np.array(math.ceil(new / chunk)),
-                "kept": np.array([kept]),
+                "earlier_chunks": np.array((new - 1) // chunk),
             }
         )
-        for layer, kv in enumerate(layers):
-            vectors[slots[:, batch.past : batch.past + kept] + layer * batch.layer_slots] = kv
+        states[new_pages[-1:], own] = state
+        for (branch, index), block in np.ndenumerate(first_blocks(new_pages, own)):
+            for layer, heads in enumerate(new_kv):  # [branches, heads of keys and then of values, new, size]
+                part = heads[branch, :, index * page : (index + 1) * page]
+                blocks[block + layer * branches].reshape(part.shape)[:] = part
 
-    if _lanes() == batch.branches:
-        with alongside(partial(run, 1, 1)):
-            run(0, 1)
+    if _lanes() == branches:
+        with alongside(partial(run, slice(1, 2))):
+            run(slice(1))
     else:
-        run(0, batch.branches)
-    batch.save_conv_state(torch.from_numpy(next_states))
-    return torch.from_numpy(velocities)
+        run(slice(None))
+    return torch.from_numpy(velocities).flatten(0, 1)
 
 
 class _Cache:
@@ -86,14 +95,15 @@ class _Cache:
     def __init__(self, writer: Writer, estimator: "Estimator") -> None:
         self.ops, self._writer, self._is_half = self, writer, estimator.kv_dtype == torch.float16
         self._conv_state, self._channel = writer.input("conv_state", np.float32, 3, estimator.conv_width), 0
-        self._last_inputs, self._kept = writer.input("last_inputs", np.int64, 1), writer.input("kept", np.int64, 1)
+        self._last_inputs = writer.input("last_inputs", np.int64, 1)
         self._positions = writer.input("positions", np.float32, 2)
-        self._cache = writer.input("cache", np.float16 if self._is_half else np.float32, 2)
-        self._past_slots, self._layer_slots = (
-            writer.input("past_slots", np.int64, 3),
-            writer.input("layer_slots", np.int64, 0),
+        self._cache = writer.input("cache", np.float16 if self._is_half else np.float32, 3)
+        self._past_blocks, self._branches = (
+            writer.input("past_blocks", np.int64, 3),
+            writer.input("branches", np.int64, 0),
         )
-        self._chunk, self._chunks = writer.input("chunk", np.int64, 1), writer.input("chunks", np.int64, 0)
+        self._past, self._chunk = writer.input("past", np.int64, 1), writer.input("chunk", np.int64, 1)
+        self._earlier_chunks = writer.input("earlier_chunks", np.int64, 0)
         self.next_conv_state: list[Value] = []
         self.kept: list[Value] = []
 
@@ -138,24 +148,19 @@ class _Cache:
         """Chunk by chunk, each with just the keys that it sees, so no mask is needed and no scores are kept."""
         inner, size, query = kv.width // 2, query.width, query.flatten(2)
         heads, kv = inner // size, kv.cast(np.float16) if self._is_half else kv.settled()
-        # One gather puts each head's vectors side by side, as the kernel takes them: [rows, heads, past, size].
-        vectors, first = (
-            self._cache.shaped(-1, size),
-            (self._past_slots + self._layer_slots * len(self.kept)) * (2 * heads),
-        )
-        pasts = [vectors.pick(first + numbers[:, None]) for numbers in np.arange(2 * heads).reshape(2, -1)]
-        news = kv.shaped(0, 0, 2 * heads, size).op("Transpose", perm=[0, 2, 1, 3])
-        self.kept.append(kv.op("Slice", [0], self._kept, [1]))
+        blocks = self._past_blocks + self._branches * len(self.kept)
+        self.kept.append(new := kv.shaped(0, 0, 2 * heads, size).op("Transpose", perm=[0, 2, 1, 3]))
+        runs, seen = self._cache.shaped(0, 2 * heads, -1).op("Flatten", axis=2), []
+        for numbers, own in zip(np.arange(2 * heads).reshape(2, -1, 1), new.split([heads] * 2, 1), strict=True):
+            past = runs.pick(blocks * (2 * heads) + numbers).shaped(0, 0, -1, size)  # [rows, heads, past, size]
+            seen.append(cat([past, own], 2).cast(np.float32) if self._is_half else cat([past, own], 2))
 
-        def attend(index: Value) -> Value:
-            end = (start := index * self._chunk) + self._chunk
-            seen = [
-                cat(parts, 2)
-                for parts in zip(pasts, news.op("Slice", [0], end, [2]).split([heads] * 2, 1), strict=True)
-            ]
-            seen = [part.cast(np.float32) for part in seen] if self._is_half else seen
-            return query.op("Slice", start, end, [1]).op(
-                "MultiHeadAttention", *seen, num_heads=heads, scale=scale, width=inner
-            )
+        def attend(index: Value, *seen: Value) -> Value:
+            own = query.op("Slice", start := index * self._chunk, start + self._chunk, [1])
+            return own.op("MultiHeadAttention", *seen, num_heads=heads, scale=scale, width=inner)
 
-        return self._writer.joined_loop(self._chunks, attend, axis=1)
+        def attend_earlier(index: Value) -> Value:
+            end = (index + 1) * self._chunk + self._past
+            return attend(index, *(part.op("Slice", [0], end, [2]) for part in seen))
+
+        return self._writer.joined_loop(self._earlier_chunks, attend_earlier, attend(self._earlier_chunks, *seen), 1)

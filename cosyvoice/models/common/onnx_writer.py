@@ -20,7 +20,8 @@ _CONTRIB = "com.microsoft"
 _CONTRIB_PRODUCTS = {"FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits"}
 _CONTRIB_OPS = {*_CONTRIB_PRODUCTS, "BiasGelu", "FastGelu", "QuickGelu", "MultiHeadAttention"}
 _END = np.iinfo(np.int64).max
-_INT8_GROUP = 32  # inputs that share a scale
+_INT8_GROUP = 128  # inputs that share a scale
+_HADAMARD_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Writer:
         self._graph.node.append(self._onnx.helper.make_node(kind, inputs, names, domain=domain, **attributes))
         return names
 
-    def joined_loop(self, count: "Value", body: Callable[["Value"], "Value"], axis: int) -> "Value":
-        """`body` of each index below `count`, end to end."""
+    def joined_loop(self, count: "Value", body: Callable[["Value"], "Value"], last: "Value", axis: int) -> "Value":
+        """`body` of each index below `count`, and then `last`, end to end."""
         with self._subgraph() as graph:
             index, goes_on = self.input(self._name(), np.int64, 0), self.input(self._name(), np.bool_, 0)
             graph.input.append(
@@ -90,7 +91,7 @@ class Writer:
             self._declare([goes_on.op("Identity"), Value(self, graph.input[2].name, 0, 0).op("SequenceInsert", part)])
         nothing = replace(part, name=self.emit("SequenceEmpty", [], 1)[0])
         parts = replace(part, name=self.emit("Loop", [count, None, nothing], 1, body=graph)[0])
-        return parts.op("ConcatFromSequence", axis=axis)
+        return parts.op("SequenceInsert", last).op("ConcatFromSequence", axis=axis)
 
     @contextmanager
     def _subgraph(self) -> Iterator[Any]:
@@ -213,12 +214,28 @@ def float_product(x: Value, weight: Tensor) -> Value:
 
 
 def int8_by_groups(x: Value, weight: Tensor) -> Value:
-    """Weights and inputs have a scale for each group, so an outlier coarsens only its own. It is quick on few rows."""
+    """Weights and inputs have a scale for each group, so an outlier coarsens only its own. It is quick on few rows.
+
+    Both are first turned by a Hadamard matrix, which spreads outliers, so that groups can be larger and faster.
+    """
+    turn = _hadamard(math.gcd(weight.shape[1], _HADAMARD_SIZE))
+    weight = (weight.unflatten(1, (-1, len(turn))) @ turn).flatten(1)
     groups = F.pad(weight, (0, -weight.shape[1] % _INT8_GROUP)).unflatten(1, (-1, _INT8_GROUP))
     scales = groups.abs().amax(dim=2).clamp_(min=1e-20).div_(127)
     steps = groups.div_(scales[:, :, None]).add_(128.5).to(torch.uint8)
     sizes = {"N": len(weight), "K": weight.shape[1], "bits": 8, "block_size": _INT8_GROUP}
-    return x.op("MatMulNBits", *map(x.writer.weight, (steps, scales)), accuracy_level=4, width=len(weight), **sizes)
+    turned = x.unflatten(-1, (weight.shape[1] // len(turn), len(turn))).op("MatMul", turn).flatten(-2)
+    return turned.op(
+        "MatMulNBits", *map(x.writer.weight, (steps, scales)), accuracy_level=4, width=len(weight), **sizes
+    )
+
+
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's, scaled to keep lengths. `size` is a power of two."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / math.sqrt(size)
 
 
 def int8_by_tensor(x: Value, weight: Tensor) -> Value:

@@ -75,6 +75,14 @@ class BatchShape:
         return cls(len(spans), past_pages, tokens, chunked, False, is_ragged, max(kept) > 0, min(kept) == tokens)
 
 
+class BatchPlace(NamedTuple):
+    """Where one pass of a stack over a batch reads and writes."""
+
+    first_layer: PagedLayer
+    conv: Tensor  # [pages, steps, branches, positions, width]
+    shape: BatchShape
+
+
 class PagedCache:
     """The pages, numbered from 1. Who owns which is the engine's business."""
 
@@ -113,11 +121,10 @@ class PagedCache:
             row[TABLE_HEAD + shape.past_pages :][: len(pages) - cached] = pages[cached:]
         return torch.from_numpy(table)
 
-    def batch(self, stack: str, table: Tensor, shape: BatchShape, step: Tensor, ops: Ops) -> "CacheBatch":
+    def place(self, stack: str, table: Tensor, shape: BatchShape, step: Tensor) -> BatchPlace:
         kv, per_token = self._kv[stack], self._specs[stack].positions // self._chunk_tokens
-        return CacheBatch(
-            PagedLayer(kv, step, 0, table, shape.past_pages, per_token, shape.chunked), self._conv[stack], shape, ops
-        )
+        layer = PagedLayer(kv, step, 0, table, shape.past_pages, per_token, shape.chunked)
+        return BatchPlace(layer, self._conv[stack], shape)
 
     def _fault_in(self, pages: Iterable[int]) -> None:
         """On all cores at once. Left to the solver, one core would do it while the others wait."""
@@ -146,15 +153,16 @@ class CacheBatch(LayerCache):
     vector among all in the cache, for this step's first layer.
     """
 
-    def __init__(self, place: PagedLayer, conv: Tensor, shape: BatchShape, ops: Ops) -> None:
+    def __init__(self, where: BatchPlace, ops: Ops) -> None:
+        place, conv, shape = where
         self._place, self._conv, self._shape, self._layer = place, conv, shape, -1
-        self.vectors, self.ops, self.dtype = place.kv.flatten(0, -2), ops, place.kv.dtype
-        _, _, self._layers, self.branches, self._page, _ = place.kv.shape
-        self.rows, self.new = self.branches * shape.requests, shape.tokens * place.per_token
-        self.past, self.layer_slots = shape.past_pages * self._page, self.branches * self._page
+        self._vectors, self.ops, self.dtype = place.kv.flatten(0, -2), ops, place.kv.dtype
+        _, _, self._layers, self._branches, self._page, _ = place.kv.shape
+        self.rows, self.new = self._branches * shape.requests, shape.tokens * place.per_token
+        self.past, self._layer_slots = shape.past_pages * self._page, self._branches * self._page
         self._counts, pages = place.table[:, :TABLE_HEAD], place.table[:, TABLE_HEAD:]
         self._old_pages, self._new_pages = pages[:, : shape.past_pages], pages[:, shape.past_pages :]
-        by_row = self._counts[:, None].expand(-1, self.branches, -1).flatten(0, 1)
+        by_row = self._counts[:, None].expand(-1, self._branches, -1).flatten(0, 1)
         self.past_lengths, self.kept_lengths = by_row[:, 0] * self._page, by_row[:, 2] * self._page
         self.lengths = by_row[:, 1] * place.per_token
         # With no past, this reads the table's first column, which is then zero too.
@@ -167,7 +175,7 @@ class CacheBatch(LayerCache):
         if self._shape.keeps_any:
             kept = self._counts[:, 2:]
             pages = self._new_pages.gather(1, (kept - 1).clamp(min=0))[:, 0]
-            by_request = state.unflatten(0, (-1, self.branches))
+            by_request = state.unflatten(0, (-1, self._branches))
             self._conv[pages, self._place.step] = torch.where(kept[:, :, None, None] > 0, by_request, 0)
 
     @cached_property
@@ -184,11 +192,11 @@ class CacheBatch(LayerCache):
         return self.past_lengths[:, None] + super().positions(x)
 
     @cached_property
-    def slots(self) -> Tensor:
+    def _slots(self) -> Tensor:
         """[rows, past + new]"""
         kv, step, _, table, *_ = self._place
-        within = torch.arange(self.layer_slots, device=kv.device).view(self.branches, 1, self._page)
-        first = (table[:, TABLE_HEAD:] * kv.shape[1] + step) * (self._layers * self.layer_slots)
+        within = torch.arange(self._layer_slots, device=kv.device).view(self._branches, 1, self._page)
+        first = (table[:, TABLE_HEAD:] * kv.shape[1] + step) * (self._layers * self._layer_slots)
         return (first[:, None, :, None] + within).flatten(2)[..., : self.past + self.new].flatten(0, 1)
 
     @cached_property
@@ -197,7 +205,7 @@ class CacheBatch(LayerCache):
 
     @cached_property
     def _new_slots(self) -> Tensor:
-        return self.slots[:, self.past :].flatten()
+        return self._slots[:, self.past :].flatten()
 
     def _write(self, layer_offsets: Tensor | int, new: Tensor) -> None:
         """`new` is [(layers,) rows * new, width]."""
@@ -207,28 +215,28 @@ class CacheBatch(LayerCache):
         elif not self._shape.keeps_all:  # on a CPU, that would give the null page memory
             slots, new = slots[self._is_kept], new[..., self._is_kept, :]
         if isinstance(layer_offsets, int):
-            self.vectors[layer_offsets:].index_copy_(0, slots, new)
+            self._vectors[layer_offsets:].index_copy_(0, slots, new)
         else:
-            self.vectors.index_copy_(0, (layer_offsets + slots).flatten(), new.flatten(0, 1))
+            self._vectors.index_copy_(0, (layer_offsets + slots).flatten(), new.flatten(0, 1))
 
     # A layer at a time
 
     @cached_property
     def _scratch(self) -> tuple[Tensor, Tensor]:
         """Room for one layer's rows, small enough to stay in a CPU's cache, and the slots that fill it."""
-        slots, width = self.slots.flatten(), self.vectors.shape[1]
-        return self.vectors.new_empty(len(slots), width + _CACHE_SKEW * slots.is_cpu)[:, :width], slots
+        slots, width = self._slots.flatten(), self._vectors.shape[1]
+        return self._vectors.new_empty(len(slots), width + _CACHE_SKEW * slots.is_cpu)[:, :width], slots
 
     def with_past(self, kv: Tensor) -> Tensor:
         """The result is valid until the next call."""
         self._layer += 1
-        offset = self._layer * self.layer_slots
+        offset = self._layer * self._layer_slots
         if self._shape.keeps_any:
             self._write(offset, kv.flatten(0, 1))
         if not self.past:
             return kv
         scratch, slots = self._scratch
-        whole = torch.index_select(self.vectors[offset:], 0, slots, out=scratch).unflatten(0, (self.rows, -1))
+        whole = torch.index_select(self._vectors[offset:], 0, slots, out=scratch).unflatten(0, (self.rows, -1))
         if not self._shape.keeps_all:
             whole[:, self.past :] = kv
         return whole
@@ -243,13 +251,13 @@ class CacheBatch(LayerCache):
 
     @cached_property
     def _layer_offsets(self) -> Tensor:
-        return torch.arange(self._layers, device=self._conv.device)[:, None] * self.layer_slots
+        return torch.arange(self._layers, device=self._conv.device)[:, None] * self._layer_slots
 
     def gather(self, out: Tensor) -> None:
         """Fill `out`, which is [layers, rows, past, width]. With no past, it is all padding."""
         if self.past:
-            slots = self._layer_offsets + self.slots[:, : self.past].flatten()
-            torch.index_select(self.vectors, 0, slots.flatten(), out=out.flatten(0, 2))
+            slots = self._layer_offsets + self._slots[:, : self.past].flatten()
+            torch.index_select(self._vectors, 0, slots.flatten(), out=out.flatten(0, 2))
         else:
             out.zero_()
 

@@ -18,7 +18,7 @@ from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
 from cosyvoice.models.common.estimator_program import run_step
 from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.ops import Ops
-from cosyvoice.models.common.paged_cache import BatchShape, CacheBatch, CacheSpec, PagedCache, PageSpan
+from cosyvoice.models.common.paged_cache import BatchPlace, BatchShape, CacheBatch, CacheSpec, PagedCache, PageSpan
 
 MAX_FRAMES = 15000  # the length of the fixed noise
 BRANCHES = 2  # of classifier-free guidance; a request's rows in a batch are 2i, guided, and 2i + 1
@@ -194,7 +194,10 @@ class Flow(nn.Module):
 
     def _encode(self, cache: PagedCache, shape: BatchShape, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         table, tokens, prompts, speakers = inputs
-        caches = {name: cache.batch(name, table, shape, self.steps[:1], Ops()) for name in self.encoder.cache_specs}
+        caches = {
+            name: CacheBatch(cache.place(name, table, shape, self.steps[:1]), Ops())
+            for name in self.encoder.cache_specs
+        }
         mu = self.encoder(tokens, shape.tokens, caches)
         for batch in caches.values():
             batch.save_conv_state(batch.next_conv_state())
@@ -205,15 +208,15 @@ class Flow(nn.Module):
     def _euler(self, runtime: Runtime, cache: PagedCache, shape: BatchShape, inputs: Sequence[Tensor]) -> tuple[Tensor]:
         (x, conditions, table, step), cfg_rate = inputs, self.config.cfg_rate
         features = (torch.cat([x, conditions], dim=2)[:, None] * self.seen_by_branch).flatten(0, 1)
-        batch = cache.batch(ESTIMATOR, table, shape, step, runtime.ops)
-        both = self.velocity(runtime, features, self.time_table[step], batch).unflatten(0, (-1, BRANCHES))
+        place = cache.place(ESTIMATOR, table, shape, step)
+        both = self.velocity(runtime, features, self.time_table[step], place).unflatten(0, (-1, BRANCHES))
         return (x + self.step_sizes[step] * ((1 + cfg_rate) * both[:, 0] - cfg_rate * both[:, 1]),)
 
-    def velocity(self, runtime: Runtime, features: Tensor, time: Tensor, batch: CacheBatch) -> Tensor:
+    def velocity(self, runtime: Runtime, features: Tensor, time: Tensor, place: BatchPlace) -> Tensor:
         """[rows, new, 4 * mel bins] to [rows, new, mel bins], on the estimator's executor if that takes the sizes."""
         if session := runtime.sessions.get(ESTIMATOR):
-            return run_step(session, features, time, batch)
-        executor = runtime.executors.get(ESTIMATOR)
+            return run_step(session, features, time, place)
+        batch, executor = CacheBatch(place, runtime.ops), runtime.executors.get(ESTIMATOR)
         if not (call := executor and executor.bind((batch.rows, batch.new, max(batch.past, MIN_SIZE)))):
             velocity = self.estimator(features, time, batch)
             batch.save_conv_state(batch.next_conv_state())
