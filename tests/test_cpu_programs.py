@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from cosyvoice import AutoModel, CosyVoice2, CosyVoiceWarning, EngineError
+from cosyvoice.backends import choice
 from cosyvoice.backends.onnx import open_program
 from cosyvoice.backends.parity import require_parity
 from cosyvoice.models.common import onnx_writer
 from cosyvoice.models.registry import open_folder
 from tests.support.conformance import check_case, check_cases_at_once
-from tests.support.speech import CPU
+from tests.support.signals import snr
+from tests.support.speech import CPU, joined
+from tools.mel_error import audio_of, mel_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transcript is too short")
 
@@ -51,6 +54,29 @@ def test_wrong_ones_give_way_to_pytorch_unless_int8_was_asked_for(model_copy, tm
     monkeypatch.setattr("cosyvoice.llm.onnx_decoder.int8_by_groups", lambda x, weight: product(x, weight.flip(0)))
     with pytest.raises(EngineError, match="agrees with PyTorch to only"):
         AutoModel(model_copy, device="cpu", quantize="int8", flow_backend="torch")
+
+
+@pytest.mark.parametrize("model", ["small_model", "small3_model"])
+def test_int8_takes_bfloat16_for_the_vocoder_only_where_the_processor_has_it(request, model, monkeypatch):
+    folder = request.getfixturevalue(model)
+    with AutoModel(folder, device="cpu") as tts:
+        exact = audio_of(tts, mel := mel_of(tts))
+    for has_it, least, most in [(False, 100, np.inf), (True, 35, 70)]:
+        monkeypatch.setattr(choice, "has_bfloat16", lambda has_it=has_it: has_it)
+        with AutoModel(folder, device="cpu", quantize="int8") as tts:
+            assert least < snr(audio_of(tts, mel), exact) <= most
+            assert np.abs(joined(tts.stream("Hi.", seed=0))).max() > 0.01
+
+
+@pytest.mark.parametrize("inputs", [896, 72, 35])
+def test_int8_by_groups_spreads_an_outlier_and_takes_any_width(inputs):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(16, inputs, generator=generator), torch.randn(2, 3, inputs, generator=generator)
+    if inputs % 64 == 0:  # as in trained models: huge inputs that meet small weights
+        x[..., ::64], weight[:, ::64] = 60, 0
+    writer = onnx_writer.Writer({})
+    program = writer.finish([onnx_writer.int8_by_groups(writer.input("x", np.float32, 3, inputs), weight)])
+    assert snr(open_program(program)({"x": x.numpy()})[0], x @ weight.T) > (20 if inputs % 64 == 0 else 38)
 
 
 def test_on_two_cores_the_audio_is_the_same(small_model, tmp_path, two_cores):

@@ -2,20 +2,23 @@
 
 python -m tools.mel_error MODEL '{"quantize": "int8"}' '{"flow_steps": 5}'
 
-Waveforms cannot be compared for this: the vocoder sums pitch, so a tiny change in mel shifts all later samples.
+The vocoder is compared apart, on the exact mel: it sums pitch, so a tiny change in mel shifts all later samples.
 """
 
 import json
 import sys
 from collections.abc import Generator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cosyvoice import CosyVoice2
+from cosyvoice.backends.parity import agreement_db
 from cosyvoice.engine.scheduler import Job
 from cosyvoice.llm.base import Urgency
 from cosyvoice.models.base import ChunkTask, Runtime, StreamState
+from cosyvoice.models.common.hift import VocoderTask
 from cosyvoice.models.common.token2wav import FlowAndVocoder
 
 
@@ -33,18 +36,32 @@ def _two_chunks(runtime: Runtime, models: list[FlowAndVocoder]) -> Generator[Non
     return [torch.cat(mels)]
 
 
+def _vocode(runtime: Runtime, tasks: list[tuple[FlowAndVocoder, Tensor]]) -> Generator[None, None, list[Tensor]]:
+    [(model, mel)] = tasks
+    yield
+    return [model.vocoder.vocode(runtime, [VocoderTask(mel, model.vocoder.blank_state(0), last=True)])[0][0]]
+
+
+def _on_a_worker(tts: CosyVoice2, procedure: Any, task: object) -> Tensor:
+    return tts._engine._loop.submit(tts._engine.parts.workers.run(Job(procedure, task, lambda: Urgency(0)))).result()
+
+
 def mel_of(tts: CosyVoice2) -> Tensor:
-    parts = tts._engine.parts
-    return tts._engine._loop.submit(parts.workers.run(Job(_two_chunks, parts.token2wav, lambda: Urgency(0)))).result()
+    return _on_a_worker(tts, _two_chunks, tts._engine.parts.token2wav)
+
+
+def audio_of(tts: CosyVoice2, mel: Tensor) -> Tensor:
+    return _on_a_worker(tts, _vocode, (tts._engine.parts.token2wav, mel))
 
 
 def main(model: str, *variants: str) -> None:
     with CosyVoice2(model, device="cpu") as tts:
-        exact = mel_of(tts)
+        exact_audio = audio_of(tts, exact := mel_of(tts))
     for variant in variants:
         with CosyVoice2(model, **json.loads(variant)) as tts:
-            error = mel_of(tts) - exact
-        print(f"{variant}: mean error {error.abs().mean():.4f}, {20 * (exact.norm() / error.norm()).log10():.1f} dB")
+            mel, audio = mel_of(tts), audio_of(tts, exact)
+        mel_db, audio_db = agreement_db(mel[None], exact), agreement_db(audio[None], exact_audio)
+        print(f"{variant}: mean error {(mel - exact).abs().mean():.4f}, {mel_db:.1f} dB; vocoder {audio_db:.1f} dB")
 
 
 if __name__ == "__main__":

@@ -19,11 +19,12 @@ from cosyvoice.backends.cuda_graphs import CudaGraphs
 from cosyvoice.backends.device import card_batch, finish_work
 from cosyvoice.backends.onnx import OnnxExecutor, export, onnxruntime_setup, open_program
 from cosyvoice.backends.parity import probe, require_parity
-from cosyvoice.backends.precision import pack_matmuls, quantize_matmuls
+from cosyvoice.backends.precision import has_bfloat16, pack_matmuls, quantize_matmuls
 from cosyvoice.backends.tensors import FunctionExecutor
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.models.base import Executor, Family, Graph, Runtime, Token2Wav
+from cosyvoice.models.common.layers import cast_matmuls
 from cosyvoice.models.common.onnx_writer import Session
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import PagedCache
@@ -187,6 +188,8 @@ class Backend:
             graph.cast(options.flow_dtype)
             for part in graph.int8_parts() if options.quantize else ():
                 quantize_matmuls(part)
+            for part in graph.bfloat16_parts() if options.quantize and has_bfloat16() else ():
+                cast_matmuls(part, torch.bfloat16)
         if options.device.type == "cpu":
             is_traced = options.flow_backend == "onnx" or options.torch_compile
             elsewhere = [graph.network for graph in token2wav.graphs if is_traced or graph.name in self._sessions]

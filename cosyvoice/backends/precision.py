@@ -1,4 +1,4 @@
-"""Fitting a network's matmuls to a CPU: oneDNN's layout, or int8."""
+"""Fitting a network's matmuls to a CPU: oneDNN's layout, int8 or bfloat16."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -29,6 +29,11 @@ def quantize_matmuls(network: nn.Module) -> None:
     if not _works(_Int8Linear, 0.05):
         raise EngineError(f"quantize='int8' needs oneDNN's int8 kernels, which torch {torch.__version__} lacks here.")
     _replace_matmuls([module for module in network.modules() if not isinstance(module, Linear)], _Int8Linear, 0)
+
+
+def has_bfloat16() -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def _replace_matmuls(parents: list[nn.Module], kind: Callable[[Linear], nn.Module], smallest: int) -> None:

@@ -200,6 +200,9 @@ class Graph(Protocol):
 
     def int8_parts(self) -> list[nn.Module]: ...
 
+    def bfloat16_parts(self) -> list[nn.Module]:
+        """What tolerates bfloat16, and has no int8 form."""
+
     def program(self, int8: bool) -> Program | None:
         """The graph for a CPU and any sizes, if it has that form. With `int8`, it caches in 16 bits until a `cast`."""
 

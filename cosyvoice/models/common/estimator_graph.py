@@ -75,6 +75,9 @@ class EstimatorGraph:
     def int8_parts(self) -> list[nn.Module]:
         return self._flow.estimator.int8_parts()
 
+    def bfloat16_parts(self) -> list[nn.Module]:
+        return []
+
     def program(self, int8: bool) -> Program | None:
         estimator = self._flow.estimator
         if estimator.compact:

@@ -251,6 +251,10 @@ class BodyGraph:
     def int8_parts(self) -> list[nn.Module]:
         return []
 
+    def bfloat16_parts(self) -> list[nn.Module]:
+        """Only branches, so that the stream which they add to keeps its precision."""
+        return [part for part in self.network.modules() if isinstance(part, ResBlock)]
+
     def program(self, int8: bool) -> Program | None:
         return None
 

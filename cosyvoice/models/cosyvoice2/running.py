@@ -51,7 +51,7 @@ class RunningPass:
         return y
 
     def snake_conv(self, snake: Snake, conv: Conv, x: Tensor) -> Tensor:
-        return self.convolve(conv, snake(x, Ops()))
+        return self.convolve(conv, snake(x, Ops(), dtype=conv.weight.dtype))
 
     def upsample(self, conv: Conv, x: Tensor, extra_column: bool) -> Tensor:
         rate = conv.stride
