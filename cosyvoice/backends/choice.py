@@ -16,7 +16,7 @@ import torch
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.backends import tensorrt
 from cosyvoice.backends.cuda_graphs import CudaGraphs
-from cosyvoice.backends.device import card_batch, finish_work
+from cosyvoice.backends.device import card_batch, finish_work, trim_heap
 from cosyvoice.backends.onnx import OnnxExecutor, export, onnxruntime_setup, open_program
 from cosyvoice.backends.parity import probe, require_parity
 from cosyvoice.backends.precision import has_bfloat16, pack_matmuls, quantize_matmuls
@@ -104,6 +104,7 @@ class Backend:
         is_checked = self._sessions or (is_plain and not options.quantize)
         self._expected = None if is_checked else run_in_thread(partial(probe, self.token2wav, _CPU))
         run_in_thread(self._place)
+        trim_heap()  # before the LM is read
 
     def describe(self) -> str:
         parity = f"passed at {min(self._parity_db):.0f} dB" if self._parity_db else "it is the standard"
@@ -171,6 +172,7 @@ class Backend:
 
     @torch.inference_mode()
     def _judge_program(self, graph: Graph, session: Session, verdict: Path) -> None:
+        trim_heap()
         expected = self._fresh(graph).probe(_CPU)
         if self._options.quantize:  # whose rounding alone could fail them
             expected = expected._replace(effects={})

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from cosyvoice._environment import environment_defaults
-from cosyvoice.backends.device import stream_handle
+from cosyvoice.backends.device import stream_handle, trim_heap
 from cosyvoice.backends.tensors import allocate, input_ports
 from cosyvoice.errors import EngineError
 from cosyvoice.models.base import Call, Graph, Sizes
@@ -39,6 +39,7 @@ def open_session(path: Path, device: torch.device, *, stream: int = 0) -> Any:
 
 def open_program(program: Program) -> Session:
     """It keeps a repacked copy of the weights, and any number of threads may call it."""
+    trim_heap()  # the copy is the peak of a load, so what earlier steps left goes first
     with _onnxruntime() as (onnxruntime, options):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it comes fused
         options.intra_op_num_threads = max(options.intra_op_num_threads + 1 - program.callers, 1)

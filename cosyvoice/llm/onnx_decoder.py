@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosyvoice.backends.device import trim_heap
 from cosyvoice.backends.onnx import open_program
 from cosyvoice.backends.parity import agreement_db
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
@@ -30,6 +31,7 @@ class OnnxDecoder(PagedDecoder):
 
         def write_expected(path: Path) -> None:
             torch.save(_probe(TorchDecoder(family, _CPU, torch.float32, 1)), path)
+            trim_heap()
 
         key = [file_identity(family.folder.lm), family.lm]
         expected = torch.load(derived.get("lm-probe", key, write_expected), weights_only=True)
