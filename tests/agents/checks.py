@@ -4,6 +4,7 @@ import asyncio
 import os
 import runpy
 import socket
+import time
 from contextlib import asynccontextmanager
 from functools import wraps
 from pathlib import Path
@@ -13,14 +14,20 @@ import pytest
 import soundfile
 from livekit.agents import Agent, AgentSession, APIConnectionError, APIConnectOptions, APIError
 from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
+from livekit.agents.voice.io import AudioOutput
+from livekit.agents.voice.transcription import TranscriptSynchronizer
 from livekit.plugins import openai
 from pipecat.frames import frames as pipecat
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineParams, PipelineWorker
+from pipecat.processors.aggregators.llm_context import LLMContext
+from pipecat.processors.aggregators.llm_response_universal import LLMAssistantAggregator
 from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.settings import TTSSettings
 from pipecat.services.tts_service import TextAggregationMode
 from pipecat.transcriptions.language import Language
+from pipecat.transports.base_output import BaseOutputTransport
+from pipecat.transports.base_transport import TransportParams
 from pipecat.workers.runner import WorkerRunner
 
 from cosyvoice import BusyError, CosyVoice2, EngineError, InputError
@@ -84,10 +91,10 @@ class Call(FrameProcessor):
 
 
 @asynccontextmanager
-async def pipeline(source, rate=24000, **options):
+async def pipeline(source, rate=24000, behind=(), **options):
     call, runner = Call(), WorkerRunner(handle_sigint=False)
     service = CosyVoiceTTSService(source, seed=1, **options)
-    worker = PipelineWorker(Pipeline([service, call]), params=PipelineParams(audio_out_sample_rate=rate))
+    worker = PipelineWorker(Pipeline([service, *behind, call]), params=PipelineParams(audio_out_sample_rate=rate))
     worker.add_event_handler("on_pipeline_error", lambda _, frame: call.errors.append(frame.exception))
     call.send = worker.queue_frame
     await runner.add_workers(worker)
@@ -286,6 +293,65 @@ async def test_livekit_gets_each_word_at_its_time(timed_source):
         words = [word for frame in frames for word in frame.userdata.get(USERDATA_TIMED_TRANSCRIPT, ())]
         assert "".join(words) == "Room 9 is open. It costs $12. "
         assert 0 < sum(frame.duration for frame in frames) - words[-1].end_time < 0.5
+
+
+class Loudspeaker(BaseOutputTransport):
+    played = 0.0
+
+    async def start(self, frame):
+        await super().start(frame)
+        await self.set_transport_ready(frame)
+
+    async def write_audio_frame(self, frame):
+        await asyncio.sleep(seconds := frame.num_frames / frame.sample_rate)
+        self.played += seconds
+        return True
+
+
+@in_a_loop
+async def test_after_an_interruption_pipecats_context_holds_what_was_heard(timed_source):
+    speaker, context = Loudspeaker(TransportParams(audio_out_enabled=True)), LLMContext()
+    async with pipeline(timed_source, behind=[speaker, LLMAssistantAggregator(context)], timestamps=True) as call:
+        await call.send(pipecat.LLMFullResponseStartFrame())
+        await call.send(pipecat.LLMTextFrame('Your order is ready. Room nine <break time="10s"/> is open.'))
+        await call.send(pipecat.LLMFullResponseEndFrame())
+        await until(lambda: speaker.played > 5)
+        await call.send(pipecat.InterruptionFrame())
+        await until(lambda: context.messages)
+    assert [message["content"] for message in context.messages] == ["Your order is ready. Room nine"]
+
+
+class Player(Recorder):
+    """Starts once it has all the audio, and plays until it is interrupted."""
+
+    began = played = None
+
+    def flush(self):
+        AudioOutput.flush(self)
+        self.began = self.began or time.time()
+        self.on_playback_started(created_at=self.began)
+
+    def clear_buffer(self):
+        self.played = time.time() - self.began
+        self.on_playback_finished(playback_position=self.played, interrupted=True)
+
+
+@in_a_loop
+async def test_after_an_interruption_livekits_history_holds_about_what_was_heard(timed_source):
+    both = TranscriptSynchronizer(next_in_chain_audio=(player := Player()), next_in_chain_text=None)
+    options = {"vad": None, "turn_handling": {"turn_detection": "manual"}, "use_tts_aligned_transcript": True}
+    text = "The next train leaves from platform nine in about twenty minutes. " * 3
+    async with AgentSession(tts=TTS(timed_source, timestamps=True, seed=1, speed=0.7), **options) as session:
+        session.output.audio, session.output.transcription = both.audio_output, both.text_output
+        await session.start(Agent(instructions=""))
+        speech = session.say(text)
+        await until(lambda: player.began and time.time() - player.began > 4)
+        await speech.interrupt()
+        [kept] = [message.text_content for message in session.history.messages()]
+    await both.aclose()
+    words = [word for frame in player.frames for word in frame.userdata.get(USERDATA_TIMED_TRANSCRIPT, ())]
+    heard = sum(word.start_time < player.played for word in words)
+    assert text.startswith(kept) and 4 < heard < len(words) - 4 and abs(len(kept.split()) - heard) <= 2
 
 
 def test_what_cannot_work_is_refused_at_once(tts):
