@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cosyvoice.backends.precision import pack_matmuls
+from cosyvoice.backends.precision import has_bfloat16, pack_matmuls
 from cosyvoice.errors import ModelError
 from cosyvoice.models.common.layers import Linear
 
@@ -136,4 +136,4 @@ def _repack(model: nn.Module) -> None:
 def _fast_dtype(device: torch.device) -> torch.dtype:
     if device.type != "cpu":
         return torch.float16
-    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    return torch.bfloat16 if has_bfloat16() else torch.float32
