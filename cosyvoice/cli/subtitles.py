@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from cosyvoice._files import atomic_path
 from cosyvoice.audio.destination import check_destination, is_stream
 from cosyvoice.errors import InputError
-from cosyvoice.text.written import MARKER
 
 if TYPE_CHECKING:
     from cosyvoice import TimedSegment, TimedWord
@@ -143,7 +142,8 @@ def _inert(text: str) -> str:
 
 def _lines(text: str) -> str:
     """The text without the model's markers, or blank lines, which would end the cue."""
-    return "\n".join(line.strip() for line in MARKER.sub("", text).splitlines() if line.strip())
+    text = re.sub(r"</?(?:strong|laughter)>|<\|\w+\|>", "", text)
+    return "\n".join(line.strip() for line in text.splitlines() if line.strip())
 
 
 def _span(cue: Cue, separator: str) -> str:
