@@ -108,7 +108,15 @@ def test_no_input_kills_the_engine(served, prompt):
     assert engine_core(served) == core
 
 
-def test_first_audio_takes_as_few_steps_beside_64_long_texts_as_beside_one(served, outputs):
+def test_first_audio_takes_as_few_steps_beside_64_long_texts_as_beside_one(served, outputs, monkeypatch):
+    lm = served._engine.parts.lm
+    lm_generate = lm.generate
+
+    def asking(request):
+        if request.urgency().is_starting:  # vLLM runs freely, so to count from any earlier would be to time the host
+            outputs.clear()
+        return lm_generate(request)
+
     def steps_beside(texts):
         """Until the stream has a chunk's tokens. In each of vLLM's steps, a running request gets one."""
         outputs.clear()
@@ -116,19 +124,20 @@ def test_first_audio_takes_as_few_steps_beside_64_long_texts_as_beside_one(serve
             served._engine.open(served._request(LONG, None, SpeechOptions(seed=0), streaming=False), is_admitted=True)
             for _ in range(texts)
         ]
-        wait_until(lambda: outputs)
+        running = min(texts, 3)
+        wait_until(lambda: len({output.request_id for output in outputs}) >= running and lm.waiting == texts - running)
         with closing(served.stream("Go on now.")) as chunks:
-            before = len(outputs)
             next(chunks)
         for other in others:
             other.abort()
         counts = Counter()
-        for output in outputs[before:]:
+        for output in outputs:
             counts[output.request_id] += len(output.tokens)
-            if len(counts) > min(texts, 3) and counts[max(counts)] >= 28:
+            if len(counts) > running and counts[max(counts)] >= 28:
                 break
         return max(counts.values())
 
+    monkeypatch.setattr(lm, "generate", asking)
     beside_one = steps_beside(1)
     generate(served, "A")  # by when the aborted requests have fallen silent
     assert steps_beside(64) <= 2 * beside_one
