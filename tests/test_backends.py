@@ -6,15 +6,15 @@ import torch
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
 from cosyvoice.api import loaded_model as facade
-from cosyvoice.backends import choice as backends
-from cosyvoice.backends.cuda_graphs import CudaGraphs
-from cosyvoice.backends.parity import LEAST_EFFECT_DB, agreement_db, probe, require_parity
-from cosyvoice.backends.tensors import FunctionExecutor, input_ports
 from cosyvoice.engine.options import Options
 from cosyvoice.models.base import Runtime
 from cosyvoice.models.common.buckets import flow_batches, usual_shapes
 from cosyvoice.models.common.paged_cache import PageSpan
 from cosyvoice.models.registry import open_model
+from cosyvoice.runners import choice as backends
+from cosyvoice.runners.cuda_graphs import CudaGraphs
+from cosyvoice.runners.parity import LEAST_EFFECT_DB, agreement_db, probe, require_parity
+from cosyvoice.runners.tensors import FunctionExecutor, input_ports
 from tests.conftest import DATA
 from tests.support.conformance import CASES, check_case, check_cases_at_once
 from tests.support.lm import generate
@@ -157,17 +157,10 @@ def test_eager_captures_nothing(small_model, monkeypatch):
 def test_auto_takes_float16_only_if_it_passes_on_these_weights(model_copy, monkeypatch, recwarn, scale, dtype):
     name = "decoder.estimator.final_block.block.0.weight"  # a norm follows it, so only float16 minds the scale
     rewrite(model_copy / "flow.pt", lambda state: state | {name: state[name] * scale})
-    monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"fp16_if_it_passes": True}))
+    monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"fp16": None}))
     with CosyVoice2(model_copy, device="cpu", fp16="auto") as tts:
         assert dtype in tts.status().backend
     assert any("Falling back to float32" in str(one.message) for one in recwarn) == (dtype == "float32")
-
-
-@pytest.mark.slow
-def test_torch_compile(small_model, tmp_path):
-    with CosyVoice2(small_model, device="cpu", flow_backend="torch", torch_compile=True) as tts:
-        assert tts._engine.backend.name == "torch, compiled"
-        check_case(tts, tmp_path, "stream")
 
 
 def test_int8_stays_close(small_model, tts):

@@ -10,12 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice import AutoModel, CosyVoice2, CosyVoice3, InputError, ModelError, download
 from cosyvoice.api.synthesizer import SpeechOptions
-from cosyvoice.llm.vllm.drift import decoder_logits
 from cosyvoice.models import registry
 from cosyvoice.models.base import ChunkTask, LmPrompt, StreamState
 from cosyvoice.models.common.attention import LayerCache
 from cosyvoice.models.common.hift import VocoderTask
 from cosyvoice.models.cosyvoice3.lm import TAGS
+from cosyvoice.models.qwen2 import decoder_logits
 from cosyvoice.models.registry import open_folder
 from tests.conftest import DATA
 from tests.support.conformance import CASES3, PREAMBLE, check_case, check_cases_at_once

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from cosyvoice import AutoModel, CosyVoice2, CosyVoiceWarning, EngineError
-from cosyvoice.backends import choice
-from cosyvoice.backends.onnx import open_program
-from cosyvoice.backends.parity import require_parity
 from cosyvoice.models.common import onnx_writer
 from cosyvoice.models.registry import open_folder
+from cosyvoice.runners import choice
+from cosyvoice.runners.onnx_session import open_program
+from cosyvoice.runners.parity import require_parity
 from tests.support.conformance import check_case, check_cases_at_once
 from tests.support.signals import snr
 from tests.support.speech import CPU, joined

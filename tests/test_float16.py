@@ -17,9 +17,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from cosyvoice.backends.onnx import export
-from cosyvoice.backends.tensors import input_ports
 from cosyvoice.models.registry import open_folder
+from cosyvoice.runners.onnx_session import export
+from cosyvoice.runners.tensors import input_ports
 from tests.support.signals import snr
 from tests.support.speech import rewrite
 

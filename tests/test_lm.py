@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.llm.vllm.drift import decoder_logits
 from cosyvoice.models.base import LmPrompt
+from cosyvoice.models.qwen2 import decoder_logits
 from tests.support.lm import NO_PROMPT, check_expected_tokens, generate, generate_all
 from tests.support.speech import as_on_a_gpu, rewrite
 

@@ -11,6 +11,8 @@ from tests.conftest import DATA
 from tests.support.surface import surface
 
 RELEASES = sorted(DATA.glob("released-*.json"))
+# Parameters that were changed on purpose, and what each became. CHANGELOG.md gives the upgrade step.
+CHANGED = {("fp16", "False"): "'auto'", ("torch_compile", "False"): None}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
@@ -25,6 +27,16 @@ def accepts_every_call(now, then):
     added = [one for one in now if one not in then]
     optional = all(default != "required" or kind.startswith("VAR_") for _, kind, default in added)
     return now[: len(positional)] == positional and all(one in now for one in then) and optional
+
+
+def with_changes(parameters):
+    changed = [[name, kind, CHANGED.get((name, default), default)] for name, kind, default in parameters]
+    return [one for one in changed if one[2] is not None]
+
+
+def test_each_change_is_in_the_changelog():
+    changelog = (DATA.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert [name for name, _ in CHANGED if f"`{name}" not in changelog] == []
 
 
 def test_what_counts_as_a_break():
@@ -47,7 +59,7 @@ def test_names_signatures_flags_and_routes_remain(today, release):
     for name, then in released["names"].items():
         now = today["names"][name]
         assert set(then.get("bases", ())) <= set(now.get("bases", ())), name
-        assert accepts_every_call(now.get("parameters", []), then.get("parameters", [])), name
+        assert accepts_every_call(now.get("parameters", []), with_changes(then.get("parameters", []))), name
     for part in ("flags", "server"):
         assert set(released[part]) - set(today[part]) == set()
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from cosyvoice.llm.sampling import NOTHING, SamplingParams, failure_id, sample, sample_rows
 from cosyvoice.models.base import SamplingConfig
+from cosyvoice.models.sampling import NOTHING, SamplingParams, failure_id, sample, sample_rows
 
 CONFIG = SamplingConfig(top_p=0.8, top_k=5, window=10, repeat_share=0.1)
 END, DRAWS = 12, 20000

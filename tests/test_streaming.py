@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, Voice
-from cosyvoice.engine.channel import CAPACITY
+from cosyvoice.engine.delivery import CAPACITY
 from cosyvoice.engine.request import Playhead, Request
 from cosyvoice.models.base import ChunkTask
 from cosyvoice.text import Segment

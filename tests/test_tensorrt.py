@@ -10,8 +10,8 @@ import pytest
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
 from cosyvoice.api import loaded_model as facade
-from cosyvoice.backends import tensorrt
 from cosyvoice.engine.options import Options
+from cosyvoice.runners import tensorrt
 from tests.support.conformance import check_case, check_cases_at_once
 from tests.support.fake_tensorrt import FakeTensorRt
 from tests.support.signals import snr, voice_like

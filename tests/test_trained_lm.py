@@ -8,10 +8,10 @@ from tokenizers import Tokenizer
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.llm.onnx_decoder import OnnxDecoder
 from cosyvoice.llm.paged_decoder import Row
-from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.llm.vllm.drift import SUSPECT_SHARE, decoder_logits, tolerance
-from cosyvoice.models.common.qwen2 import BACKBONE
+from cosyvoice.models.qwen2 import BACKBONE
 from cosyvoice.models.registry import open_folder
+from cosyvoice.models.sampling import SamplingParams
 from tests.support.speech import CPU
 from tools.calibrate_drift import TRAINED, planted_errors, write_folder
 

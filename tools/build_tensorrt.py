@@ -19,10 +19,10 @@ from typing import Any
 import tensorrt_rtx as trt
 import torch
 
-from cosyvoice.backends import tensorrt
-from cosyvoice.backends.onnx import export
 from cosyvoice.models.base import Family
 from cosyvoice.models.registry import open_folder
+from cosyvoice.runners import tensorrt
+from cosyvoice.runners.onnx_session import export
 from tools.seeded.make_checkpoint import SIZES, make
 
 

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from cosyvoice import CosyVoice2
 from cosyvoice.llm.vllm import drift
+from cosyvoice.models import qwen2
 from cosyvoice.models.base import Family
-from cosyvoice.models.common import qwen2
 from cosyvoice.models.registry import open_folder
 from tools.seeded.make_checkpoint import SIZES, make, write_all_but_weights
 
@@ -66,7 +66,7 @@ def planted_errors(family: Family) -> dict[str, float]:
 
     exact, errors = logprobs(), {}
     for name, (function, faulty) in _FAULTS.items():
-        with mock.patch.object(drift, function, faulty):
+        with mock.patch.object(qwen2, function, faulty):
             given, likeliest = logprobs().topk(drift.PROBE_LOGPROBS)
         errors[name] = float((exact.gather(1, likeliest) - given).abs().mean())
     return errors

@@ -27,14 +27,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cosyvoice.backends.cuda_graphs import CudaGraphs, Run
-from cosyvoice.backends.triton import TritonOps
 from cosyvoice.checkpoint.weights import WeightFile, Weights
 from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, PagedDecoder, Row, TorchDecoder
-from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import ChunkTask, Family, Function, Runtime, Token2Wav
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.registry import open_folder
+from cosyvoice.models.sampling import SamplingParams
+from cosyvoice.runners.cuda_graphs import CudaGraphs, Run
+from cosyvoice.runners.triton import TritonOps
 from tools.seeded.make_checkpoint import make_hollow
 
 META = torch.device("meta")

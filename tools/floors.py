@@ -19,17 +19,17 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice import AutoModel
-from cosyvoice.backends.onnx import open_program
 from cosyvoice.engine.scheduler import Job, Steps
 from cosyvoice.llm.base import Urgency
 from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, Row
-from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask, Runtime, StreamState
 from cosyvoice.models.common.hift import VocoderTask
-from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.onnx_writer import Product, Writer, float_product, int8_by_tensor
 from cosyvoice.models.common.paged_cache import BatchShape, PageSpan
 from cosyvoice.models.common.solver import BRANCHES
+from cosyvoice.models.layers import Linear
+from cosyvoice.models.sampling import SamplingParams
+from cosyvoice.runners.onnx_session import open_program
 
 _PROMPT_TOKENS = 120
 

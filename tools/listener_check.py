@@ -112,7 +112,7 @@ def report_verify(tts: CosyVoice2, jobs: list[tuple[int, str, str]]) -> None:
     retried = [segment for audio in sound for segment in audio.segments if segment.tries > 1]
     print(f"sound: {len(retried)} of {len(sound)} retried", *(f"\n  {one.text} {one.differences}" for one in retried))
     planted, caught = Counter[str](), Counter[str]()
-    with mock.patch("cosyvoice.engine.takes.MOST_TRIES", 1):  # whatever differs would be tried again
+    with mock.patch("cosyvoice.engine.retry.MOST_TRIES", 1):  # whatever differs would be tried again
         for index, (seed, text, voice) in enumerate(jobs):
             for fault in FAULTS[index // 2 % 2 :: 2]:
                 planted[fault] += 1

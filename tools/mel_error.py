@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from cosyvoice import CosyVoice2
-from cosyvoice.backends.parity import agreement_db
 from cosyvoice.engine.scheduler import Job
 from cosyvoice.llm.base import Urgency
 from cosyvoice.models.base import ChunkTask, Runtime, StreamState
 from cosyvoice.models.common.hift import VocoderTask
 from cosyvoice.models.common.token2wav import FlowAndVocoder
+from cosyvoice.runners.parity import agreement_db
 
 
 def _two_chunks(runtime: Runtime, models: list[FlowAndVocoder]) -> Generator[None, None, list[Tensor]]:

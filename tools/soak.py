@@ -35,8 +35,8 @@ from websockets.asyncio.client import connect
 from cosyvoice import CosyVoice2, CosyVoiceWarning, InputError
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
 from cosyvoice.audio.decode import read_audio
-from cosyvoice.backends.device import trim_heap
 from cosyvoice.models.registry import open_folder
+from cosyvoice.runners.device import trim_heap
 from cosyvoice.server.process import Server, bind
 from cosyvoice.server.service import Service
 from cosyvoice.server.settings import Settings

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cosyvoice._assets import DEMO_MODEL
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.qwen2 import Decoder
 from cosyvoice.models.cosyvoice2 import CosyVoice2Config
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.models.qwen2 import Decoder
 from cosyvoice.models.registry import open_folder
 
 _BACKBONE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "hidden_size": 64}

@@ -4,7 +4,7 @@ from cosyvoice.api.installation import check_installation, download
 from cosyvoice.api.reference import AutoModel, CosyVoice2, CosyVoice3
 from cosyvoice.api.results import Audio, Chunk
 from cosyvoice.api.voices import Voices
-from cosyvoice.engine.speech import TimedSegment
+from cosyvoice.engine.request import TimedSegment
 from cosyvoice.engine.status import Status
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import TimedWord

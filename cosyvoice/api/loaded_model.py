@@ -12,12 +12,12 @@ import torch
 from cosyvoice._assets import DEFAULT_WHISPER
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import AudioSource
-from cosyvoice.backends.device import choose_device, choose_lm_dtype
 from cosyvoice.engine.engine import Engine
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.status import Status
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.models.registry import open_model
+from cosyvoice.runners.device import choose_device, choose_lm_dtype
 from cosyvoice.text import TextFrontend
 from cosyvoice.voices.store import VoiceStore
 from cosyvoice.voices.voice import Voice
@@ -31,7 +31,7 @@ class LoadedModel:
         model_dir: str | os.PathLike[str] | None = None,
         load_jit: bool = False,
         load_trt: bool = False,
-        fp16: bool | Literal["auto"] = False,
+        fp16: bool | Literal["auto"] = "auto",
         use_vllm: bool = False,
         trt_concurrent: int = 1,
         *,
@@ -44,7 +44,6 @@ class LoadedModel:
         lm_dtype: str | torch.dtype | None = None,
         flow_backend: str | None = None,
         flow_steps: int = 10,
-        torch_compile: bool = False,
         quantize: str | None = None,
         first_chunk_ms: float = 200,
         state_memory_mb: float | None = None,
@@ -63,7 +62,7 @@ class LoadedModel:
             model_dir: A folder, a hub id, or "demo". By default the published model, fetched once.
             load_jit, load_onnx, use_flow_cache: Accepted, and change nothing.
             load_trt: On a GPU, use TensorRT, or warn and use PyTorch if it fails.
-            fp16: On a GPU, run the flow and vocoder in float16. "auto" does so if that passes its check.
+            fp16: On a GPU, whether the flow and vocoder run in float16. By default they do, if that passes its check.
             use_vllm, load_vllm: Run the LM on vLLM.
             trt_concurrent: Workers for the flow and vocoder, on any back end.
             gpu_memory_utilization: The share of the card that must be free for vLLM. By default, what it needs.
@@ -73,7 +72,6 @@ class LoadedModel:
             flow_backend: "torch", "eager", "onnx" or "tensorrt", and no other. By default chosen by `load_trt`,
                 and on a CPU the estimator runs on onnxruntime. "eager" also keeps the LM off it.
             flow_steps: Solver steps. Fewer are faster and less exact.
-            torch_compile: Compile the flow's estimator, which takes minutes.
             quantize: "int8", on a CPU: faster and smaller, and a little less exact.
             first_chunk_ms: The least audio in a stream's first chunk.
             state_memory_mb: The budget of the flow's cache. By default a share of the free memory.
@@ -92,23 +90,21 @@ class LoadedModel:
             EngineError: vLLM, or a back end that was named, did not start or failed its check.
         """
         chosen = choose_device(device)
-        on_gpu, is_auto = chosen.type == "cuda", fp16 == "auto"
-        fp16 = bool(fp16) and not is_auto
-        needing_gpu = [name for name, on in {"load_jit": load_jit, "load_trt": load_trt, "fp16": fp16}.items() if on]
+        on_gpu, precision = chosen.type == "cuda", None if fp16 == "auto" else bool(fp16)
+        asked = {"load_jit": load_jit, "load_trt": load_trt, "fp16": precision}
+        needing_gpu = [name for name, on in asked.items() if on]
         if needing_gpu and not on_gpu:
             warnings.warn(f"Ignoring {', '.join(needing_gpu)}: no CUDA GPU is in use.", CosyVoiceWarning, stacklevel=2)
         options = Options(
             device=chosen,
             lm_dtype=choose_lm_dtype(lm_dtype, chosen),
-            fp16=fp16 and on_gpu,
-            fp16_if_it_passes=is_auto and on_gpu,
+            fp16=on_gpu and precision,
             trim_prompt=bool(trim_prompt),
             use_vllm=use_vllm or load_vllm,
             vllm_options={} if vllm_options is None else copy(vllm_options),
             gpu_memory_utilization=gpu_memory_utilization,
             flow_backend=flow_backend,
             prefer_tensorrt=load_trt and on_gpu,
-            torch_compile=torch_compile,
             quantize=quantize,
             flow_steps=flow_steps,
             workers=trt_concurrent,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from cosyvoice.api.reference_parts import (
     GUIDE,
@@ -52,7 +52,7 @@ class CosyVoice2(Synthesizer):
     @cached_property
     def frontend(self) -> Frontend:
         """Holds `spk2info`, `text_normalize`, and the `frontend_*` calls that make the arguments of `model.tts`."""
-        return Frontend(self._family, self._text, self.voices, self._engine.making_way)
+        return Frontend(self._family, self._text, self.voices, self._engine.yield_gil)
 
     @property
     def model(self) -> Model:
@@ -62,7 +62,7 @@ class CosyVoice2(Synthesizer):
     @property
     def fp16(self) -> bool:
         """Whether the flow and vocoder run in float16."""
-        return self._engine.options.fp16
+        return self._engine.fp16
 
     @older_calls_too(spk_id_position=3)
     def inference_zero_shot(
@@ -260,7 +260,7 @@ class CosyVoice3(CosyVoice2):
         model_dir: str | os.PathLike[str] | None = None,
         load_trt: bool = False,
         load_vllm: bool = False,
-        fp16: bool = False,
+        fp16: bool | Literal["auto"] = "auto",
         trt_concurrent: int = 1,
         **options: Any,
     ) -> None:
@@ -297,7 +297,7 @@ class CosyVoice(ABC):  # noqa: B024
         model_dir: str | os.PathLike[str] | None = None,
         load_jit: bool = False,
         load_trt: bool = False,
-        fp16: bool = False,
+        fp16: bool | Literal["auto"] = "auto",
         trt_concurrent: int = 1,
         **options: Any,
     ) -> CosyVoice2:

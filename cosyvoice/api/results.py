@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cosyvoice.audio.encode import audio_file
-from cosyvoice.engine.speech import TimedSegment
+from cosyvoice.engine.request import TimedSegment
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.generation import FinishReason

@@ -13,11 +13,10 @@ import torch
 from cosyvoice._concurrency import off_loop
 from cosyvoice.api.loaded_model import LoadedModel
 from cosyvoice.api.results import Audio, Chunk
-from cosyvoice.engine.channel import Channel, Output
-from cosyvoice.engine.feeder import AsyncText
+from cosyvoice.engine.delivery import Channel, Output
 from cosyvoice.engine.options import require_number
 from cosyvoice.engine.request import SPEEDS, Request
-from cosyvoice.engine.segmenter import Segmenter, TextOptions
+from cosyvoice.engine.text_feed import AsyncText, Segmenter, TextOptions
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.llm.generation import MAX_SPEECH_PER_TEXT
 from cosyvoice.text import check_language

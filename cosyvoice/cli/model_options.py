@@ -41,7 +41,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `AutoModel`."""
-    return {"model_dir": args.model, "use_vllm": args.vllm, "fp16": "auto", "whisper": args.whisper, **args.options}
+    return {"model_dir": args.model, "use_vllm": args.vllm, "whisper": args.whisper, **args.options}
 
 
 def load_model(args: argparse.Namespace) -> "CosyVoice2":

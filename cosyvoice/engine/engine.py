@@ -19,16 +19,14 @@ from typing import TypeVar
 import torch
 
 from cosyvoice._concurrency import LoopThread, run_in_thread, start_thread
-from cosyvoice.backends.choice import Backend, OpenRuntime
-from cosyvoice.backends.device import finish_work, free_bytes, release_memory, trim_heap
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.engine.block_manager import BlockManager
-from cosyvoice.engine.channel import Channel
-from cosyvoice.engine.feeder import Feeder
+from cosyvoice.engine.delivery import Channel
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request
 from cosyvoice.engine.status import Meters, Status
 from cosyvoice.engine.task import Parts, RequestTask
+from cosyvoice.engine.text_feed import Feeder
 from cosyvoice.engine.workers import Workers
 from cosyvoice.errors import BusyError, CosyVoiceWarning, EngineError, _as_engine_error
 from cosyvoice.listener.listener import Listener
@@ -40,6 +38,8 @@ from cosyvoice.llm.onnx_decoder import OnnxDecoder
 from cosyvoice.llm.paged_decoder import PagedDecoder, TorchDecoder
 from cosyvoice.llm.vllm.settings import VllmSettings
 from cosyvoice.models.base import Family, Runtime
+from cosyvoice.runners.choice import Backend, OpenRuntime
+from cosyvoice.runners.device import finish_work, free_bytes, release_memory, trim_heap
 
 T = TypeVar("T")
 IDLE_SECONDS = 5.0  # after which free memory goes back to the system
@@ -86,6 +86,7 @@ class Engine:
             self._start(lm)
         self._chunk_tokens = family.geometry.chunk
         workers = self._start_backend(family, derived)
+        self.fp16 = bool(self.backend._options.fp16)
         if lm is None:
             # On a CPU each step uses every core, so two at once would only fight.
             run_steps = (self._start_workers(1, partial(Runtime, device)) if options.on_gpu else workers).run_lm
@@ -121,7 +122,7 @@ class Engine:
 
     def _start_backend(self, family: Family, derived: DerivedFiles) -> Workers:
         start_workers = partial(self._start_workers, self.options.workers)
-        if self.options.fp16_if_it_passes:
+        if self.options.fp16 is None:
             try:
                 self.backend = Backend(family, replace(self.options, fp16=True), derived)
                 return self.backend.start(start_workers)
@@ -178,7 +179,7 @@ class Engine:
                 backend=self.backend.describe(),
             )
 
-    def making_way(self, items: Iterable[T], own_requests: int = 0) -> Iterator[T]:
+    def yield_gil(self, items: Iterable[T], own_requests: int = 0) -> Iterator[T]:
         """For long Python work off the loop: while others' requests are open, rest for as long as each item took.
 
         A worker needs the GIL between any two tensor operations, so a thread that never rests all but stops it.
@@ -250,7 +251,7 @@ class Engine:
     async def _serve(self, request: Request, channel: Channel) -> None:
         outcome: BaseException | None = EngineError("The request was cancelled.")
         try:
-            with Feeder(request.segments, partial(self.making_way, own_requests=1), channel.has_ended) as feeder:
+            with Feeder(request.segments, partial(self.yield_gil, own_requests=1), channel.has_ended) as feeder:
                 self._text_threads.add(feeder.thread)
                 self._tasks[channel] = RequestTask(self.parts, request, feeder, channel)
                 await self._tasks[channel].run()

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from cosyvoice.backends.choice import BackendOptions
 from cosyvoice.errors import InputError
+from cosyvoice.runners.choice import BackendOptions
 
 BACKENDS = ("torch", "eager", "onnx", "tensorrt")
 
@@ -23,7 +23,6 @@ class Options(BackendOptions):
     vllm_options: Mapping[str, Any]
     gpu_memory_utilization: float | None
     workers: int
-    fp16_if_it_passes: bool
     first_chunk_ms: float
     trim_prompt: bool
     state_memory_mb: float | None
@@ -46,12 +45,8 @@ class Options(BackendOptions):
             raise InputError(f"quantize must be 'int8' or None, not {self.quantize!r}.")
         if self.quantize and self.device.type != "cpu":
             raise InputError("quantize='int8' is for the CPU. On a GPU, use fp16=True.")
-        if self.quantize and (self.flow_backend == "onnx" or self.torch_compile or self.lm_dtype != torch.float32):
-            raise InputError(
-                "quantize='int8' runs on plain PyTorch: leave out flow_backend, torch_compile and lm_dtype."
-            )
-        if self.torch_compile and self.flow_backend not in (None, "torch"):
-            raise InputError(f"torch_compile=True does not go with flow_backend={self.flow_backend!r}.")
+        if self.quantize and (self.flow_backend == "onnx" or self.lm_dtype != torch.float32):
+            raise InputError("quantize='int8' runs on plain PyTorch: leave out flow_backend and lm_dtype.")
         if not isinstance(self.vllm_options, Mapping) or not all(isinstance(key, str) for key in self.vllm_options):
             raise InputError(f"vllm_options must map names to values, not be {self.vllm_options!r}.")
         if self.vllm_options and not self.use_vllm:

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, TypeVar
 
 import numpy as np
 
+from cosyvoice.listener.compare import Difference
+from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.base import Urgency
-from cosyvoice.models.base import LmPrompt
+from cosyvoice.llm.generation import FinishReason, SpeechTokens
+from cosyvoice.models.base import LmPrompt, StreamState
 from cosyvoice.text import Segment
 from cosyvoice.voices.voice import VoicePrompt
 
@@ -70,3 +73,42 @@ class Playhead:
         self.stalled_seconds = max(time.monotonic() - self._dry_at, 0)
         self._dry_at += self.stalled_seconds + samples / rate
         self.samples += samples
+
+
+@dataclass
+class Speech:
+    """Positions count tokens from the start of the voice's prompt."""
+
+    segment: Segment
+    index: int  # among those of its request, which its seeds depend on
+    state: StreamState
+    spoken: int  # how far it has gone to the vocoder
+    computed: int = 0  # how far the flow has been for it
+    tokens: SpeechTokens = field(default_factory=SpeechTokens)
+    differences: tuple[Difference, ...] | None = None
+    tries: int = 1
+    has_ended: bool = False  # its last samples have been cut to size
+
+
+@dataclass(frozen=True)
+class TimedSegment:
+    """A sentence or a few that were spoken as one utterance.
+
+    Attributes:
+        text: As the model was given it.
+        source_text: As the caller wrote it, less its markup.
+        start, end: In seconds, from the start of the audio or the stream. A pause lies between two segments.
+        finish_reason: "stop", or "length" if the model ran to its limit.
+        words: Its `TimedWord`s with `timestamps=True`, and otherwise None.
+        differences: With `verify=True`, each `Difference` that the best try still has, and otherwise None.
+        tries: How many versions of it `verify` listened to.
+    """
+
+    text: str
+    source_text: str
+    start: float
+    end: float
+    finish_reason: FinishReason
+    words: tuple[TimedWord, ...] | None = None
+    differences: tuple[Difference, ...] | None = None
+    tries: int = 1

@@ -15,15 +15,13 @@ from cosyvoice._concurrency import together
 from cosyvoice.audio.decode import Clip
 from cosyvoice.audio.silence import Gaps
 from cosyvoice.engine.block_manager import BlockManager, BlockTable
-from cosyvoice.engine.channel import Channel
-from cosyvoice.engine.delivery import Delivery, pieces
-from cosyvoice.engine.feeder import Feeder
+from cosyvoice.engine.delivery import Channel, Delivery, pieces
 from cosyvoice.engine.options import Options
-from cosyvoice.engine.request import Request
+from cosyvoice.engine.request import Request, Speech
+from cosyvoice.engine.retry import Takes
 from cosyvoice.engine.scheduler import Job
-from cosyvoice.engine.speech import Speech
 from cosyvoice.engine.status import Meters
-from cosyvoice.engine.takes import Takes
+from cosyvoice.engine.text_feed import Feeder
 from cosyvoice.engine.workers import Workers
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import Listener, TimedWord

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from cosyvoice.backends.choice import OpenRuntime
-from cosyvoice.backends.device import Throttle, finish_work, own_stream
 from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
 from cosyvoice.engine.status import Meters
 from cosyvoice.errors import EngineError, _as_engine_error
 from cosyvoice.llm.base import Urgency
 from cosyvoice.models.base import Runtime, Stage
+from cosyvoice.runners.choice import OpenRuntime
+from cosyvoice.runners.device import Throttle, finish_work, own_stream
 
 _CLOSE_SECONDS = 5  # for steps in progress; a worker that takes longer is left to end by itself
 

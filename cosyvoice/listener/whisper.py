@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cosyvoice.backends.precision import has_bfloat16, pack_matmuls
 from cosyvoice.errors import ModelError
-from cosyvoice.models.common.layers import Linear
+from cosyvoice.models.layers import Linear
+from cosyvoice.runners.precision import has_bfloat16, pack_matmuls
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import LmSpec
+from cosyvoice.models.sampling import SamplingParams
 
 CONTEXT_LENGTH = 8192  # holds the longest segment that the flow can speak, with its text
 TOKENS_PER_PLACE = 2048  # of cache: a 30 s prompt, its transcript and 40 s of speech; longer ones borrow from shorter

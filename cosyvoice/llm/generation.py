@@ -8,8 +8,8 @@ from typing import Literal
 
 from cosyvoice.errors import EngineError, InputError
 from cosyvoice.llm.base import CONTEXT_LENGTH, LanguageModel, LmRequest, Urgency
-from cosyvoice.llm.sampling import SamplingParams, failure_id
 from cosyvoice.models.base import LmPrompt
+from cosyvoice.models.sampling import SamplingParams, failure_id
 
 MIN_SPEECH_PER_TEXT = 2
 MAX_SPEECH_PER_TEXT = 20

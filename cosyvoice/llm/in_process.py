@@ -11,13 +11,13 @@ from functools import partial
 
 import torch
 
-from cosyvoice.backends.cuda_graphs import CudaGraphs
-from cosyvoice.backends.parity import agreement_db
 from cosyvoice.errors import CosyVoiceWarning, EngineError, _as_engine_error
 from cosyvoice.llm.base import PREFILL_TOKENS, TOKENS_PER_PLACE, LmRequest, Places, RunSteps, Urgency
 from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, LENGTH_BUCKETS, PIECE_BUCKETS, PagedDecoder, Row
-from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.common.buckets import REQUESTS
+from cosyvoice.models.sampling import SamplingParams
+from cosyvoice.runners.cuda_graphs import CudaGraphs
+from cosyvoice.runners.parity import agreement_db
 
 _LEAST_REPLAY_DB = 30  # against the same kernels launched one by one, which should be exact
 

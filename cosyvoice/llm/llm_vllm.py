@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from cosyvoice._concurrency import off_loop
-from cosyvoice.backends.device import describe
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest, Places, RunSteps, Urgency
-from cosyvoice.llm.sampling import SamplingParams, failure_id
 from cosyvoice.llm.vllm import drift
 from cosyvoice.llm.vllm.process import VllmProcess
 from cosyvoice.llm.vllm.settings import VllmSettings, require_vllm
+from cosyvoice.models.sampling import SamplingParams, failure_id
+from cosyvoice.runners.device import describe
 
 MAX_RESTARTS = 3
 RESTART_WINDOW_SECONDS = 600

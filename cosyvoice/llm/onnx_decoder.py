@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosyvoice.backends.device import trim_heap
-from cosyvoice.backends.onnx import open_program
-from cosyvoice.backends.parity import agreement_db
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.errors import EngineError
 from cosyvoice.llm.paged_decoder import Batch, PagedDecoder, Row, TorchDecoder
-from cosyvoice.llm.sampling import SamplingParams
 from cosyvoice.models.base import Family
-from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.onnx_writer import Program, Value, Writer, cat, int8_by_groups
-from cosyvoice.models.common.qwen2 import Decoder, rotation_at
+from cosyvoice.models.layers import Linear
+from cosyvoice.models.qwen2 import Decoder, rotation_at
+from cosyvoice.models.sampling import SamplingParams
+from cosyvoice.runners.device import trim_heap
+from cosyvoice.runners.onnx_session import open_program
+from cosyvoice.runners.parity import agreement_db
 
 _CPU = torch.device("cpu")
 _LEAST_DB = {False: 60, True: 15}  # of the logits against PyTorch's, by whether they are from int8

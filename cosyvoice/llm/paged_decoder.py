@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cosyvoice.backends.cuda_graphs import CudaGraphs
-from cosyvoice.backends.device import finish_work
-from cosyvoice.backends.precision import pack_matmuls
 from cosyvoice.checkpoint.weights import WeightFile
 from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
-from cosyvoice.llm.sampling import PLAN_COLUMNS, SamplingParams, sample
 from cosyvoice.models.base import Family, Runtime
 from cosyvoice.models.common.buckets import REQUESTS, rounded_up
-from cosyvoice.models.common.layers import cast_matmuls
-from cosyvoice.models.common.qwen2 import Decoder, Embedding
+from cosyvoice.models.layers import cast_matmuls
+from cosyvoice.models.qwen2 import Decoder, Embedding
+from cosyvoice.models.sampling import PLAN_COLUMNS, SamplingParams, sample
+from cosyvoice.runners.cuda_graphs import CudaGraphs
+from cosyvoice.runners.device import finish_work
+from cosyvoice.runners.precision import pack_matmuls
 
 BLOCK_TOKENS = 128
 # Block 0 is nobody's. Its first slot is always zeros, and is read for padding; padding is written to its second.

@@ -62,7 +62,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     except ValidationError as error:
         faults = "; ".join(": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
         raise InputError(f"build_app cannot use its arguments. {faults}") from None
-    keywords = {"model_dir": fleet.model, "use_vllm": fleet.vllm, "fp16": "auto", **fleet.options}
+    keywords = {"model_dir": fleet.model, "use_vllm": fleet.vllm, **fleet.options}
     known = inspect.signature(CosyVoice2).parameters
     if unknown := keywords.keys() - known.keys():
         raise InputError(f"options has keywords that CosyVoice2 does not take: {', '.join(sorted(unknown))}.")

@@ -15,10 +15,10 @@ import torch
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import AudioSource, Clip, read_prompt
 from cosyvoice.audio.resample import resample
-from cosyvoice.backends.onnx import open_session
 from cosyvoice.checkpoint.derived import file_digest, once_per_content
 from cosyvoice.errors import CosyVoiceWarning, ModelError
 from cosyvoice.models.base import Family
+from cosyvoice.runners.onnx_session import open_session
 from cosyvoice.voices.features import ENCODER_RATE, flow_mel, speaker_fbank, tokenizer_mel
 from cosyvoice.voices.voice import Voice, VoicePrompt
 

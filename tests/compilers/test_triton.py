@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cosyvoice import AutoModel
-from cosyvoice.backends import triton as kernels
 from cosyvoice.models.base import Runtime
+from cosyvoice.runners import triton as kernels
 from tests.support.conformance import check_case, check_cases_at_once
 from tests.support.speech import as_on_a_gpu, before_each_batch
 from tools.count_launches import META, CountedGraphs, CountedTriton, counting, hollow, on_meta, run_chunks

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from cosyvoice.backends.choice import BackendOptions
 from cosyvoice.models.base import Runtime
+from cosyvoice.runners.choice import BackendOptions
 
 CPU = Runtime(torch.device("cpu"))
 PADDED = Runtime(CPU.device, max_chunks=8)

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from cosyvoice.llm.sampling import SamplingParams, sample_rows
 from cosyvoice.llm.vllm import drift
 from cosyvoice.models.registry import open_folder
+from cosyvoice.models.sampling import SamplingParams, sample_rows
 
 
 def test_slots_draw_what_the_pytorch_engine_does(endless_model):

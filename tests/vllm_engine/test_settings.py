@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError, ModelError
-from cosyvoice.backends.device import choose_lm_dtype
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.llm.vllm.settings import VllmSettings, untested_version
+from cosyvoice.runners.device import choose_lm_dtype
 from tests.support.speech import rewrite
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)

@@ -10,8 +10,8 @@ from torch import Tensor
 from cosyvoice import Voices
 from cosyvoice.audio.encode import audio_file
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.qwen2 import BACKBONE, Decoder
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.models.qwen2 import BACKBONE, Decoder
 from cosyvoice.voices.spk2info import info_from_voice, write_spk2info
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import RATE, at_level

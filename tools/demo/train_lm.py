@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.qwen2 import Decoder, rotation_at
+from cosyvoice.models.qwen2 import Decoder, rotation_at
 from tools.demo.blueprint import read_tokenizer
 from tools.demo.lm_examples import IGNORED, Example, Examples
 from tools.demo.training import Losses, Parameters, train

@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
 
-from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.llm.sampling import SamplingParams, sample_rows
 from cosyvoice.models.base import Family, LmPrompt, LmSpec
-from cosyvoice.models.common.qwen2 import Embedding, Head, Layer, attend_causally, rotation_at
+from cosyvoice.models.qwen2 import decoder_logits
+from cosyvoice.models.sampling import SamplingParams, sample_rows
 
 PROBE_PARAMS = SamplingParams(seed=1, count=12, barred=12)
 PROBE_LOGPROBS = 20
@@ -23,20 +21,6 @@ def probe_prompt(spec: LmSpec) -> list[int]:
     return spec.whole_layout(
         LmPrompt(speech=[i % spec.speech_vocab for i in speech]), [i % spec.backbone.text_vocab for i in text]
     )
-
-
-def decoder_logits(family: Family, ids: Sequence[int], last: int) -> Tensor:
-    """The logits after each of the `last` ids. Layers are read one at a time, so no second LM is ever held."""
-    spec, config = family.lm, family.lm.backbone
-
-    def run(weights: Weights) -> Tensor:
-        x = Embedding(spec.embedding_tables(weights))(torch.tensor([ids]))
-        rotation = rotation_at(config, torch.arange(len(ids)))
-        for index in range(config.layers):
-            x = Layer(weights, config, index)(x, rotation, attend_causally)
-        return Head(weights, spec)(x[0, -last:])
-
-    return WeightFile(family.folder.lm).build(run)
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from cosyvoice.checkpoint.weights import WeightFile, Weights
 from cosyvoice.llm.base import CONTEXT_LENGTH
 from cosyvoice.models.base import Family, LmSpec, Qwen2Config
-from cosyvoice.models.common.qwen2 import BACKBONE
+from cosyvoice.models.qwen2 import BACKBONE
 from cosyvoice.models.registry import open_folder
 
 # A parameter's name, its stored tensor, and which part of a fused parameter that is.

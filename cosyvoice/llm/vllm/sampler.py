@@ -12,8 +12,8 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as SlotInterface
 
 from cosyvoice.llm.base import CONTEXT_LENGTH
-from cosyvoice.llm.sampling import NOTHING, PLAN_COLUMNS, SamplingParams, sample, sample_rows
 from cosyvoice.llm.vllm.model import model_family
+from cosyvoice.models.sampling import NOTHING, PLAN_COLUMNS, SamplingParams, sample, sample_rows
 
 try:
     from vllm.v1.sample.logits_processor import LogitsProcessor as RowInterface

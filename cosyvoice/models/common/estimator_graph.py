@@ -9,10 +9,10 @@ from cosyvoice.models.base import MIN_SIZE, ChunkTask, Port, Probe, Profile, Run
 from cosyvoice.models.common.attention import LayerCache, batch_mask
 from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
 from cosyvoice.models.common.estimator_program import write_step
-from cosyvoice.models.common.layers import cast_matmuls
 from cosyvoice.models.common.onnx_writer import Program
 from cosyvoice.models.common.paged_cache import PagedCache, PageSpan
 from cosyvoice.models.common.solver import BRANCHES, ESTIMATOR, Estimator, Flow, SolverState
+from cosyvoice.models.layers import cast_matmuls
 
 _PROFILE_PAGES, _PROFILE_CHUNKS, _WHOLE_CHUNKS = 24, 16, 40
 _MOST_PAST_NUMBERS = 1 << 30  # in the one tensor that holds a batch's past

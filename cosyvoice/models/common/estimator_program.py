@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cosyvoice._concurrency import alongside
-from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.onnx_writer import Program, Session, Value, Writer, cat, int8_by_tensor, mish
 from cosyvoice.models.common.ops import TABLE_HEAD
 from cosyvoice.models.common.paged_cache import NULL_PAGE, BatchPlace
+from cosyvoice.models.layers import Linear
 
 if TYPE_CHECKING:
     from cosyvoice.models.common.solver import Estimator

@@ -13,9 +13,9 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import MIN_SIZE, Function, MelConfig, Probe, Profile, Runtime, Sizes
 from cosyvoice.models.common.buckets import REQUESTS, rounded_up
-from cosyvoice.models.common.layers import Conv, cast_matmuls
 from cosyvoice.models.common.onnx_writer import Program
 from cosyvoice.models.common.ops import Ops
+from cosyvoice.models.layers import Conv, cast_matmuls
 
 VOCODER = "vocoder"  # its name as a graph
 _FULL_BATCH_FRAMES = 132  # longer pieces go in smaller batches

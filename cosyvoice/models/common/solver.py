@@ -16,9 +16,9 @@ from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN, MIN_SIZE, ChunkTask, Runtime
 from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
 from cosyvoice.models.common.estimator_program import run_step
-from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import BatchPlace, BatchShape, CacheBatch, CacheSpec, PagedCache, PageSpan
+from cosyvoice.models.layers import Linear
 
 MAX_FRAMES = 15000  # the length of the fixed noise
 BRANCHES = 2  # of classifier-free guidance; a request's rows in a batch are 2i, guided, and 2i + 1

@@ -13,12 +13,12 @@ from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import LmSpec, PromptFeatures
 from cosyvoice.models.common.estimator_graph import EstimatorGraph
 from cosyvoice.models.common.hift import VocoderConfig
-from cosyvoice.models.common.lm_spec import END_OF_PROMPT, Qwen2LmSpec
 from cosyvoice.models.common.solver import Flow, FlowConfig
 from cosyvoice.models.common.token2wav import FlowAndVocoder, chunk_geometry
 from cosyvoice.models.cosyvoice2.encoder import ConformerEncoder, EncoderConfig
 from cosyvoice.models.cosyvoice2.estimator import UNet, UNetConfig, time_biases
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder, WindowGraph
+from cosyvoice.models.qwen2 import END_OF_PROMPT, Qwen2LmSpec
 from cosyvoice.text.tags import CONTROL_TAGS
 
 

@@ -12,9 +12,9 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN
 from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.layers import CausalConv, FrameConv, LayerNorm, Linear
 from cosyvoice.models.common.paged_cache import CacheSpec
 from cosyvoice.models.common.solver import Encoder, FlowConfig
+from cosyvoice.models.layers import CausalConv, FrameConv, LayerNorm, Linear
 
 _FRAME_BLOCKS = 4
 

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.layers import CausalConv, FrameConv, LayerNorm, Linear
 from cosyvoice.models.common.solver import Estimator, time_code
+from cosyvoice.models.layers import CausalConv, FrameConv, LayerNorm, Linear
 
 _KERNEL = 3
 

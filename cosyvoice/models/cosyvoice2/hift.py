@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.hift import BlockPass, Fusion, Snake, VocoderConfig
-from cosyvoice.models.common.layers import Conv, FrameConv, Linear
 from cosyvoice.models.common.ops import Ops, masked
+from cosyvoice.models.layers import Conv, FrameConv, Linear
 
 _NOISE_BLOCK = 4800
 

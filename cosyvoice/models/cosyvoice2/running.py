@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.models.common.hift import Snake, VocoderConfig
-from cosyvoice.models.common.layers import Conv
 from cosyvoice.models.common.ops import Ops
+from cosyvoice.models.layers import Conv
 
 
 def lag_frames(config: VocoderConfig) -> int:

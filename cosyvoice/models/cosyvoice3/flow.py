@@ -11,9 +11,9 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN
 from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.layers import CausalConv, Conv, FrameConv, Linear
 from cosyvoice.models.common.paged_cache import CacheSpec
 from cosyvoice.models.common.solver import Encoder, Estimator, FlowConfig, time_code
+from cosyvoice.models.layers import CausalConv, Conv, FrameConv, Linear
 
 _POSITION_KERNEL, _POSITION_GROUPS = 31, 16
 _TIME_CODE = 256

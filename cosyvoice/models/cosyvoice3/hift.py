@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.attention import LayerCache
 from cosyvoice.models.common.hift import Fusion, Snake, VocoderConfig
-from cosyvoice.models.common.layers import CausalConv, Conv, FrameConv, Linear
 from cosyvoice.models.common.ops import Ops
+from cosyvoice.models.layers import CausalConv, Conv, FrameConv, Linear
 
 PITCH_LOOKAHEAD = 3
 _NOISE_BLOCK = 240_000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.lm_spec import END_OF_PROMPT, Qwen2LmSpec
+from cosyvoice.models.qwen2 import END_OF_PROMPT, Qwen2LmSpec
 from cosyvoice.text.tags import CONTROL_TAGS
 
 _VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"

@@ -14,20 +14,19 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from cosyvoice._concurrency import run_in_thread
-from cosyvoice.backends import tensorrt
-from cosyvoice.backends.cuda_graphs import CudaGraphs
-from cosyvoice.backends.device import card_batch, finish_work, trim_heap
-from cosyvoice.backends.onnx import OnnxExecutor, export, onnxruntime_setup, open_program
-from cosyvoice.backends.parity import probe, require_parity
-from cosyvoice.backends.precision import has_bfloat16, pack_matmuls, quantize_matmuls
-from cosyvoice.backends.tensors import FunctionExecutor
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import CosyVoiceWarning, EngineError
 from cosyvoice.models.base import Executor, Family, Graph, Runtime, Token2Wav
-from cosyvoice.models.common.layers import cast_matmuls
 from cosyvoice.models.common.onnx_writer import Session
 from cosyvoice.models.common.ops import Ops
 from cosyvoice.models.common.paged_cache import PagedCache
+from cosyvoice.models.layers import cast_matmuls
+from cosyvoice.runners import tensorrt
+from cosyvoice.runners.cuda_graphs import CudaGraphs
+from cosyvoice.runners.device import card_batch, finish_work, trim_heap
+from cosyvoice.runners.onnx_session import OnnxExecutor, export, onnxruntime_setup, open_program
+from cosyvoice.runners.parity import probe, require_parity
+from cosyvoice.runners.precision import has_bfloat16, pack_matmuls, quantize_matmuls
 
 T = TypeVar("T")
 OpenRuntime = Callable[[], Runtime]  # called on each worker's own thread and stream
@@ -41,10 +40,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class BackendOptions:
     device: torch.device
-    fp16: bool
+    fp16: bool | None
     flow_backend: str | None
     prefer_tensorrt: bool
-    torch_compile: bool
     quantize: str | None
     flow_steps: int
     compact_state: bool | None
@@ -97,7 +95,7 @@ class Backend:
         self._runtimes: list[Runtime] = []
         self.token2wav = run_in_thread(self._read)
         self._sessions: dict[str, Session] = {}
-        is_changed = options.torch_compile or options.prefer_tensorrt or options.fp16
+        is_changed = options.prefer_tensorrt or options.fp16
         is_plain = options.is_plain_cpu and options.flow_backend in (None, "torch", "eager") and not is_changed
         if is_plain and not options.flow_backend:
             self._try_programs()
@@ -193,7 +191,7 @@ class Backend:
             for part in graph.bfloat16_parts() if options.quantize and has_bfloat16() else ():
                 cast_matmuls(part, torch.bfloat16)
         if options.device.type == "cpu":
-            is_traced = options.flow_backend == "onnx" or options.torch_compile
+            is_traced = options.flow_backend == "onnx"
             elsewhere = [graph.network for graph in token2wav.graphs if is_traced or graph.name in self._sessions]
             pack_matmuls(token2wav.network, elsewhere)
         else:
@@ -209,8 +207,6 @@ class Backend:
             found.append(_Candidate("onnx", self._onnx, [_Mode()]))
         if named == "tensorrt" or (options.prefer_tensorrt and not named):
             found.append(_Candidate("tensorrt", self._tensorrt, modes))
-        if options.torch_compile:
-            found.append(_Candidate("torch, compiled", self._compiled, modes))
         fused = [_Mode(triton=True, captured=True)] if modes[0].captured and importlib.util.find_spec("triton") else []
         found.append(
             _Candidate("torch and onnxruntime" if self._sessions else "torch", lambda graph: None, fused + modes)
@@ -238,7 +234,7 @@ class Backend:
     def _open_checked(self, openers: dict[str, _OpenExecutor], mode: _Mode) -> Runtime:
         options, ops = self._options, Ops()
         if mode.triton:
-            from cosyvoice.backends.triton import TritonOps
+            from cosyvoice.runners.triton import TritonOps
 
             ops = TritonOps()
         executors = {name: open_executor() for name, open_executor in openers.items()}
@@ -253,12 +249,6 @@ class Backend:
             graphs.is_trusted = True
         self._runtimes.append(runtime)
         return runtime
-
-    def _compiled(self, graph: Graph) -> _OpenExecutor | None:
-        if not graph.is_worth_compiling:
-            return None
-        function = torch.compile(graph.function(portable=False), dynamic=True)
-        return partial(FunctionExecutor, function, graph, self._options.device)
 
     def _onnx(self, graph: Graph) -> _OpenExecutor:
         return partial(OnnxExecutor, self._exported(graph), graph, self._options.device)

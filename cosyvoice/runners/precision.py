@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cosyvoice.errors import EngineError
-from cosyvoice.models.common.layers import Linear
 from cosyvoice.models.common.onnx_writer import int8_rows
+from cosyvoice.models.layers import Linear
 
 _TYPICAL_ROWS = 100  # a chunk's frames in both guidance branches; other sizes work too
 _SMALLEST_WORTH_PACKING = 1 << 16  # weights; below this a call to oneDNN costs more than it saves

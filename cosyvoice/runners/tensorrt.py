@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from cosyvoice.backends.device import describe, stream_handle
-from cosyvoice.backends.tensors import empty, fits, input_ports
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import EngineError
 from cosyvoice.models.base import Call, Graph, Port, Sizes
+from cosyvoice.runners.device import describe, stream_handle
+from cosyvoice.runners.tensors import empty, fits, input_ports
 
 T = TypeVar("T")
 _WORKSPACE_BYTES = 4 << 30  # the default is the whole card

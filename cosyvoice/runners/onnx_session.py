@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from cosyvoice._environment import environment_defaults
-from cosyvoice.backends.device import stream_handle, trim_heap
-from cosyvoice.backends.tensors import allocate, input_ports
 from cosyvoice.errors import EngineError
 from cosyvoice.models.base import Call, Graph, Sizes
 from cosyvoice.models.common.onnx_writer import Program, Session
+from cosyvoice.runners.device import stream_handle, trim_heap
+from cosyvoice.runners.tensors import allocate, input_ports
 
 OPSET = 20
 _EXAMPLE_SIZES = (6, 14, 22)  # unequal, so that the tracer ties none to another

@@ -9,8 +9,7 @@ import numpy as np
 from cosyvoice.audio.decode import Clip
 from cosyvoice.audio.silence import Gaps
 from cosyvoice.engine.delivery import Piece, pieces
-from cosyvoice.engine.request import SPEEDS
-from cosyvoice.engine.speech import Speech
+from cosyvoice.engine.request import SPEEDS, Speech
 from cosyvoice.errors import InputError
 from cosyvoice.listener.compare import Difference, size
 from cosyvoice.llm.generation import SpeechTokens
