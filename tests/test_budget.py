@@ -8,7 +8,7 @@ import pytest
 
 from cosyvoice import CosyVoice2
 from cosyvoice.engine import engine
-from cosyvoice.models.common.solver import Flow
+from cosyvoice.runners.onnx_cpu import OnnxRunner
 from tests.support.signals import snr
 from tests.support.speech import before_each_batch, joined, record_jobs, wait_until
 from tests.test_streaming import request_for, voice_of
@@ -79,7 +79,7 @@ def test_a_voice_whose_preparation_failed_keeps_no_half_filled_pages(with_room, 
     expected = streamed(with_room.roomy, monkeypatch, 61, 30)[0]
     with with_room(9) as tts:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="division"):
-            patch.setattr(Flow, "velocity", lambda *_: 1 / 0)
+            patch.setattr(OnnxRunner, "velocity", lambda *_: 1 / 0)
             streamed(tts, monkeypatch, 61, 30)
         assert snr(streamed(tts, monkeypatch, 61, 30)[0], expected) > 45
 

@@ -11,17 +11,27 @@ from torch.utils.flop_counter import FlopCounterMode
 from cosyvoice import AutoModel, CosyVoice2, CosyVoice3, InputError, ModelError, download
 from cosyvoice.api.synthesizer import SpeechOptions
 from cosyvoice.models import registry
-from cosyvoice.models.base import ChunkTask, LmPrompt, StreamState
-from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.hift import VocoderTask
-from cosyvoice.models.cosyvoice3.lm import TAGS
+from cosyvoice.models.base import ChunkTask, LmPrompt
+from cosyvoice.models.cache import LayerCache
+from cosyvoice.models.cosyvoice3 import TAGS
+from cosyvoice.models.ops import Ops
 from cosyvoice.models.qwen2 import decoder_logits
 from cosyvoice.models.registry import open_folder
+from cosyvoice.runners.torch_runner import Runner
 from tests.conftest import DATA
 from tests.support.conformance import CASES3, PREAMBLE, check_case, check_cases_at_once
 from tests.support.lm import generate
 from tests.support.signals import snr
-from tests.support.speech import CPU, PADDED, PROMPT_TEXT, as_on_a_gpu, before_each_batch, finished, joined
+from tests.support.speech import (
+    PROMPT_TEXT,
+    as_on_a_gpu,
+    before_each_batch,
+    finished,
+    joined,
+    pitch_of,
+    source_of,
+    vocoded,
+)
 from tests.test_streaming import in_one_call, request_for, voice_of
 from tools.mel_error import mel_of
 
@@ -94,26 +104,27 @@ def test_a_silence_is_cut_to_five_tokens_across_groups_and_the_lm_still_reads_al
 @pytest.mark.parametrize("mode", ["whole", "chunked"])
 def test_the_flow(family, stages, mode, compact):
     model, seen = family.token2wav(10, compact), []
-    plain = model.flow.velocity
+    runner = Runner(model)
+    plain = runner.velocity
     flow, tokens = model.flow, [*stages["prompt_tokens"].tolist(), *stages["speech_tokens"].tolist()]
 
-    def velocity(runtime, features, *rest):
-        seen.append((features.clone(), plain(runtime, features, *rest)))
+    def velocity(place, features, *rest):
+        seen.append((features.clone(), plain(place, features, *rest)))
         return seen[-1][1]
 
-    flow.velocity = velocity
-    task = ChunkTask(tokens, stages["prompt_mel"], stages["speaker"], StreamState(), 37, len(tokens))
+    runner.velocity = velocity
+    task = ChunkTask(tokens, stages["prompt_mel"], stages["speaker"], 37, len(tokens))
     steps = [task] if mode == "whole" else [task, replace(task, stop=75, block_table=(2, 1, 3))]
-    mel, *_ = finished(flow.solve(CPU, steps, cache := model.new_cache(3), chunked=mode == "chunked"))
+    mel, *_ = finished(runner.solve(steps, cache := runner.new_cache(3), chunked=mode == "chunked"))
     features, first_velocity = (part[:2] for part in seen[0])
     assert torch.equal(features[0, :4, :80].T, stages["noise_head"])
     assert snr(features[0, :, 80:160].T, stages["mu"]) > 100
-    assert snr(flow.estimator.embed(features, LayerCache(None)).mT, stages["first_embedding"]) > 100
+    assert snr(flow.estimator.embed(features, Ops(), LayerCache()).mT, stages["first_embedding"]) > 100
     assert snr(first_velocity.mT, stages[f"first_velocity_{mode}"]) > 100
     assert snr(mel.T, stages[f"mel_{mode}"]) > 100
     if mode == "chunked":
         continued = replace(task, start=75, block_table=(2, 1, 3), cached=3)
-        [rest] = finished(flow.solve(PADDED, [continued], cache, chunked=True))
+        [rest] = finished(Runner(model, max_chunks=8).solve([continued], cache, chunked=True))
         assert snr(rest.T, stages["mel_chunked"][:, 76:]) > 100
 
 
@@ -123,42 +134,36 @@ def test_the_time_weights_are_dropped(model, small3_model):
     assert sum(buffer.numel() for buffer in model.flow.estimator.buffers()) == sum(stored[k].numel() for k in timeless)
 
 
-def in_pieces(vocoder, mel, sizes):
-    state, audio, pieces = vocoder.blank_state(0), [], mel.split(sizes)
-    for index, piece in enumerate(pieces):
-        [(samples, state)] = vocoder.vocode(CPU, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
-        audio.append(samples)
-    return torch.cat(audio)
-
-
 def test_the_vocoder(model, stages):
     vocoder, mel = model.vocoder, stages["mel_whole"].T.contiguous()
-    assert snr(vocoder.pitch(torch.cat([mel, torch.zeros(3, 80)])[None], LayerCache(None))[0], stages["f0"]) > 100
-    assert snr(vocoder.source.noise(0, 4), stages["source_noise_head"] @ vocoder.source.mix) > 100
-    turns = vocoder.harmonic_turns(vocoder.phases(stages["f0"][None], torch.zeros(1, dtype=torch.long)))
-    source = vocoder.source(stages["f0"][None], turns, vocoder.source.noise(0, 284 * 480)[None])
-    assert snr(source[0], stages["source"]) > 60
-    assert snr(in_pieces(vocoder, mel, 284), stages["audio"]) > 60
+    assert snr(pitch_of(vocoder, mel), stages["f0"]) > 100
+    assert snr(source_of(vocoder, stages["f0"]), stages["source"]) > 60
+    assert snr(vocoder.source.noise[:4], stages["source_noise_head"] @ vocoder.source.mix) > 100
+    assert snr(vocoded(Runner(model), mel, 284), stages["audio"]) > 60
 
 
 @pytest.mark.parametrize("sizes", [[26, 50, 50, 50, 108], [2, 3, 1, 0, 30, 248, 0], [4, 280], [283, 1]])
 def test_the_vocoder_gives_the_same_however_the_mel_is_cut(model, stages, sizes):
     mel = stages["mel_whole"].T.contiguous()
-    assert snr(in_pieces(model.vocoder, mel, sizes), in_pieces(model.vocoder, mel, 284)) > 70
+    assert snr(vocoded(Runner(model), mel, sizes), vocoded(Runner(model), mel, 284)) > 70
 
 
 def test_the_noise_does_not_depend_on_how_far_it_was_drawn(family, model):
     fresh = family.token2wav(1, False).vocoder.source
-    assert torch.equal(fresh.noise(479_990, 20), model.vocoder.source.noise(0, 500_000)[479_990:480_010])
+    for stop in (10, 250_000, 480_010):
+        fresh.draw_noise(stop)
+    model.vocoder.source.draw_noise(500_000)
+    assert torch.equal(fresh.noise[:480_010], model.vocoder.source.noise[:480_010]) and fresh.noise[480_009]
 
 
 def test_the_vocoder_computes_each_frame_once(model, stages):
     def work(sizes):
         with FlopCounterMode(display=False) as counter:
-            in_pieces(model.vocoder, stages["mel_whole"].T, sizes)
+            vocoded(Runner(model), stages["mel_whole"].T, sizes)
         return counter.get_flop_counts()["Global"][torch.ops.aten.convolution]
 
-    assert work(50) == work(284)
+    assert model.vocoder.body.state_size
+    assert work(50) == pytest.approx(work(284), rel=1e-4)  # but for three columns of the last layer
 
 
 @pytest.mark.parametrize(("length", "count"), [(0, 1), (0, 2), (37, 13), (37, 15), (49, 1), (49, 60), (50, 28)])

@@ -16,8 +16,7 @@ import torch
 
 from cosyvoice import BusyError, CosyVoice2, EngineError
 from cosyvoice.engine import workers
-from cosyvoice.models.common.solver import Flow
-from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.runners.torch_runner import Runner
 from tests.support.signals import snr
 from tests.support.speech import before_each_batch, joined, wait_until
 
@@ -107,23 +106,23 @@ def test_an_async_texts_own_exception_comes_back_unchanged(endless):
 
 @pytest.mark.parametrize("stage", ["flow", "vocoder", "nan"])
 def test_a_fault_in_one_stream_spares_the_others(endless, prompt_wav, monkeypatch, stage):
-    doomed, solve, vocode = endless.clone(prompt_wav), Flow.solve, Vocoder.vocode
+    doomed, solve, vocode = endless.clone(prompt_wav), Runner.solve, Runner.vocode
     expected = joined(endless.stream("Fine, ok.", seed=1))
 
-    def faulty_solve(flow, runtime, tasks, cache, chunked):
+    def faulty_solve(runner, tasks, cache, chunked):
         marks = [task.speaker is doomed._prompt.speaker and task.stop > 75 for task in tasks]
         if stage == "flow" and any(marks):
             raise RuntimeError("injected")
-        results = yield from solve(flow, runtime, tasks, cache, chunked=chunked)
+        results = yield from solve(runner, tasks, cache, chunked=chunked)
         return [mel * torch.nan if mark else mel for mark, mel in zip(marks, results, strict=True)]
 
-    def faulty_vocode(vocoder, runtime, tasks):
-        if stage == "vocoder" and any(task.mel.isnan().any() for task in tasks):
+    def faulty_vocode(runner, pieces):
+        if stage == "vocoder" and any(piece.state.mel.isnan().any() for piece in pieces):
             raise RuntimeError("injected")
-        return vocode(vocoder, runtime, tasks)
+        return vocode(runner, pieces)
 
-    monkeypatch.setattr(Flow, "solve", faulty_solve)
-    monkeypatch.setattr(Vocoder, "vocode", faulty_vocode)
+    monkeypatch.setattr(Runner, "solve", faulty_solve)
+    monkeypatch.setattr(Runner, "vocode", faulty_vocode)
     with ThreadPoolExecutor(3) as threads:
         broken, *others = (
             threads.submit(joined, endless.stream("Fine, ok.", voice, seed=1)) for voice in (doomed, None, None)
@@ -164,15 +163,15 @@ def test_a_stuck_lm_times_out_but_slow_text_and_a_slow_reader_do_not(endless_mod
 
 @pytest.mark.parametrize("ending", ["finish", "close", "error"])
 def test_pages_are_freed_at_once_without_the_garbage_collector(endless, monkeypatch, ending):
-    solve = Flow.solve
+    solve = Runner.solve
 
-    def failing(flow, runtime, tasks, cache, chunked):
-        results = yield from solve(flow, runtime, tasks, cache, chunked=chunked)
+    def failing(runner, tasks, cache, chunked):
+        results = yield from solve(runner, tasks, cache, chunked=chunked)
         if ending == "error" and tasks[0].cached == 2:
             raise RuntimeError("injected")
         return results
 
-    monkeypatch.setattr(Flow, "solve", failing)
+    monkeypatch.setattr(Runner, "solve", failing)
     gc.disable()
     try:
         chunks = endless.stream("Go on now.", "preset")

@@ -6,6 +6,7 @@ and the exported graphs run on onnx.reference, which is plain NumPy.
 
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -17,9 +18,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from cosyvoice.models.ops import Ops
 from cosyvoice.models.registry import open_folder
-from cosyvoice.runners.onnx_session import export
-from cosyvoice.runners.tensors import input_ports
+from cosyvoice.runners import export
 from tests.support.signals import snr
 from tests.support.speech import rewrite
 
@@ -52,10 +53,10 @@ def scaled(small3_model, tmp_path_factory):
 def load(family, name, dtype):
     """A graph, and the same inputs whatever its type."""
     model, sizes, generator = family.token2wav(10, False), GRAPHS[name], torch.Generator().manual_seed(0)
-    graph = next(graph for graph in model.graphs if graph.name == name)
-    graph.cast(dtype)
+    model.cast(dtype)
+    graph = next(kind for kind in export.GRAPHS if kind.name == name)(model)
     inputs = {}
-    for key, port in input_ports(graph, sizes).items():
+    for key, port in graph.inputs(sizes).items():
         whole = torch.full(port.shape, sizes[-1] if key == "past_lengths" else sizes[1])
         inputs[key] = (
             whole if port.dtype == torch.int64 else torch.randn(port.shape, generator=generator).to(port.dtype)
@@ -63,6 +64,8 @@ def load(family, name, dtype):
     if name == "estimator":
         inputs["time"] = model.flow.time_table[1:2]
         inputs["past_kv"][..., inputs["past_kv"].shape[-1] // 2 - 1] = OUTLIER
+    else:
+        inputs["counts"] = torch.tensor([[sizes[1], 9, 99]])
     return graph, inputs
 
 
@@ -98,10 +101,10 @@ def on_pytorch(family, name, dtype, mode, portable=True):
     graph, inputs = load(family, name, dtype)
     with torch.inference_mode():
         if mode.plain:
-            for tensor in [*graph.network.buffers(), *graph.network.parameters()]:
+            for tensor in graph.buffers():
                 tensor.copy_(mode.rounded(tensor))
-        with mode:
-            return graph.function(portable=portable)(*inputs.values())[0].float().numpy()
+        with mode, mock.patch.object(export, "PortableOps", export.PortableOps if portable else Ops):
+            return graph(*inputs.values())[0].float().numpy()
 
 
 def all_in_float16(model):
@@ -147,7 +150,7 @@ def test_on_pytorch(scaled, name):
 def test_in_the_exported_graph(scaled, tmp_path, name):
     expected = on_pytorch(scaled, name, torch.float32, OneAtATime())
     graph, inputs = load(scaled, name, torch.float16)
-    export(graph, tmp_path / "graph.onnx")
+    export.export(graph, tmp_path / "graph.onnx")
     model, feed = onnx.load(tmp_path / "graph.onnx"), {key: tensor.numpy() for key, tensor in inputs.items()}
     with np.errstate(all="ignore"):
         assert is_close(ReferenceEvaluator(model).run(None, feed)[0], expected)

@@ -39,7 +39,7 @@ def test_float32_matches_the_reference_alone_and_at_once(request, tmp_path, size
     for package in ("av", "kaldi_native_fbank"):
         pytest.importorskip(package)
     with AutoModel(request.getfixturevalue(f"{size}_model"), compact_state=compact, **EXACT) as tts:
-        assert tts._engine.backend.name.endswith("CUDA graphs")
+        assert tts._engine.flow.name.endswith("CUDA graphs")
         for name in ("zero_shot", "stream_voice_reused"):
             check_case(tts, tmp_path, name, size)
         check_cases_at_once(tts, tmp_path, ["stream", "stream_sft", "stream_vc", "streamed_text", "speed"], size)
@@ -69,13 +69,13 @@ def test_the_lm_decodes_a_batch_as_it_does_each_alone(small_model, stages):
 @cuda_only
 @pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("size", ["small", "small3"])
-@pytest.mark.parametrize("backend", ["torch", "compiled", "onnx", "tensorrt"])
+@pytest.mark.parametrize("backend", ["torch", "onnx", "tensorrt"])
 def test_each_back_end_with_two_workers(request, backend, size, fp16):
     """Mels are compared: the vocoder sums pitch, so a rounding in the mel shifts every later sample."""
     if backend == "tensorrt":
         pytest.importorskip("tensorrt")
     model = request.getfixturevalue(f"{size}_model")
-    options = {"flow_backend": "torch", "torch_compile": True} if backend == "compiled" else {"flow_backend": backend}
+    options = {"flow_backend": backend}
     with AutoModel(model, device="cpu") as standard:
         expected, length = mel_of(standard), len(joined(standard.stream("Go on now.", "preset")))
     with AutoModel(model, fp16=fp16, trt_concurrent=2, **options, **EXACT) as tts, ThreadPoolExecutor(8) as threads:

@@ -70,9 +70,9 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(endless, monkeypatch)
 
 
 def test_interleaved_groups_reuse_the_cache(endless, monkeypatch):
-    lengths, decoder = [], endless._engine.parts.lm._decoder
-    run = decoder.run
-    monkeypatch.setattr(decoder, "run", lambda rows: lengths.extend(len(row.ids) for row in rows) or run(rows))
+    lengths, decoder = [], endless._engine.parts.lm._runner
+    run = decoder.step
+    monkeypatch.setattr(decoder, "step", lambda rows: lengths.extend(len(row.ids) for row in rows) or run(rows))
     generate(endless, ["Fifteen letters"])
     assert max(lengths) == 6
 

@@ -10,10 +10,11 @@ from cosyvoice import CosyVoice2, Voice
 from cosyvoice.engine.delivery import CAPACITY
 from cosyvoice.engine.request import Playhead, Request
 from cosyvoice.models.base import ChunkTask
+from cosyvoice.runners.torch_runner import Runner
 from cosyvoice.text import Segment
 from cosyvoice.voices.voice import VoicePrompt
 from tests.support.signals import snr, voice_like
-from tests.support.speech import CPU, before_each_batch, finished, joined, record_jobs, wait_until
+from tests.support.speech import before_each_batch, finished, joined, record_jobs, wait_until
 
 TOKENS = np.random.default_rng(0).integers(6561, size=600).tolist()
 RAW = {"text_frontend": False}
@@ -32,15 +33,15 @@ def request_for(voice, count, speed=1.0):
 
 @cache
 def on_pytorch(family):
-    return family.token2wav(10, compact_cache=False)
+    return Runner(family.token2wav(10, compact_cache=False))
 
 
 def in_one_call(tts, voice, count):
     """Chunked mode over the whole utterance with no cache, which is what a stream is defined to equal."""
     model, tokens = on_pytorch(tts._family), [*voice.tokens, *TOKENS[-count:]]
-    state = model.blank_state(request_for(voice, count).seed_for(0, 2), 1)
-    task = ChunkTask(tokens, voice.mel, voice.speaker, state, len(voice.tokens), len(tokens), last=True)
-    return finished(model.step(CPU, [task], cache=model.new_cache(0), chunked=True))[0].samples
+    state = model.vocoder.blank_state(request_for(voice, count).seed_for(0, 2), 1)
+    task = ChunkTask(tokens, voice.mel, voice.speaker, len(voice.tokens), len(tokens), state=state, last=True)
+    return finished(model.step([task], cache=model.new_cache(0), chunked=True))[0].samples
 
 
 @pytest.mark.parametrize("length", [0, 2, *range(25, 50), 52, 53])

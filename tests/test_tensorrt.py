@@ -9,13 +9,11 @@ from pathlib import Path
 import pytest
 
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError
-from cosyvoice.api import loaded_model as facade
-from cosyvoice.engine.options import Options
 from cosyvoice.runners import tensorrt
 from tests.support.conformance import check_case, check_cases_at_once
 from tests.support.fake_tensorrt import FakeTensorRt
 from tests.support.signals import snr, voice_like
-from tests.support.speech import as_on_a_gpu, joined
+from tests.support.speech import as_on_a_gpu, joined, with_options
 
 pytestmark = pytest.mark.slow
 
@@ -36,8 +34,8 @@ def load(model, **options):
 @pytest.mark.parametrize("trt", ["10.16", "11.4"], indirect=True)
 def test_workers_with_their_own_contexts_match_the_reference(small_model, trt, tmp_path, monkeypatch):
     with load(small_model, trt_concurrent=2) as tts:
-        for graph in tts._engine.parts.token2wav.graphs:
-            monkeypatch.setattr(graph.network, "forward", None)  # nothing here may go round the engine
+        for network in (tts._engine.flow.model.flow.estimator, tts._engine.flow.model.vocoder.body):
+            monkeypatch.setattr(network, "forward", None)  # nothing here may go round the engine
         check_cases_at_once(tts, tmp_path, ["stream", "stream_vc", "zero_shot"])
     assert len({thread for context in trt.contexts for thread in context.threads}) == 2
     assert trt.counts["build_serialized_network"] == 2
@@ -69,7 +67,7 @@ def test_plans_are_reused_and_a_refused_one_is_rebuilt(small_model, trt):
         ("execute_async_v3", "execute"), (1.02, "agrees with float32 PyTorch to [345]"), (float("nan"), "nan dB"),
     ],
 )  # fmt: skip
-@pytest.mark.filterwarnings("ignore:.*a plainer form")
+@pytest.mark.filterwarnings("ignore:.*Falling back to tensorrt")
 def test_a_failure_is_an_error_if_named_and_otherwise_falls_back(
     small_model, trt, monkeypatch, tmp_path, fault, reason
 ):
@@ -80,24 +78,24 @@ def test_a_failure_is_an_error_if_named_and_otherwise_falls_back(
     with pytest.raises(EngineError, match=reason):
         load(small_model)
 
-    monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"prefer_tensorrt": True}))
+    with_options(monkeypatch, prefer_tensorrt=True)
     with (
         pytest.warns(CosyVoiceWarning, match=f"{reason}.*Falling back to PyTorch"),
         load(small_model, flow_backend=None) as tts,
     ):
-        assert tts._engine.backend.name == "torch, CUDA graphs"
+        assert tts._engine.flow.name == "torch, CUDA graphs"
         check_case(tts, tmp_path, "stream_sft")
 
 
 def test_a_build_that_failed_is_repeated_only_on_request(small_model, trt, monkeypatch):
     trt.failures["build_serialized_network"] = 1
-    monkeypatch.setattr(facade, "Options", lambda **fields: Options(**fields | {"prefer_tensorrt": True}))
+    with_options(monkeypatch, prefer_tensorrt=True)
     for _ in range(2):
         with pytest.warns(CosyVoiceWarning, match="could not build.*tries again"):
             load(small_model, flow_backend=None).close()
     assert trt.counts["build_serialized_network"] == 1
     with load(small_model) as tts:
-        assert tts._engine.backend.name == "tensorrt, CUDA graphs"
+        assert tts._engine.flow.name == "tensorrt, CUDA graphs"
 
 
 def test_failed_calls_lose_no_context(small_model, trt, tmp_path):

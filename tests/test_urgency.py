@@ -12,9 +12,10 @@ import pytest
 from cosyvoice import CosyVoice2
 from cosyvoice.engine.scheduler import Job, Scheduler
 from cosyvoice.llm import base, in_process
-from cosyvoice.llm.base import PREFILL_TOKENS, Places, Urgency
+from cosyvoice.llm.base import Slots, Urgency
 from cosyvoice.models.base import LmPrompt
-from cosyvoice.models.common.solver import Flow
+from cosyvoice.runners.onnx_cpu import OnnxRunner
+from cosyvoice.runners.torch_lm import PREFILL_TOKENS
 from tests.support.lm import generate
 from tests.support.speech import LONG_TEXT, beside_many, wait_until
 
@@ -26,9 +27,9 @@ def record_steps(tts, monkeypatch):
     parts, steps = tts._engine.parts, []
     advance, next_tokens = parts.workers._advance, parts.lm._next_tokens
 
-    def advancing(batch, runtime):
+    def advancing(batch, runner):
         steps.append([batch.jobs[0].urgency(), 0])
-        return advance(batch, runtime)
+        return advance(batch, runner)
 
     def reading(batch):
         steps[-1][1] += sum(len(sequence.next_positions) for sequence in batch)
@@ -81,11 +82,11 @@ def test_reading_a_prompt_in_pieces_gives_the_same_tokens(endless, monkeypatch):
 
 
 def test_a_one_shot_job_ends_beside_streams_that_are_slower_than_real_time(endless_model, monkeypatch):
-    velocity, done = Flow.velocity, threading.Event()
+    velocity, done = OnnxRunner.velocity, threading.Event()
 
-    def slow(flow, runtime, features, time_code, place):
+    def slow(runner, place, *inputs):
         time.sleep(0.6 * place.shape.chunked)
-        return velocity(flow, runtime, features, time_code, place)
+        return velocity(runner, place, *inputs)
 
     def listen():
         with closing(tts.stream(LONG_TEXT * 9)) as chunks:
@@ -95,7 +96,7 @@ def test_a_one_shot_job_ends_beside_streams_that_are_slower_than_real_time(endle
                     return "left in mid-stream"
         return "ended"
 
-    monkeypatch.setattr(Flow, "velocity", slow)
+    monkeypatch.setattr(OnnxRunner, "velocity", slow)
     heard = threading.Semaphore(0)
     with CosyVoice2(endless_model, device="cpu", flow_steps=2) as tts, ThreadPoolExecutor(3) as threads:
         listeners = [threads.submit(listen) for _ in range(2)]
@@ -123,14 +124,14 @@ def test_one_shot_work_gets_a_quarter_of_a_busy_worker_and_no_more_for_being_man
     assert scheduler.next(started).jobs[0].task == "first chunk"
 
 
-def in_places(count, scenario):
+def in_slots(count, scenario):
     """`scenario` gets `ask(name, urgency)`, `leave(name)` and the names that hold a place, in order of getting it."""
 
     async def run():
-        places, holders, tasks = Places(count), [], {}
+        slots, holders, tasks = Slots(count), [], {}
 
         async def hold(name, urgency):
-            async with places.take(lambda: urgency):
+            async with slots.take(lambda: urgency):
                 holders.append(name)
                 try:
                     await asyncio.Future()
@@ -150,7 +151,7 @@ def in_places(count, scenario):
     asyncio.run(run())
 
 
-def test_places_go_by_rank_and_a_quarter_is_kept_for_streams():
+def test_slots_go_by_rank_and_a_quarter_is_kept_for_streams():
     async def scenario(ask, leave, holders):
         for name in "abcd":
             await ask(name, Urgency(0, is_stream=False))
@@ -161,7 +162,7 @@ def test_places_go_by_rank_and_a_quarter_is_kept_for_streams():
             await leave(name)
         assert holders == ["first", "soon", "late", "d"]
 
-    in_places(4, scenario)
+    in_slots(4, scenario)
 
 
 def test_a_one_shot_request_waits_for_first_chunks_but_not_for_ever(monkeypatch):
@@ -175,7 +176,7 @@ def test_a_one_shot_request_waits_for_first_chunks_but_not_for_ever(monkeypatch)
         assert set(holders) == {"starting", "a", "another"}
 
     monkeypatch.setattr(base, "ONE_SHOT_SLACK_SECONDS", 600)
-    in_places(8, scenario)
+    in_slots(8, scenario)
 
 
 def test_the_queue_counts_requests_that_wait_for_the_lm(endless_model, monkeypatch):

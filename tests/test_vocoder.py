@@ -7,21 +7,19 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice.checkpoint.weights import WeightFile
-from cosyvoice.models.common.hift import VocoderTask
-from cosyvoice.models.common.speed import Stretch
-from cosyvoice.models.cosyvoice2.hift import source_noise
-from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.models.base import Token2Wav
+from cosyvoice.models.cosyvoice2.source import build_vocoder
+from cosyvoice.models.hift import Stretch
+from cosyvoice.runners.torch_runner import Runner
 from tests.conftest import DATA
 from tests.support.signals import snr
-from tests.support.speech import CPU, PADDED
-
-NO_PHASE = torch.zeros(1, dtype=torch.long)
+from tests.support.speech import pitch_of, source_of, vocoded
 
 
-def load(family, **changes):
-    return WeightFile(family.folder.vocoder).build(
-        lambda weights: Vocoder(weights, replace(family.config.vocoder, **changes))
-    )
+def load(family, max_chunks=0, **changes):
+    config = replace(family.config.vocoder, **changes)
+    vocoder = WeightFile(family.folder.vocoder).build(lambda weights: build_vocoder(weights, config))
+    return Runner(Token2Wav(family.token2wav(1, False).flow, vocoder), max_chunks=max_chunks)
 
 
 @pytest.fixture(scope="module")
@@ -29,76 +27,68 @@ def mel(stages):
     return torch.from_numpy(stages["mel_whole"]).T.contiguous()
 
 
-def source_of(vocoder, f0, noise):
-    return vocoder.source(f0, vocoder.harmonic_turns(vocoder.phases(f0, NO_PHASE)), noise)
-
-
-def in_pieces(vocoder, mel, sizes, seed=1, runtime=CPU):
-    state, audio, pieces = vocoder.blank_state(seed), [], mel.split(sizes)
-    for index, piece in enumerate(pieces):
-        [(samples, state)] = vocoder.vocode(runtime, [VocoderTask(piece, state, index == 0, index == len(pieces) - 1)])
-        audio.append(samples)
-    return torch.cat(audio)
-
-
 def test_pitch_source_and_audio(family, stages, mel):
-    vocoder = load(family)
-    assert snr(vocoder.pitch(mel[None])[0], stages["f0"]) > 100
-    source = source_of(vocoder, torch.from_numpy(stages["f0"])[None], torch.zeros(1, 224 * 480))
-    assert snr(source[0], stages["source"]) > 45  # the expected array summed its phase in float32
-    assert snr(in_pieces(vocoder, mel, 224), np.load(DATA / "audio-small.npz")["zero_shot"] / 32768) > 45
+    runner = load(family)
+    assert snr(pitch_of(runner.vocoder, mel), stages["f0"]) > 100
+    source = source_of(runner.vocoder, torch.from_numpy(stages["f0"]))
+    assert snr(source, stages["source"]) > 45  # the expected array summed its phase in float32
+    assert snr(vocoded(runner, mel, 224), np.load(DATA / "audio-small.npz")["zero_shot"] / 32768) > 45
 
 
 @pytest.mark.parametrize("sizes", [[26, 50, 50, 50, 48], [2, 3, 30, 1, 188, 0], [14, *[1] * 30, 180], [76, 1, 147]])
-@pytest.mark.parametrize("runtime", [CPU, PADDED], ids=["running", "windows"])
-def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(family, stages, mel, sizes, runtime):
-    vocoder = load(family, voiced_noise=0.003, voiced_threshold=float(np.median(stages["f0"])))
-    whole = in_pieces(vocoder, mel, 224)
-    assert snr(in_pieces(vocoder, mel, sizes, runtime=runtime), whole) > 60
-    assert snr(in_pieces(vocoder, mel, 224, seed=2), whole) < 40
+@pytest.mark.parametrize("max_chunks", [0, 8], ids=["exact", "padded"])
+def test_a_stream_with_noise_and_unvoiced_frames_equals_one_piece(family, stages, mel, sizes, max_chunks):
+    runner = load(family, max_chunks, voiced_noise=0.003, voiced_threshold=float(np.median(stages["f0"])))
+    whole = vocoded(runner, mel, 224)
+    assert snr(vocoded(runner, mel, sizes), whole) > 60
+    assert snr(vocoded(runner, mel, 224, seed=2), whole) < 40
 
 
-def test_on_a_cpu_only_a_first_chunk_is_convolved_twice(family, mel):
-    vocoder = load(family)
+@pytest.mark.parametrize("frames", [1, 2, 5, 13, 22])
+def test_a_short_utterance_keeps_its_length_and_owes_nothing_to_padding(family, mel, frames):
+    exact, padded = (vocoded(load(family, max_chunks), mel[:frames], frames) for max_chunks in (0, 8))
+    assert len(exact) == 480 * frames and snr(padded, exact) > 80
 
-    def work(mel, sizes):
+
+def test_only_a_first_chunk_is_convolved_twice(family, mel):
+    runner = load(family)
+
+    def work(sizes):
         with FlopCounterMode(display=False) as counter:
-            in_pieces(vocoder, mel, sizes)
+            vocoded(runner, mel[: sum(sizes)], sizes)
         return counter.get_flop_counts()["Global"][torch.ops.aten.convolution]
 
-    assert work(mel, [26, 50, 50, 50, 48]) == pytest.approx(work(mel, 224) + work(mel[:26], 26), rel=0.01)
+    assert runner.vocoder.body.state_size
+    assert work([26, 50, 50, 50, 48]) == pytest.approx(work([224]) + work([26 - 12]), rel=0.01)
 
 
 def test_a_padded_batch_equals_each_alone(family, mel):
-    vocoder = load(family, voiced_noise=0.003)
-    pieces = [mel[:60], mel[60:100], mel[100:160], mel[:5]]
-    tasks = [
-        VocoderTask(piece, vocoder.blank_state(seed), seed % 2 == 0, seed % 2 == 1) for seed, piece in enumerate(pieces)
+    alone, batched = (load(family, max_chunks, voiced_noise=0.003) for max_chunks in (0, 8))
+    vocoder = alone.vocoder
+    [(_, begun)] = alone.vocode([vocoder.plan(vocoder.blank_state(9), mel[:33])])
+    pieces = [
+        vocoder.plan(vocoder.blank_state(seed), part, first=seed % 2 == 0, last=seed % 2 == 1)
+        for seed, part in enumerate([mel[:60], mel[60:100], mel[100:160], mel[:5]])
     ]
-    for task, (audio, _) in zip(tasks, vocoder.vocode(PADDED, tasks), strict=True):
-        torch.testing.assert_close(audio, vocoder.vocode(CPU, [task])[0][0], atol=1e-3, rtol=0)
+    pieces += [vocoder.plan(begun, mel[33:83]), vocoder.plan(begun, mel[:0], last=True)]
+    for piece, (audio, _) in zip(pieces, batched.vocode(pieces), strict=True):
+        torch.testing.assert_close(audio, alone.vocode([piece])[0][0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("hz", "deviation"), [(0.0, 0.1 / 3), (10.0, 0.1 / 3), (200.0, 0.003)])
 def test_noise_is_that_of_nine_mixed_harmonics(family, hz, deviation):
-    vocoder = load(family, voiced_noise=0.003)
-    f0 = torch.full((1, 100), hz)
-    noisy, clean = (
-        source_of(vocoder, f0, noise[None]).atanh() for noise in (source_noise(3, 0, 48000), torch.zeros(48000))
-    )
+    vocoder, f0 = load(family, voiced_noise=0.003).vocoder, torch.full((100,), hz)
+    noisy = source_of(vocoder, f0, seed=3).atanh()
+    vocoder.source.noise = torch.zeros(1)
+    clean = source_of(vocoder, f0).atanh()
     simulated = deviation * torch.randn(48000, 9, generator=torch.Generator().manual_seed(0)) @ vocoder.source.mix
     assert (noisy - clean).std().item() == pytest.approx(simulated.std().item(), rel=0.02)
     assert (clean.std() > 0.01) == (hz > 10)
 
 
-def test_noise_depends_on_position_not_on_cuts():
-    assert torch.equal(source_noise(5, 4700, 6000), source_noise(5, 0, 20000)[4700:10700])
-
-
 def test_phase_stays_exact_over_five_minutes(family):
-    f0 = torch.full((1, 15000), 220.25)
-    vocoder = load(family)
-    phases = vocoder.harmonic_turns(vocoder.phases(f0, NO_PHASE))
+    vocoder, f0 = load(family).vocoder, torch.full((1, 15000), 220.25)
+    phases = vocoder.harmonic_turns(vocoder.phases(f0, torch.zeros(1, dtype=torch.long)))
     assert phases[0, -2, 8] == pytest.approx(9 * 220.25 * 14999 / 50 % 1, abs=1e-5)
 
 

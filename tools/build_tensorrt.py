@@ -22,7 +22,7 @@ import torch
 from cosyvoice.models.base import Family
 from cosyvoice.models.registry import open_folder
 from cosyvoice.runners import tensorrt
-from cosyvoice.runners.onnx_session import export
+from cosyvoice.runners.export import GRAPHS, export
 from tools.seeded.make_checkpoint import SIZES, make
 
 
@@ -47,8 +47,8 @@ def _for_one_card(config: Any) -> None:
 
 
 def build_all(family: Family, dtype: torch.dtype, compact: bool | None = None) -> Iterator[dict[str, Any]]:
-    for graph in family.token2wav(10, family.compact_on_gpu if compact is None else compact).graphs:
-        graph.cast(dtype)
+    (model := family.token2wav(10, family.compact_is_cheap if compact is None else compact)).cast(dtype)
+    for graph in (kind(model) for kind in GRAPHS):
         _LOG.activations.clear()
         with tempfile.TemporaryDirectory() as scratch:
             export(graph, file := Path(scratch, "graph.onnx"))

@@ -7,12 +7,14 @@ It needs Triton to be importable, and no GPU. The exit status is 1 if any count 
 A launch is one PyTorch operator that is not a view or an allocation, one Triton kernel, or one replay. A sync is a
 copy to the host, a blocking copy from it, or a look at a value. A region counts as captured only if, run again on other
 requests, it repeats its operators, their arguments, shapes and buffers, with no sync and no host tensor in it.
+The last four columns give the kernels of the encoder, one solver step, the vocoder and one token of the LM.
 
 Not counted: that one operator can be several kernels (a convolution and its bias, topk, a split matmul), the host's
 own work, the wait between two solver steps, vLLM and TensorRT. These are counts, and say nothing of time.
 """
 
 import argparse
+import math
 import sys
 import tempfile
 from collections import Counter
@@ -28,20 +30,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, PagedDecoder, Row, TorchDecoder
-from cosyvoice.models.base import ChunkTask, Family, Function, Runtime, Token2Wav
-from cosyvoice.models.common.ops import Ops
+from cosyvoice.models.base import ChunkTask, Family, Token2Wav
+from cosyvoice.models.cache import BLOCK_TOKENS
+from cosyvoice.models.ops import Ops
 from cosyvoice.models.registry import open_folder
 from cosyvoice.models.sampling import SamplingParams
-from cosyvoice.runners.cuda_graphs import CudaGraphs, Run
-from cosyvoice.runners.triton import TritonOps
+from cosyvoice.runners.cuda_graphs import CudaGraphs, Function, Run
+from cosyvoice.runners.torch_lm import LmRunner, Row
+from cosyvoice.runners.torch_runner import Runner
+from cosyvoice.runners.triton import Card, TritonOps
 from tools.seeded.make_checkpoint import make_hollow
 
 META = torch.device("meta")
 MAX_BATCH, PROMPT_TOKENS = 64, 87
 CHUNK_BUDGET = {"outside": 200, "syncs": 2}
-KERNEL_BUDGETS = {"full": 7000, "full3": 4000}  # of a chunk, with Triton
+KERNEL_BUDGETS = {  # of one replay with Triton; for the LM, of each token in it
+    "full": {"encoder": 370, "estimator": 520, "vocoder": 280, "lm": 180},
+    "full3": {"encoder": 50, "estimator": 280, "vocoder": 280, "lm": 180},
+}
+HOPPER = Card(shared_bytes=227 << 10, has_pdl=True)
 LM_BUDGET = {"outside": 8, "syncs": 1}
+_COLUMNS = ("outside", "syncs", "kernels", "encoder", "estimator", "vocoder", "lm")
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "unsafe_split")
 
 
@@ -101,7 +110,7 @@ class CountedGraphs(CudaGraphs):
         self.round = 0  # each graph is compared twice in each
 
     def __call__(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        self._function = function
+        self._function, self._stage = function, key[0] if isinstance(key[0], str) else "lm"
         return super().__call__(key, lambda buffers: self._function(buffers), inputs)
 
     def _traced(self, run: Run) -> tuple[tuple[Tensor, ...], list[object]]:
@@ -118,13 +127,17 @@ class CountedGraphs(CudaGraphs):
             trace = self._traced(run)[1] if runs[self.round] <= 2 else captured
             outside = 1 if trace == captured and None not in trace else len(trace)
             self._launches.counts.update(outside=outside, kernels=len(trace), syncs=trace.count(None))
+            self._launches.counts[self._stage] = len(trace)
             return outputs
 
         return replay
 
 
 class CountedTriton(TritonOps):
-    def __init__(self, note: Callable[[Any, tuple[object, ...], dict[str, object]], None]) -> None:
+    def __init__(
+        self, note: Callable[[Any, tuple[object, ...], dict[str, object]], None], card: Card = HOPPER, **options: bool
+    ) -> None:
+        super().__init__(card, **options)
         self._note = note
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
@@ -147,10 +160,8 @@ def hollow(size: str) -> Iterator[Family]:
 
 
 def on_meta(family: Family, dtype: torch.dtype, compact: bool | None = None) -> Token2Wav:
-    model = family.token2wav(10, family.compact_on_gpu if compact is None else compact)
-    model.network.to(META)
-    for graph in model.graphs:
-        graph.cast(dtype)
+    model = family.token2wav(10, family.compact_is_cheap if compact is None else compact).to(META)
+    model.cast(dtype)
     return model
 
 
@@ -161,9 +172,9 @@ def counting() -> Iterator[Launches]:
         yield launches
 
 
-def run_chunks(model: Token2Wav, runtime: Runtime, streams: int, pages: int, rounds: int) -> Iterator[None]:
+def run_chunks(runner: Runner, streams: int, pages: int, rounds: int) -> Iterator[None]:
     """Successive chunks of streams that have about so many pages, the prompt's included. Pauses before each."""
-    cache, states = model.new_cache(streams * (pages + 1)), [model.blank_state(0, 1)] * streams
+    cache, states = runner.new_cache(streams * (pages + 1)), [runner.vocoder.blank_state(0)] * streams
     prompt, speaker = torch.zeros(2 * PROMPT_TOKENS, 80), torch.ones(192)
     for turn in range(rounds):
         yield
@@ -171,8 +182,8 @@ def run_chunks(model: Token2Wav, runtime: Runtime, streams: int, pages: int, rou
         for index, state in enumerate(states):
             cached = pages - (rounds - 1 - turn) * (index > 0 or turn < rounds - 2)
             table, start = tuple(range(1 + index, len(states) * (cached + 1) + 1, streams)), 25 * cached
-            tasks.append(ChunkTask([turn] * (start + 28), prompt, speaker, state, start, start + 25, table, cached))
-        steps = model.step(runtime, tasks, cache=cache, chunked=True)
+            tasks.append(ChunkTask([turn] * (start + 28), prompt, speaker, start, start + 25, table, cached, state))
+        steps = runner.step(tasks, cache=cache, chunked=True)
         try:
             while True:
                 next(steps)
@@ -180,33 +191,35 @@ def run_chunks(model: Token2Wav, runtime: Runtime, streams: int, pages: int, rou
             states = [result.state for result in end.value]
 
 
+def _ops(launches: Launches, triton: bool, **options: bool) -> Ops:
+    return CountedTriton(lambda kernel, *given: launches.note(kernel.__name__, given), **options) if triton else Ops()
+
+
 def count_chunk(model: Token2Wav, streams: int, seconds: int, triton: bool) -> Counter[str]:
     with counting() as launches:
-        ops = CountedTriton(lambda kernel, *given: launches.note(kernel.__name__, given)) if triton else Ops()
-        graphs = CountedGraphs(launches)
-        for _ in run_chunks(
-            model, Runtime(META, {}, ops, MAX_BATCH, graphs), streams, seconds + PROMPT_TOKENS // 25, 3
-        ):
+        runner = Runner(model, _ops(launches, triton), MAX_BATCH, graphs := CountedGraphs(launches))
+        for _ in run_chunks(runner, streams, seconds + PROMPT_TOKENS // 25, 3):
             launches.counts.clear()
             graphs.round += 1
     return launches.counts
 
 
-def count_lm_step(decoder: PagedDecoder, streams: int, seconds: int) -> Counter[str]:
+def count_lm_step(runner: LmRunner, streams: int, seconds: int) -> Counter[str]:
     position = 60 + PROMPT_TOKENS + 25 * seconds
     with counting() as launches:
-        decoder.is_padded, decoder.graphs = True, CountedGraphs(launches)
+        runner.use(_ops(launches, True, for_lm=True), CountedGraphs(launches))
         for step in range(2):
             launches.counts.clear()
             table, sampling = range(1 + step, 2 + step + position // BLOCK_TOKENS), SamplingParams(step, 9, 0)
-            decoder.run([Row([7 + step], position + step, table, sampling, [7] * step)] * streams)[0].tolist()
+            runner.step([Row([7 + step], position + step, table, sampling, [7] * step)] * streams)[0].tolist()
+    launches.counts["lm"] = math.ceil(launches.counts["kernels"] / runner.steps)
     return launches.counts
 
 
 def report(label: str, counts: Counter[str], budget: dict[str, int]) -> bool:
     over = [name for name, most in budget.items() if counts[name] > most]
-    figures = "".join(f"{counts[name]:>9}" for name in ("outside", "kernels", "syncs"))
-    print(f"{label:<48}{figures}{'  OVER: ' + ', '.join(over) if over else ''}", flush=True)
+    figures = "".join(f"{counts[name] if name in counts else '':>10}" for name in _COLUMNS)
+    print(f"{label:<44}{figures}{'  OVER: ' + ', '.join(over) if over else ''}", flush=True)
     return not over
 
 
@@ -216,16 +229,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 16, 64])
     parser.add_argument("--seconds", nargs="+", type=int, default=[2, 11, 30], help="of history, besides the prompt")
     args, passed = parser.parse_args(argv), []
-    print(f"{'float16':<48}{'outside':>9}{'kernels':>9}{'syncs':>9}")
+    print(f"{'16 bits':<44}", *(f"{name:>10}" for name in _COLUMNS), sep="")
     for size in args.model:
         with hollow(size) as family:
-            model, decoder = on_meta(family, torch.float16), TorchDecoder(family, META, torch.float16, MAX_BATCH)
-        name, budget = family.manifest.name, CHUNK_BUDGET | {"kernels": KERNEL_BUDGETS[size]}
+            model, lm = on_meta(family, torch.float16), LmRunner(family, META, torch.bfloat16, MAX_BATCH)
+        name, kernels = family.manifest.name, KERNEL_BUDGETS[size]
         for streams in args.streams:
             for seconds in args.seconds:
                 case = f"{name}, {streams} streams, {seconds} s"
-                passed.append(report(f"{case}: a chunk", count_chunk(model, streams, seconds, True), budget))
-                passed.append(report(f"{case}: an LM step", count_lm_step(decoder, streams, seconds), LM_BUDGET))
+                chunk, replay = count_chunk(model, streams, seconds, True), count_lm_step(lm, streams, seconds)
+                passed.append(report(f"{case}: a chunk", chunk, CHUNK_BUDGET | kernels))
+                passed.append(report(f"{case}: {lm.steps} tokens", replay, LM_BUDGET | kernels))
         passed.append(report(f"{case}: no Triton", count_chunk(model, streams, seconds, False), CHUNK_BUDGET))
     return int(not all(passed))
 

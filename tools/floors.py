@@ -21,15 +21,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from cosyvoice import AutoModel
 from cosyvoice.engine.scheduler import Job, Steps
 from cosyvoice.llm.base import Urgency
-from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, Row
-from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask, Runtime, StreamState
-from cosyvoice.models.common.hift import VocoderTask
-from cosyvoice.models.common.onnx_writer import Product, Writer, float_product, int8_by_tensor
-from cosyvoice.models.common.paged_cache import BatchShape, PageSpan
-from cosyvoice.models.common.solver import BRANCHES
+from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
+from cosyvoice.models.cache import BLOCK_TOKENS, BatchShape, PageSpan
+from cosyvoice.models.flow import BRANCHES
 from cosyvoice.models.layers import Linear
 from cosyvoice.models.sampling import SamplingParams
 from cosyvoice.runners.onnx_session import open_program
+from cosyvoice.runners.onnx_writer import Product, Writer, float_product, int8_by_tensor
+from cosyvoice.runners.torch_lm import Row
+from cosyvoice.runners.torch_runner import Runner
 
 _PROMPT_TOKENS = 120
 
@@ -51,7 +51,7 @@ def seconds(work: Callable[[], object], runs: int = 7) -> float:
 
 def measure_rates() -> Rates:
     def products_per_second(product: Product, rows: int, width: int, layers: int) -> float:
-        x = (writer := Writer({})).input("x", np.float32, 2)
+        x = (writer := Writer()).input("x", np.float32, 2)
         for _ in range(layers):
             x = product(x, torch.rand(width, width) / width)
         session, inputs = open_program(writer.finish([x])), {"x": np.ones((rows, width), np.float32)}
@@ -65,10 +65,10 @@ def _weights(networks: Iterable[nn.Module]) -> int:
     return sum(part.weight.numel() for one in networks for part in one.modules() if isinstance(part, Linear))
 
 
-def stages(tts: Any, runtime: Runtime, rates: Rates, history: int) -> Iterable[tuple[str, float, float]]:
+def stages(tts: Any, runner: Runner, rates: Rates, history: int) -> Iterable[tuple[str, float, float]]:
     """Each one's name, time and floor."""
     parts, int8 = tts._engine.parts, bool(tts._engine.options.quantize)
-    decoder, sampling, lm = parts.lm._decoder, SamplingParams(0, 1, 1), parts.lm.spec.backbone
+    decoder, sampling, lm = parts.lm._runner, SamplingParams(0, 1, 1), parts.lm.spec.backbone
     weights = lm.width * (
         lm.layers * (2 * lm.width + 2 * lm.kv_heads * lm.head_size + 3 * lm.mlp_width) + decoder.spec.outputs
     )
@@ -79,9 +79,9 @@ def stages(tts: Any, runtime: Runtime, rates: Rates, history: int) -> Iterable[t
     ]:
         rows = [Row([1] * ids, start, range(1, 2 + start // BLOCK_TOKENS), sampling, ())] * count
         floor = max(weights * (1 if int8 else 4) / rates.bytes, 2 * weights * count * ids / rates[1 + int8])
-        yield f"LM, {name}", seconds(lambda rows=rows: decoder.run(rows), 3 if ids > 1 else 15), floor
+        yield f"LM, {name}", seconds(lambda rows=rows: decoder.step(rows), 3 if ids > 1 else 15), floor
 
-    flow, cache = parts.token2wav.flow, parts.token2wav.new_cache(history + 1)
+    flow, cache = runner.flow, runner.new_cache(history + 1)
     config, estimator, chunk, pages = (
         flow.config,
         flow.estimator,
@@ -90,22 +90,24 @@ def stages(tts: Any, runtime: Runtime, rates: Rates, history: int) -> Iterable[t
     )
     cache.table([PageSpan(pages, 0, chunk)], BatchShape(1, 0, chunk * len(pages), True))  # so that they take memory
     stop, speaker, spans = chunk * len(pages), torch.ones(config.speaker_size), [PageSpan(pages, history, chunk)]
-    tasks = [ChunkTask([1] * stop, torch.zeros(0, 0), speaker, StreamState(), 0, stop, pages, history)]
-    state = flow.begin(runtime, cache, tasks, spans, BatchShape.exact(spans, chunk, True))
+    tasks = [ChunkTask([1] * stop, torch.zeros(0, 0), speaker, 0, stop, pages, history)]
+    state = runner.encode(cache, tasks, spans, BatchShape.exact(spans, chunk, True))
     frames, quantized = BRANCHES * config.chunk_frames, _weights(estimator.int8_parts()) * int8
     attention = frames * stop * FRAMES_PER_TOKEN * estimator.kv_width * estimator.layers
     floor = 2 * (
         (frames * (_weights([estimator]) - quantized) + attention) / rates.float32 + frames * quantized / rates.int8
     )
-    yield "Estimator, a step of one chunk", seconds(lambda: flow.advance(runtime, cache, state, 0)), floor
+    yield "Estimator, a step of one chunk", seconds(lambda: runner.solver_step(cache, state, 0)), floor
 
-    vocoder, mel = parts.token2wav.vocoder, torch.full((config.chunk_frames, config.mel_bins), -4.0)
-    task = VocoderTask(mel, vocoder.vocode(runtime, [VocoderTask(mel, vocoder.blank_state(0))])[0][1])
+    vocoder, mel = runner.vocoder, torch.full((config.chunk_frames, config.mel_bins), -4.0)
+    piece = vocoder.plan(runner.vocode([vocoder.plan(vocoder.blank_state(0), mel)])[0][1], mel)
+    unpacked = Runner(tts._family.token2wav(1, False))
+    unpacked.vocode([piece])
     with FlopCounterMode(display=False) as counter:
-        tts._family.token2wav(1, False).vocoder.vocode(Runtime(runtime.device), [task])
+        unpacked.vocode([piece])
     yield (
         "Vocoder, a chunk",
-        seconds(lambda: vocoder.vocode(runtime, [task])),
+        seconds(lambda: runner.vocode([piece])),
         counter.get_total_flops() / rates.float32,
     )
 
@@ -117,10 +119,10 @@ def main() -> None:
     parser.add_argument("--history", type=int, default=6, help="of the estimator, in chunks (default: %(default)s)")
     args = parser.parse_args()
 
-    def report(runtime: Runtime, tasks: list[None]) -> Steps:
+    def report(runner: Runner, tasks: list[None]) -> Steps:
         rates = measure_rates()
         print("{:.0f} GB/s, {:.0f} GFLOP/s in float32, {:.0f} GOP/s in int8".format(*(rate / 1e9 for rate in rates)))
-        for name, taken, floor in stages(tts, runtime, rates, args.history):
+        for name, taken, floor in stages(tts, runner, rates, args.history):
             print(f"{name}: {1000 * taken:.0f} ms, floor {1000 * floor:.0f}", flush=True)
             yield None
         return tasks

@@ -16,30 +16,25 @@ from torch import Tensor
 from cosyvoice import CosyVoice2
 from cosyvoice.engine.scheduler import Job
 from cosyvoice.llm.base import Urgency
-from cosyvoice.models.base import ChunkTask, Runtime, StreamState
-from cosyvoice.models.common.hift import VocoderTask
-from cosyvoice.models.common.token2wav import FlowAndVocoder
-from cosyvoice.runners.parity import agreement_db
+from cosyvoice.models.base import ChunkTask
+from cosyvoice.runners.check import agreement_db
+from cosyvoice.runners.torch_runner import Runner
 
 
-def _two_chunks(runtime: Runtime, models: list[FlowAndVocoder]) -> Generator[None, None, list[Tensor]]:
-    [model], generator = models, torch.Generator().manual_seed(0)
-    config, cache, mels = model.flow.config, model.new_cache(1), []
+def _two_chunks(runner: Runner, _: list[None]) -> Generator[None, None, list[Tensor]]:
+    config, cache, mels, generator = runner.flow.config, runner.new_cache(1), [], torch.Generator().manual_seed(0)
     chunk = config.chunk_tokens
     tokens = torch.randint(config.speech_vocab, (2 * chunk,), generator=generator).tolist()
     speaker = torch.randn(config.speaker_size, generator=generator)
     for index in range(2):
-        task = ChunkTask(
-            tokens, torch.zeros(0, 0), speaker, StreamState(), index * chunk, (index + 1) * chunk, (1,), index
-        )
-        mels += yield from model.flow.solve(runtime, [task], cache, chunked=True)
+        task = ChunkTask(tokens, torch.zeros(0, 0), speaker, index * chunk, (index + 1) * chunk, (1,), index)
+        mels += yield from runner.solve([task], cache, chunked=True)
     return [torch.cat(mels)]
 
 
-def _vocode(runtime: Runtime, tasks: list[tuple[FlowAndVocoder, Tensor]]) -> Generator[None, None, list[Tensor]]:
-    [(model, mel)] = tasks
+def _vocode(runner: Runner, mels: list[Tensor]) -> Generator[None, None, list[Tensor]]:
     yield
-    return [model.vocoder.vocode(runtime, [VocoderTask(mel, model.vocoder.blank_state(0), last=True)])[0][0]]
+    return [runner.vocode([runner.vocoder.plan(runner.vocoder.blank_state(0), mels[0], last=True)])[0][0]]
 
 
 def _on_a_worker(tts: CosyVoice2, procedure: Any, task: object) -> Tensor:
@@ -47,11 +42,11 @@ def _on_a_worker(tts: CosyVoice2, procedure: Any, task: object) -> Tensor:
 
 
 def mel_of(tts: CosyVoice2) -> Tensor:
-    return _on_a_worker(tts, _two_chunks, tts._engine.parts.token2wav)
+    return _on_a_worker(tts, _two_chunks, None)
 
 
 def audio_of(tts: CosyVoice2, mel: Tensor) -> Tensor:
-    return _on_a_worker(tts, _vocode, (tts._engine.parts.token2wav, mel))
+    return _on_a_worker(tts, _vocode, mel)
 
 
 def main(model: str, *variants: str) -> None:

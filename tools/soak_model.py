@@ -13,7 +13,7 @@ from torch import Tensor
 from cosyvoice._assets import DEMO_MODEL
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.cosyvoice2 import CosyVoice2Config
-from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.models.cosyvoice2.source import build_vocoder
 from cosyvoice.models.qwen2 import Decoder
 from cosyvoice.models.registry import open_folder
 
@@ -42,7 +42,7 @@ def make(folder: Path) -> None:
     lm["llm_decoder.bias"][config.lm.speech_vocab] = 30  # it stops as soon as it may
     torch.save(lm, files.lm)
     torch.save(_seeded(lambda weights: config.build_flow(weights, 1, compact_cache=False)), files.flow)
-    torch.save(_seeded(lambda weights: Vocoder(weights, config.vocoder)), files.vocoder)
+    torch.save(_seeded(lambda weights: build_vocoder(weights, config.vocoder)), files.vocoder)
 
 
 def _seeded(build: Callable[[Weights], object]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from cosyvoice.models.common.paged_cache import PagedCache
+from cosyvoice.models.cache import PagedCache
 
 
 @dataclass(eq=False)

@@ -7,7 +7,6 @@ import math
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -28,17 +27,15 @@ from cosyvoice.engine.status import Meters, Status
 from cosyvoice.engine.task import Parts, RequestTask
 from cosyvoice.engine.text_feed import Feeder
 from cosyvoice.engine.workers import Workers
-from cosyvoice.errors import BusyError, CosyVoiceWarning, EngineError, _as_engine_error
+from cosyvoice.errors import BusyError, EngineError, _as_engine_error
 from cosyvoice.listener.listener import Listener
 from cosyvoice.listener.whisper import Steps
 from cosyvoice.llm.base import LanguageModel, Urgency
 from cosyvoice.llm.in_process import InProcessLM
 from cosyvoice.llm.llm_vllm import VllmQwen2LM
-from cosyvoice.llm.onnx_decoder import OnnxDecoder
-from cosyvoice.llm.paged_decoder import PagedDecoder, TorchDecoder
 from cosyvoice.llm.vllm.settings import VllmSettings
-from cosyvoice.models.base import Family, Runtime
-from cosyvoice.runners.choice import Backend, OpenRuntime
+from cosyvoice.models.base import Family
+from cosyvoice.runners import FlowLoader, OpenRunner, announced, load_lm
 from cosyvoice.runners.device import finish_work, free_bytes, release_memory, trim_heap
 
 T = TypeVar("T")
@@ -52,7 +49,8 @@ _MOST_OF_FREE_MEMORY = 0.9  # whatever is asked for, a step needs some too
 
 class Engine:
     parts: Parts
-    backend: Backend
+    flow: FlowLoader
+    fp16: bool
 
     def __init__(self, family: Family, options: Options, listener: Listener) -> None:
         self.options, self.listener = options, listener
@@ -79,66 +77,44 @@ class Engine:
     def _load(self, family: Family) -> None:
         options, derived = self.options, DerivedFiles()
         lm: LanguageModel | None = None
-        device, dtype, places = options.device, options.lm_dtype, options.max_lm_batch
+        device = options.device
         if options.use_vllm:  # first, while the GPU is still empty
-            settings = VllmSettings(family, device, dtype, places, options.gpu_memory_utilization, options.vllm_options)
+            settings = VllmSettings(
+                family, device, options.lm_dtype, options.lm_slots, options.gpu_memory_utilization, options.vllm_options
+            )
             lm = VllmQwen2LM(settings, derived, options.stall_timeout_s, partial(self.meters.busy, "lm"))
-            self._start(lm)
-        self._chunk_tokens = family.geometry.chunk
-        workers = self._start_backend(family, derived)
-        self.fp16 = bool(self.backend._options.fp16)
+            with announced("Starting vLLM, which compiles the LM the first time"):
+                self._start(lm)
+        geometry, self.flow = family.geometry, FlowLoader(family, options, derived)
+        self._chunk_tokens = geometry.chunk
+        workers = self.flow.start(partial(self._start_workers, options.workers))
+        self.fp16 = self.flow.dtype == torch.float16
         if lm is None:
             # On a CPU each step uses every core, so two at once would only fight.
-            run_steps = (self._start_workers(1, partial(Runtime, device)) if options.on_gpu else workers).run_lm
-            decoder = run_in_thread(partial(self._load_decoder, family, derived))
-            self._start(lm := InProcessLM(decoder, places, run_steps, captured=options.max_chunks > 0))
+            run_steps = (self._start_workers(1, lambda: self.flow.runners[0]) if options.on_gpu else workers).run_lm
+            self._start(lm := InProcessLM(run_in_thread(partial(load_lm, family, options, derived)), run_steps))
         elif isinstance(lm, VllmQwen2LM) and not options.on_gpu:
             lm.take_turns(workers.run_lm)
             workers.on_turn = lm.set_turn
-        token2wav, geometry = self.backend.token2wav, family.geometry
-        pages = min(
-            self._cache_budget() // token2wav.page_bytes, options.max_requests * geometry.longest // geometry.chunk
-        )
-        blocks = BlockManager(run_in_thread(partial(token2wav.new_cache, pages)))
+        model = self.flow.model
+        pages = min(self._cache_budget() // model.page_bytes, options.max_requests * geometry.longest // geometry.chunk)
+        blocks = BlockManager(run_in_thread(partial(self.flow.runners[0].new_cache, pages)))
         finish_work(device)
-        self.backend.warm_up(blocks.cache)
+        self.flow.warm_up(blocks.cache)
         release_memory(device)
         running = self._running
         self.parts = Parts(
-            options, geometry, lm, self.listener, token2wav, workers, blocks, self.meters, lambda: len(running) > 1
+            options, geometry, lm, self.listener, model, workers, blocks, self.meters, lambda: len(running) > 1
         )
-
-    def _load_decoder(self, family: Family, derived: DerivedFiles) -> PagedDecoder:
-        options = self.options
-        is_plain = options.is_plain_cpu and options.lm_dtype == torch.float32 and options.flow_backend != "eager"
-        if options.quantize or is_plain:
-            try:
-                return OnnxDecoder(family, bool(options.quantize), options.max_lm_batch, derived)
-            except EngineError as error:
-                if options.quantize:
-                    raise
-                warnings.warn(f"{error} Falling back to PyTorch.", CosyVoiceWarning, stacklevel=1)
-        return TorchDecoder(family, options.device, options.lm_dtype, options.max_lm_batch)
-
-    def _start_backend(self, family: Family, derived: DerivedFiles) -> Workers:
-        start_workers = partial(self._start_workers, self.options.workers)
-        if self.options.fp16 is None:
-            try:
-                self.backend = Backend(family, replace(self.options, fp16=True), derived)
-                return self.backend.start(start_workers)
-            except EngineError as error:
-                warnings.warn(f"{error} Falling back to float32.", CosyVoiceWarning, stacklevel=1)
-        self.backend = Backend(family, self.options, derived)
-        return self.backend.start(start_workers)
 
     def _start(self, lm: LanguageModel) -> None:
         self._held.callback(lm.close)
         self._loop.submit(lm.start()).result()
 
-    def _start_workers(self, count: int, open_runtime: OpenRuntime) -> Workers:
+    def _start_workers(self, count: int, open_runner: OpenRunner) -> Workers:
         options = self.options
         workers = Workers(
-            open_runtime,
+            open_runner,
             options.device,
             count,
             options.max_batch_chunks * self._chunk_tokens,
@@ -176,7 +152,7 @@ class Engine:
                 state_bytes=blocks.used_bytes,
                 state_budget_bytes=blocks.cache.pages * blocks.cache.page_bytes,
                 lm=lm.describe(),
-                backend=self.backend.describe(),
+                backend=self.flow.describe(),
             )
 
     def yield_gil(self, items: Iterable[T], own_requests: int = 0) -> Iterator[T]:
@@ -305,7 +281,7 @@ class Engine:
         deadline = time.monotonic() + _TEXT_THREAD_SECONDS
         for thread in set(self._text_threads) - {threading.current_thread()}:
             thread.join(max(deadline - time.monotonic(), 0))
-        for part in ("parts", "backend"):
+        for part in ("parts", "flow"):
             vars(self).pop(part, None)
         self.listener.unload()
         gc.collect()

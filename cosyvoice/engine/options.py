@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from cosyvoice.errors import InputError
-from cosyvoice.runners.choice import BackendOptions
+from cosyvoice.runners import RunnerOptions
 
 BACKENDS = ("torch", "eager", "onnx", "tensorrt")
 
 
 @dataclass(frozen=True)
-class Options(BackendOptions):
+class Options(RunnerOptions):
     """`CosyVoice2`'s constructor documents these."""
 
-    lm_dtype: torch.dtype
     use_vllm: bool
     vllm_options: Mapping[str, Any]
     gpu_memory_utilization: float | None
@@ -44,17 +43,17 @@ class Options(BackendOptions):
         if self.quantize not in (None, "int8"):
             raise InputError(f"quantize must be 'int8' or None, not {self.quantize!r}.")
         if self.quantize and self.device.type != "cpu":
-            raise InputError("quantize='int8' is for the CPU. On a GPU, use fp16=True.")
+            raise InputError("quantize='int8' is for the CPU. A GPU uses 16 bits by default.")
         if self.quantize and (self.flow_backend == "onnx" or self.lm_dtype != torch.float32):
-            raise InputError("quantize='int8' runs on plain PyTorch: leave out flow_backend and lm_dtype.")
+            raise InputError("quantize='int8' goes with neither flow_backend='onnx' nor lm_dtype.")
         if not isinstance(self.vllm_options, Mapping) or not all(isinstance(key, str) for key in self.vllm_options):
             raise InputError(f"vllm_options must map names to values, not be {self.vllm_options!r}.")
         if self.vllm_options and not self.use_vllm:
             raise InputError("vllm_options needs use_vllm=True.")
 
     @property
-    def max_lm_batch(self) -> int:
-        return max(self.max_chunks, 16)
+    def max_lm_batch(self) -> int:  # SHIM
+        return self.lm_slots
 
     @property
     def max_batch_chunks(self) -> int:

@@ -12,7 +12,8 @@ from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.base import Urgency
 from cosyvoice.llm.generation import FinishReason, SpeechTokens
-from cosyvoice.models.base import LmPrompt, StreamState
+from cosyvoice.models.base import LmPrompt
+from cosyvoice.models.hift import VocoderState
 from cosyvoice.text import Segment
 from cosyvoice.voices.voice import VoicePrompt
 
@@ -81,7 +82,7 @@ class Speech:
 
     segment: Segment
     index: int  # among those of its request, which its seeds depend on
-    state: StreamState
+    state: VocoderState
     spoken: int  # how far it has gone to the vocoder
     computed: int = 0  # how far the flow has been for it
     tokens: SpeechTokens = field(default_factory=SpeechTokens)

@@ -33,7 +33,7 @@ class _Try:
 
 
 @dataclass(frozen=True)
-class Takes:
+class Retries:
     geometry: ChunkGeometry
     render: Callable[[Speech, float], Awaitable[Samples]]  # its tokens, at a speed
     redraw: Callable[[Speech, int], Awaitable[SpeechTokens]]  # for a further try, numbered from 1

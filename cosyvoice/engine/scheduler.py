@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cosyvoice.llm.base import ONE_SHOT_SLACK_SECONDS, Urgency
-from cosyvoice.models.base import Runtime, Stage
+from cosyvoice.models.base import Stage
+from cosyvoice.runners.torch_runner import Runner
 
 Rank = tuple[float, ...]  # lower goes first
 # Pauses between steps, naming the stage where a new one begins, and returns a result for each task.
 Steps = Generator[Stage | None, None, list[Any]]
-Procedure = Callable[[Runtime, list[Any]], Steps]
+Procedure = Callable[[Runner, list[Any]], Steps]
 
 _STREAM_SECONDS_PER_ONE_SHOT = 3  # so one-shot work gets a quarter of the time when streams would take it all
 

@@ -18,7 +18,7 @@ from cosyvoice.engine.block_manager import BlockManager, BlockTable
 from cosyvoice.engine.delivery import Channel, Delivery, pieces
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request, Speech
-from cosyvoice.engine.retry import Takes
+from cosyvoice.engine.retry import Retries
 from cosyvoice.engine.scheduler import Job
 from cosyvoice.engine.status import Meters
 from cosyvoice.engine.text_feed import Feeder
@@ -36,6 +36,7 @@ from cosyvoice.models.base import (
     Samples,
     Token2Wav,
 )
+from cosyvoice.runners.torch_runner import Runner
 from cosyvoice.text import Segment
 
 MAX_CHUNKS_PER_STEP = 4
@@ -62,13 +63,15 @@ class Parts:
     def __post_init__(self) -> None:
         # One for each attention mode, since jobs share a batch only if they share their procedure.
         cache = self.blocks.cache
-        self.steps = {chunked: partial(self.token2wav.step, cache=cache, chunked=chunked) for chunked in (False, True)}
+        self.steps = {chunked: partial(Runner.step, cache=cache, chunked=chunked) for chunked in (False, True)}
 
 
 class RequestTask:
     def __init__(self, parts: Parts, request: Request, feeder: Feeder, channel: Channel) -> None:
         self._parts, self._request, self._feeder = parts, request, feeder
-        self._first_tokens = parts.token2wav.first_chunk_tokens(parts.options.first_chunk_ms / 1000, request.speed)
+        self._first_tokens = parts.token2wav.vocoder.first_chunk_tokens(
+            parts.options.first_chunk_ms / 1000, request.speed
+        )
         self._voice = voice = request.voice
         # Chunks count from the start of the flow's prompt, so its length decides how soon the first can end.
         spare = (len(voice.tokens) + self._first_tokens) % parts.geometry.chunk
@@ -125,7 +128,7 @@ class RequestTask:
         return segment
 
     def _blank(self, segment: Segment, index: int, speed: float) -> Speech:
-        state = self._parts.token2wav.blank_state(self._request.seed_for(index, _SOURCE_NOISE), speed)
+        state = self._parts.token2wav.vocoder.blank_state(self._request.seed_for(index, _SOURCE_NOISE), speed)
         return Speech(segment, index, state, self._prompt_tokens)
 
     def _generation(self, prompt: LmPrompt, index: int, attempt: int, output: SpeechTokens) -> Generation:
@@ -163,7 +166,7 @@ class RequestTask:
             if not (self._request.streaming and speech.segment.ids):
                 await speech.tokens.wait_for(math.inf)
                 if self._request.verify and speech.segment.ids:
-                    samples = await self._takes().verify(speech, self._request.speed)
+                    samples = await self._retries().verify(speech, self._request.speed)
                 else:
                     samples = await self._render(speech, self._request.speed)
                 await self._emit(speech, samples, last=True)
@@ -178,20 +181,20 @@ class RequestTask:
                     await self._stream(speech, table)
 
     async def _speak_in(self, seconds: float) -> None:
-        speeches, takes = [], self._takes()
+        speeches, retries = [], self._retries()
         while (speech := await self._speeches.get()) is not None:
             await speech.tokens.wait_for(math.inf)
             if self._request.verify and speech.segment.ids:
-                await takes.verify(speech, 1.0)
+                await retries.verify(speech, 1.0)
             speeches.append(speech)
-        for whole, samples in await takes.fitted(speeches, seconds):
+        for whole, samples in await retries.fitted(speeches, seconds):
             await self._delivery.send(whole, samples, last=True)
 
-    def _takes(self) -> Takes:
+    def _retries(self) -> Retries:
         def redraw(speech: Speech, attempt: int) -> Awaitable[SpeechTokens]:
             return self._draw(speech, _SOURCE_NOISE + attempt)
 
-        return Takes(self._parts.geometry, self._render, redraw, partial(_check, self._parts, self._request))
+        return Retries(self._parts.geometry, self._render, redraw, partial(_check, self._parts, self._request))
 
     async def _render(self, speech: Speech, speed: float) -> Samples:
         """All of its tokens in one step."""
@@ -251,7 +254,7 @@ class RequestTask:
         parts, voice, pages = self._parts, self._voice, tuple(table.pages)
         tokens, begin = [*voice.tokens, *speech.tokens.tokens], cached * parts.geometry.chunk
         task = ChunkTask(
-            tokens, voice.mel, voice.speaker, speech.state, speech.spoken, stop, pages, cached, first, last
+            tokens, voice.mel, voice.speaker, speech.spoken, stop, pages, cached, speech.state, first, last
         )
         self._count_recomputed(speech.computed - begin)
         # A GPU runs a batch as fast as one chunk; on a CPU, company would only delay a first chunk.

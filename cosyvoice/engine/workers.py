@@ -15,9 +15,10 @@ from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
 from cosyvoice.engine.status import Meters
 from cosyvoice.errors import EngineError, _as_engine_error
 from cosyvoice.llm.base import Urgency
-from cosyvoice.models.base import Runtime, Stage
-from cosyvoice.runners.choice import OpenRuntime
+from cosyvoice.models.base import Stage
+from cosyvoice.runners import OpenRunner
 from cosyvoice.runners.device import Throttle, finish_work, own_stream
+from cosyvoice.runners.torch_runner import Runner
 
 _CLOSE_SECONDS = 5  # for steps in progress; a worker that takes longer is left to end by itself
 
@@ -35,14 +36,14 @@ class _Worker:
 class Workers:
     def __init__(
         self,
-        open_runtime: OpenRuntime,
+        open_runner: OpenRunner,
         device: torch.device,
         count: int,
         max_batch_tokens: int,
         stall_seconds: float,
         meters: Meters,
     ) -> None:
-        self._open_runtime, self._device, self._stall_seconds = open_runtime, device, stall_seconds
+        self._open_runner, self._device, self._stall_seconds = open_runner, device, stall_seconds
         self._meters = meters
         self.on_turn: Callable[[bool], None] = lambda is_lm: None  # before each step of the worker that runs the LM
         self.scheduler = Scheduler(max_batch_tokens)
@@ -81,7 +82,7 @@ class Workers:
     async def run_alone(self, stage: Stage, steps: Callable[[], Any], urgency: Callable[[], Urgency]) -> Any:
         """Work that shares no batch. Gives what its generator returns."""
 
-        def procedure(_runtime: Runtime, _tasks: list[None]) -> Steps:
+        def procedure(_runner: Runner, _tasks: list[None]) -> Steps:
             return [(yield from steps())]
 
         return await self.run(Job(procedure, None, urgency, first_stage=stage))
@@ -116,16 +117,16 @@ class Workers:
     def _work(self, worker: _Worker) -> None:
         with torch.inference_mode(), own_stream(self._device):
             try:
-                runtime = self._open_runtime()
+                runner = self._open_runner()
             except Exception as error:
                 worker.opened.set_exception(error)
                 return
             worker.opened.set_result(None)
-            while self._advance_next(worker, runtime):
+            while self._advance_next(worker, runner):
                 pass
             worker.started.clear()
 
-    def _advance_next(self, worker: _Worker, runtime: Runtime) -> bool:
+    def _advance_next(self, worker: _Worker, runner: Runner) -> bool:
         batch = self.scheduler.next(worker.started, runs_lm=worker.runs_lm)
         if batch is None:
             return False
@@ -134,7 +135,7 @@ class Workers:
         worker.step = batch, (began := time.monotonic())
         results: list[Any] | None
         try:
-            results = self._advance(batch, runtime)
+            results = self._advance(batch, runner)
             with self._meters.busy(batch.stage or batch.jobs[0].first_stage):
                 worker.throttle.step()
         except Exception as error:
@@ -156,13 +157,13 @@ class Workers:
                 _settle(job, result)
         return not worker.retired
 
-    def _advance(self, batch: Batch, runtime: Runtime) -> list[Any] | None:
+    def _advance(self, batch: Batch, runner: Runner) -> list[Any] | None:
         """The results once the batch has ended, or None while steps remain."""
         lead, results = batch.jobs[0], []
         try:
             if batch.wanted:
                 if batch.steps is None:
-                    batch.steps = lead.procedure(runtime, [job.task for job in batch.jobs])
+                    batch.steps = lead.procedure(runner, [job.task for job in batch.jobs])
                     if lead.first_stage == "flow":
                         self._meters.count_batch(len(batch.jobs))
                 with self._meters.busy(batch.stage or lead.first_stage):

@@ -1,4 +1,4 @@
-"""What an LM engine offers, and the places that its requests wait for."""
+"""What an LM engine offers, and the slots that its requests wait for."""
 
 import asyncio
 import time
@@ -10,9 +10,6 @@ from typing import NamedTuple, Protocol
 from cosyvoice.models.base import LmSpec
 from cosyvoice.models.sampling import SamplingParams
 
-CONTEXT_LENGTH = 8192  # holds the longest segment that the flow can speak, with its text
-TOKENS_PER_PLACE = 2048  # of cache: a 30 s prompt, its transcript and 40 s of speech; longer ones borrow from shorter
-PREFILL_TOKENS = 256  # the most of a prompt that one step reads
 ONE_SHOT_SLACK_SECONDS = 2.0  # how long work that nobody is listening to gives way before it gets a turn
 
 
@@ -71,7 +68,7 @@ class _Claim:
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Places:
+class Slots:
     """The requests that an LM engine runs at once. Streams go first, by when they are due, and keep a quarter."""
 
     def __init__(self, count: int) -> None:
@@ -96,7 +93,7 @@ class Places:
             self.review()
 
     def review(self) -> None:
-        """Fill the free places. Urgency changes unannounced, so engines call this with each token too."""
+        """Fill the free slots. Urgency changes unannounced, so engines call this with each token too."""
         while self._waiting and len(self._holders) < self._count and (claim := self._next()):
             self._waiting.remove(claim)
             self._holders.append(claim)
@@ -114,3 +111,9 @@ class Places:
         if stream or one_shots >= self._for_one_shots or any(holder.is_starting for holder in holders):
             return stream
         return one_shot
+
+
+from cosyvoice.models.base import CONTEXT_LENGTH as CONTEXT_LENGTH  # noqa SHIM
+from cosyvoice.runners.torch_lm import PREFILL_TOKENS as PREFILL_TOKENS, TOKENS_PER_SLOT as TOKENS_PER_PLACE  # noqa SHIM
+
+Places = Slots  # SHIM

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cosyvoice.errors import EngineError, InputError
-from cosyvoice.llm.base import CONTEXT_LENGTH, LanguageModel, LmRequest, Urgency
-from cosyvoice.models.base import LmPrompt
+from cosyvoice.llm.base import LanguageModel, LmRequest, Urgency
+from cosyvoice.models.base import CONTEXT_LENGTH, LmPrompt
 from cosyvoice.models.sampling import SamplingParams, failure_id
 
 MIN_SPEECH_PER_TEXT = 2

@@ -1,25 +1,16 @@
 """The LM in this process. A step serves the most urgent request, and others that can come along."""
 
 import asyncio
-import itertools
 import math
 import time
-import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from functools import partial
 
-import torch
-
-from cosyvoice.errors import CosyVoiceWarning, EngineError, _as_engine_error
-from cosyvoice.llm.base import PREFILL_TOKENS, TOKENS_PER_PLACE, LmRequest, Places, RunSteps, Urgency
-from cosyvoice.llm.paged_decoder import BLOCK_TOKENS, LENGTH_BUCKETS, PIECE_BUCKETS, PagedDecoder, Row
-from cosyvoice.models.common.buckets import REQUESTS
-from cosyvoice.models.sampling import SamplingParams
-from cosyvoice.runners.cuda_graphs import CudaGraphs
-from cosyvoice.runners.parity import agreement_db
-
-_LEAST_REPLAY_DB = 30  # against the same kernels launched one by one, which should be exact
+from cosyvoice.errors import _as_engine_error
+from cosyvoice.llm.base import LmRequest, RunSteps, Slots, Urgency
+from cosyvoice.models.cache import BLOCK_TOKENS
+from cosyvoice.runners.torch_lm import PREFILL_TOKENS, LmRunner, Row
 
 
 class _Sequence:
@@ -33,19 +24,24 @@ class _Sequence:
         self.cached = 0
         self.last_piece_at: float | None = None  # while its prompt is being read in pieces
         self.closed = False
-        self.results: asyncio.Queue[int | Exception | None] = asyncio.Queue()
+        self.results: asyncio.Queue[list[int] | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
     @property
     def next_positions(self) -> range:
         return range(self.cached, min(len(self.ids), self.cached + PREFILL_TOKENS))
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may draw."""
+        return self.request.sampling.count - len(self.drawn)
+
     def urgency(self) -> Urgency:
         """After each piece, a long prompt queues anew, behind the streams that have run dry or arrived meanwhile."""
         urgency, since = self.request.urgency(), self.last_piece_at
         return urgency if since is None else urgency._replace(due=max(urgency.due, since))
 
-    def send(self, result: int | Exception | None) -> None:
+    def send(self, result: list[int] | Exception | None) -> None:
         self._loop.call_soon_threadsafe(self.results.put_nowait, result)
 
     def end(self, error: Exception | None) -> None:
@@ -56,60 +52,29 @@ class _Sequence:
 class InProcessLM:
     alive = ready = True
 
-    def __init__(self, decoder: PagedDecoder, places: int, run_steps: RunSteps, *, captured: bool) -> None:
-        self.spec, self._decoder, self._run_steps = decoder.spec, decoder, run_steps
-        decoder.is_padded, self._place_count, self._places = captured, places, Places(places)
+    def __init__(self, runner: LmRunner, run_steps: RunSteps) -> None:
+        self.spec, self._runner, self._run_steps, self._slots = runner.spec, runner, run_steps, Slots(runner.slots)
         self._sequences: list[_Sequence] = []
         # The worker's alone: who holds blocks, and the ids and blocks of requests that another will continue.
-        self._free_blocks = list(range(decoder.blocks, 0, -1))
+        self._free_blocks = list(range(runner.blocks, 0, -1))
         self._holders: list[_Sequence] = []
         self._resumable: deque[tuple[list[int], list[int]]] = deque()
 
     @property
     def waiting(self) -> int:
-        return self._places.waiting + sum(not sequence.cached for sequence in self._open())
+        return self._slots.waiting + sum(not sequence.cached for sequence in self._open())
 
     def describe(self) -> str:
-        return self._decoder.kind + ", CUDA graphs" * bool(self._decoder.graphs)
+        return self._runner.name
 
     async def start(self) -> None:
-        if self._decoder.is_padded:
-            try:
-                await self._run_steps(self._capture, lambda: Urgency(0))
-            except EngineError as error:
-                self._decoder.graphs = None
-                warnings.warn(f"{error} The LM runs without CUDA graphs.", CosyVoiceWarning, stacklevel=1)
-
-    def _capture(self) -> Iterator[None]:
-        """Check replays on inputs that they were not captured with, then capture the usual shapes, largest first."""
-        decoder, graphs, sampling = self._decoder, CudaGraphs(self._decoder.device), SamplingParams(0, 1, 1)
-
-        def logits(first: int) -> torch.Tensor:
-            prompt = [(first + 271 * index) % self.spec.speech_vocab for index in range(24)]
-            decoder.run([Row(prompt[:-1], 0, [1], sampling, ())])
-            return decoder.run([Row(prompt[-1:], len(prompt) - 1, [1], sampling, ())] * self._place_count)[1].cpu()
-
-        expected, decoder.graphs = logits(1)[:1], graphs
-        logits(0)
-        if not (score := agreement_db(logits(1), expected)) >= _LEAST_REPLAY_DB:
-            raise EngineError(f"The LM's replays agree with its plain passes to only {score:.1f} dB.")
-        graphs.is_trusted = True
-        shapes = [
-            *((rows, 1) for rows in REQUESTS if rows <= self._place_count),
-            *((1, piece) for piece in PIECE_BUCKETS),
-        ]
-        lengths = (
-            [length for length in LENGTH_BUCKETS if length <= TOKENS_PER_PLACE] if decoder.device.type == "cuda" else []
-        )
-        for length, shape in itertools.product(lengths[::-1], shapes[::-1]):
-            decoder.run([], (*shape, length))
-            yield
+        """Its runner comes ready."""
 
     def close(self) -> None:
         """Its worker belongs to the engine."""
 
     async def generate(self, request: LmRequest) -> AsyncGenerator[list[int], None]:
-        async with self._places.take(request.urgency):
+        async with self._slots.take(request.urgency):
             sequence = _Sequence(request)
             self._sequences.append(sequence)
             driver = asyncio.create_task(self._drive(sequence))
@@ -117,8 +82,8 @@ class InProcessLM:
                 while (result := await sequence.results.get()) is not None:
                     if isinstance(result, Exception):
                         raise result
-                    self._places.review()
-                    yield [result]
+                    self._slots.review()
+                    yield result
             finally:
                 sequence.closed = True
                 self._sequences.remove(sequence)
@@ -154,7 +119,7 @@ class InProcessLM:
         self._collect_blocks()
         # The lead comes first, and may take the others' blocks.
         ready = [sequence for sequence in sequences if self._reserve(sequence, may_preempt=sequence is sequences[0])]
-        decoding = [sequence for sequence in ready if len(sequence.ids) - sequence.cached == 1]
+        decoding = [sequence for sequence in ready if len(sequence.next_positions) == 1]
         for batch in filter(None, [*([sequence] for sequence in ready if sequence not in decoding), decoding]):
             self._advance(batch)
 
@@ -168,18 +133,21 @@ class InProcessLM:
                 for sequence in batch:  # alone, so that only the one at fault fails
                     self._advance([sequence])
             return
-        for sequence, token in zip(batch, tokens, strict=True):
+        for sequence, own in zip(batch, tokens, strict=True):
             sequence.cached = sequence.next_positions.stop
             sequence.last_piece_at = time.monotonic() if sequence.cached < len(sequence.ids) else None
             if sequence.last_piece_at is None and not sequence.closed:
-                sequence.ids.append(token)
-                sequence.drawn.append(token)
-                sequence.send(token)
-                if token >= self.spec.speech_vocab or len(sequence.drawn) == sequence.request.sampling.count:
+                stop = next((index + 1 for index, token in enumerate(own) if token >= self.spec.speech_vocab), None)
+                own = own[:stop][: sequence.room]
+                sequence.ids += own
+                sequence.drawn += own
+                sequence.cached = len(sequence.ids) - 1
+                sequence.send(own)
+                if stop or not sequence.room:
                     sequence.end(None)
 
-    def _next_tokens(self, batch: list[_Sequence]) -> list[int]:
-        """For a prompt that is still not read to its end, the token means nothing."""
+    def _next_tokens(self, batch: list[_Sequence]) -> list[list[int]]:
+        """Tokens mean nothing after an end, past a request's count, or for a prompt that is not read to its end."""
         rows = [
             Row(
                 one.ids[one.cached : one.next_positions.stop],
@@ -190,15 +158,15 @@ class InProcessLM:
             )
             for one in batch
         ]
-        return self._decoder.run(rows)[0].tolist()
+        return self._runner.step(rows)[0].tolist()
 
     def _collect_blocks(self) -> None:
         for sequence in [holder for holder in self._holders if holder.closed]:
-            if sequence.request.continued and len(sequence.drawn) == sequence.request.sampling.count:
+            if sequence.request.continued and not sequence.room:
                 self._resumable.append((sequence.ids[: sequence.cached], sequence.block_table))
                 sequence.block_table = []
             self._release(sequence)
-        while len(self._resumable) > self._place_count:
+        while len(self._resumable) > self._runner.slots:
             self._free_blocks += self._resumable.popleft()[1]
 
     def _release(self, sequence: _Sequence) -> None:
@@ -216,7 +184,8 @@ class InProcessLM:
                     sequence.cached, sequence.block_table = len(ids), block_table
                     self._resumable.remove((ids, block_table))
                     break
-        while len(sequence.block_table) < math.ceil(sequence.next_positions.stop / BLOCK_TOKENS):
+        read_back = min(self._runner.steps, sequence.room) - 1  # tokens that a pass reads as soon as it has drawn them
+        while len(sequence.block_table) < math.ceil((sequence.next_positions.stop + read_back) / BLOCK_TOKENS):
             if self._free_blocks:
                 sequence.block_table.append(self._free_blocks.pop())
             elif self._resumable:

@@ -1,16 +1,18 @@
-"""Layers that the networks share. Each takes its tensors from `Weights` and holds them as buffers.
+"""The layers that the networks share. They hold weights, and `Ops` computes with them.
 
-A matmul runs in its weights' type and everything else in float32, so casting only
-`Linear` and `Conv` to 16 bits leaves norms and residual sums at full precision.
+A matmul runs in its weights' type and everything else in float32, so casting the `Linear`s to 16 bits leaves norms
+and residual sums at full precision.
 """
+
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.ops import side_by_side
+
+Padding = Literal["causal", "centred", "none"]
 
 
 class Linear(nn.Module):
@@ -18,102 +20,110 @@ class Linear(nn.Module):
         super().__init__()
         self.weight: Tensor
         self.bias: Tensor | None
-        self.register_buffer("weight", weight)  # [out, in]
+        self.register_buffer("weight", weight)  # [outputs, inputs]
         self.register_buffer("bias", bias)
 
     @classmethod
-    def load(cls, weights: Weights, inputs: int, outputs: int, *, bias: bool = True) -> "Linear":
+    def load(cls, weights: Weights, inputs: int, outputs: int, *, bias: bool = True) -> Self:
         return cls(weights.take("weight", outputs, inputs), weights.take("bias", outputs) if bias else None)
 
     @classmethod
-    def fuse(cls, weights: Weights, inputs: int, parts: dict[str, int], *, bias: bool = True) -> "Linear":
+    def fuse(cls, weights: Weights, inputs: int, parts: dict[str, int], *, bias: bool = True) -> Self:
         """Several layers on one input as a single matmul; `parts` gives each one's name and width."""
         weight = torch.cat([(weights / name).take("weight", width, inputs) for name, width in parts.items()])
         if not bias:
             return cls(weight, None)
         return cls(weight, torch.cat([(weights / name).take("bias", width) for name, width in parts.items()]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
-
-
-class FrameConv(nn.Module):
-    """An unpadded convolution over [batch, time, channels], as one matmul, so no transposes surround it."""
-
-    def __init__(self, weights: Weights, inputs: int, outputs: int, kernel: int) -> None:
-        super().__init__()
-        self.kernel = kernel
-        weight = weights.take("weight", outputs, inputs, kernel).transpose(1, 2).reshape(outputs, kernel * inputs)
-        self.matmul = Linear(weight, weights.take("bias", outputs))
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.matmul(side_by_side(x, self.kernel))
+        return F.linear(x.to(self.dtype), self.weight, self.bias)
 
 
-class CausalConv(nn.Module):
-    """A `FrameConv` over each position and those before it."""
-
-    def __init__(self, weights: Weights, inputs: int, outputs: int, kernel: int) -> None:
-        super().__init__()
-        self.kernel, self.conv = kernel, FrameConv(weights, inputs, outputs, kernel)
-
-    def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
-        return self.conv.matmul(cache.taps(x, self.kernel))
+class RawLinear(Linear):
+    """One whose weight is also read directly, and so must never be repacked."""
 
 
 class Conv(nn.Module):
-    """A convolution over [batch, channels, time]. If `padded`, zeros on both sides keep its length."""
+    """A convolution over [rows, time, channels].
+
+    Unless its padding is "none", it continues from the last `reach` inputs of the call before, and gives one output
+    for each new input. A centred one cannot see ahead, so its outputs come `delay` positions late.
+    """
 
     def __init__(
         self,
+        weight: Tensor,
+        bias: Tensor,
+        padding: Padding,
+        *,
+        dilation: int = 1,
+        groups: int = 1,
+        im2col: bool = False,
+    ) -> None:
+        """`weight` is [outputs, taps, inputs of a group]. With `im2col`, PyTorch runs it as one matmul."""
+        super().__init__()
+        self.outputs, self.taps, depth = weight.shape
+        self.inputs, self.dilation, self.groups, self.im2col = depth * groups, dilation, groups, im2col
+        self.reach = (self.taps - 1) * dilation
+        self.carried = 0 if padding == "none" else self.reach
+        self.delay = self.reach // 2 if padding == "centred" else 0
+        self.matmul = (Linear if im2col else RawLinear)(weight.flatten(1).contiguous(), bias)
+
+    @classmethod
+    def load(
+        cls,
         weights: Weights,
         inputs: int,
         outputs: int,
-        kernel: int,
+        taps: int,
+        padding: Padding,
         *,
-        stride: int = 1,
         dilation: int = 1,
         groups: int = 1,
-        transposed: bool = False,
-        padded: bool = True,
-    ) -> None:
+        im2col: bool = False,
+    ) -> Self:
+        weight, bias = weights.take("weight", outputs, inputs // groups, taps).mT, weights.take("bias", outputs)
+        return cls(weight, bias, padding, dilation=dilation, groups=groups, im2col=im2col)
+
+
+class Norm(nn.Module):
+    """A layer norm, or without `bias` an RMS norm."""
+
+    def __init__(self, weights: Weights, width: int, eps: float = 1e-5, *, bias: bool = True) -> None:
         super().__init__()
         self.weight: Tensor
-        self.bias: Tensor
-        shape = (inputs, outputs) if transposed else (outputs, inputs // groups)
-        self.register_buffer("weight", weights.take("weight", *shape, kernel))
-        self.register_buffer("bias", weights.take("bias", outputs))
-        self.stride, self.dilation, self.groups, self.transposed = stride, dilation, groups, transposed
-        self.padding = (kernel - stride) * dilation // 2 if padded else 0
-        self.inputs, self.reach = inputs, (kernel - 1) * dilation
-
-    def forward(self, x: Tensor, padding: int | None = None) -> Tensor:
-        convolve = F.conv_transpose1d if self.transposed else F.conv1d
-        return convolve(
-            x.to(self.weight.dtype),
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding if padding is None else padding,
-            dilation=self.dilation,
-            groups=self.groups,
-        )
-
-
-class LayerNorm(nn.Module):
-    def __init__(self, weights: Weights, width: int, eps: float = 1e-5) -> None:
-        super().__init__()
-        self.weight: Tensor
-        self.bias: Tensor
+        self.bias: Tensor | None
         self.register_buffer("weight", weights.take("weight", width))
-        self.register_buffer("bias", weights.take("bias", width))
+        self.register_buffer("bias", weights.take("bias", width) if bias else None)
         self.eps = eps
 
+
+class Modulation(NamedTuple):
+    """A layer norm whose weight and bias change from call to call."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+class Snake(nn.Module):
+    def __init__(self, weights: Weights, width: int) -> None:
+        """Trained alphas are as small as 1e-6, so their reciprocals need float32."""
+        super().__init__()
+        self.alpha: Tensor
+        self.reciprocal: Tensor
+        self.register_buffer("alpha", weights.take("alpha", width))
+        self.register_buffer("reciprocal", 1 / (self.alpha + 1e-9))
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps)
+        return torch.addcmul(x, (x * self.alpha).sin().square(), self.reciprocal)
 
 
 def cast_matmuls(network: nn.Module, dtype: torch.dtype) -> None:
     for module in network.modules():
-        if isinstance(module, Linear | Conv):
+        if isinstance(module, Linear):
             module.to(dtype)

@@ -1,7 +1,7 @@
-"""The LM in PyTorch: a Qwen2 decoder between the merged embedding table and the speech head."""
+"""The LM: a Qwen2 decoder between the merged embedding table and the speech head, and the layouts of its prompts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,12 +12,12 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.weights import WeightFile, Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import Family, LmPrompt, LmSpec, Qwen2Config, SamplingConfig
-from cosyvoice.models.layers import Linear
+from cosyvoice.models.cache import LmCache
+from cosyvoice.models.layers import Linear, Norm
+from cosyvoice.models.ops import Ops, Residual
 
 BACKBONE = "llm.model.model"
-
-# (layer, query, key, value) to the attended values; each is [..., tokens, heads, head size]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+END_OF_PROMPT = "<|endofprompt|>"
 
 
 @dataclass(frozen=True)
@@ -39,29 +39,14 @@ class Embedding:
 class Decoder(nn.Module):
     def __init__(self, weights: Weights, spec: LmSpec) -> None:
         super().__init__()
-        self.config = config = spec.backbone
-        self.layers = nn.ModuleList(Layer(weights, config, index) for index in range(config.layers))
+        self.layers = nn.ModuleList(Layer(weights, spec.backbone, index) for index in range(spec.backbone.layers))
         self.head = Head(weights, spec)
 
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """`x` is [..., tokens, width] and `positions` is [tokens]. `head` turns rows of the result into logits."""
-        rotation = rotation_at(self.config, positions)
+    def forward(self, h: Tensor, ops: Ops, cache: LmCache, last: Tensor | None = None) -> Tensor:
+        """[rows, tokens, width] to the logits of all tokens in a row, or of those that `last` numbers."""
         for layer in self.layers:
-            x = layer(x, rotation, attend)
-        return x
-
-
-def rotation_at(config: Qwen2Config, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosines and signed sines of the rotary embedding, each [tokens, 1, head size]."""
-    exponents = torch.arange(0, config.head_size, 2, device=positions.device) / config.head_size
-    angles = positions[:, None, None] * (1 / config.rope_theta**exponents)
-    return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=2)
-
-
-def attend_causally(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """An `Attend` with no cache, for whole sequences [batch, tokens, heads, head size]."""
-    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).transpose(1, 2)
+            h = layer(h, ops, cache)
+        return self.head(h, ops, last)
 
 
 class Layer(nn.Module):
@@ -69,48 +54,52 @@ class Layer(nn.Module):
         super().__init__()
         weights = weights / BACKBONE / "layers" / index
         width, kv_width, mlp_width = config.width, config.kv_heads * config.head_size, config.mlp_width
-        self.config, self.index = config, index
-        self.attention_norm = _RmsNorm(weights / "input_layernorm", config)
+        self.index, self.act = index, nn.SiLU()
+        self.attention_norm = Norm(weights / "input_layernorm", width, config.norm_eps, bias=False)
         self.qkv = Linear.fuse(weights / "self_attn", width, {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width})
         self.attention_output = Linear.load(weights / "self_attn.o_proj", width, width, bias=False)
-        self.mlp_norm = _RmsNorm(weights / "post_attention_layernorm", config)
+        self.mlp_norm = Norm(weights / "post_attention_layernorm", width, config.norm_eps, bias=False)
         self.gate = Linear.load(weights / "mlp.gate_proj", width, mlp_width, bias=False)
         self.expand = Linear.load(weights / "mlp.up_proj", width, mlp_width, bias=False)
         self.contract = Linear.load(weights / "mlp.down_proj", mlp_width, width, bias=False)
 
-    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
-        config, (cos, sin) = self.config, rotation
-        heads = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, config.head_size))
-        turning, value = heads.split([config.heads + config.kv_heads, config.kv_heads], dim=-2)
-        turned = (turning * cos + turning.roll(config.head_size // 2, dims=-1) * sin).to(value.dtype)
-        query, key = turned.split([config.heads, config.kv_heads], dim=-2)
-        x = x + self.attention_output(attend(self.index, query, key, value).flatten(-2))
-        h = self.mlp_norm(x)
-        return x + self.contract(F.silu(self.gate(h)) * self.expand(h))
+    def forward(self, h: Residual, ops: Ops, cache: LmCache) -> Residual:
+        x = ops.lm_attention(ops.linear(h, self.qkv, norm=self.attention_norm), self.index, cache)
+        h = ops.linear(x, self.attention_output, residual=h, deferred=True)
+        x = ops.linear(h, self.gate, norm=self.mlp_norm, act=self.act, times=self.expand)
+        return ops.linear(x, self.contract, residual=h, deferred=True)
 
 
 class Head(nn.Module):
     def __init__(self, weights: Weights, spec: LmSpec) -> None:
         super().__init__()
-        self.norm = _RmsNorm(weights / BACKBONE / "norm", spec.backbone)
+        self.norm = Norm(weights / BACKBONE / "norm", spec.backbone.width, spec.backbone.norm_eps, bias=False)
         self.output = Linear(*spec.head(weights))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.norm(x)).float()
+    def forward(self, h: Residual, ops: Ops, last: Tensor | None = None) -> Tensor:
+        x = ops.norm(h, self.norm, self.output.dtype).flatten(0, 1)
+        return ops.linear(x if last is None else x[last], self.output, dtype=torch.float32)
 
 
-class _RmsNorm(nn.Module):
-    def __init__(self, weights: Weights, config: Qwen2Config) -> None:
-        super().__init__()
-        self.weight: Tensor
-        self.register_buffer("weight", weights.take("weight", config.width))
-        self.eps = config.norm_eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+def rotation_table(config: Qwen2Config, positions: int) -> Tensor:
+    """The rotary embedding: [(cosines, signed sines), positions, head size]."""
+    exponents = torch.arange(0, config.head_size, 2) / config.head_size
+    angles = torch.arange(positions)[:, None] * (1 / config.rope_theta**exponents)
+    return torch.stack([angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)])
 
 
-END_OF_PROMPT = "<|endofprompt|>"
+def decoder_logits(family: Family, ids: Sequence[int], last: int) -> Tensor:
+    """The float32 logits after each of the `last` ids. Layers are read one at a time, so no second LM is ever held."""
+    spec, config, ops = family.lm, family.lm.backbone, Ops()
+
+    def run(weights: Weights) -> Tensor:
+        h = Embedding(spec.embedding_tables(weights))(torch.tensor([ids]))
+        cache = LmCache(config, rotation_table(config, len(ids)), torch.arange(len(ids))[None])
+        for index in range(config.layers):
+            h = Layer(weights, config, index)(h, ops, cache)
+        return Head(weights, spec)(h[:, -last:], ops)
+
+    return WeightFile(family.folder.lm).build(run)
 
 
 @dataclass(frozen=True)
@@ -187,17 +176,3 @@ class Qwen2LmSpec(ABC):
             if len(filled) < self.speech_group:
                 return ids, self.speech_group - len(filled)
         return [*ids, *words[groups * self.text_group :], self.task, *speech[groups * self.speech_group :]], 0
-
-
-def decoder_logits(family: Family, ids: Sequence[int], last: int) -> Tensor:
-    """The logits after each of the `last` ids. Layers are read one at a time, so no second LM is ever held."""
-    spec, config = family.lm, family.lm.backbone
-
-    def run(weights: Weights) -> Tensor:
-        x = Embedding(spec.embedding_tables(weights))(torch.tensor([ids]))
-        rotation = rotation_at(config, torch.arange(len(ids)))
-        for index in range(config.layers):
-            x = Layer(weights, config, index)(x, rotation, attend_causally)
-        return Head(weights, spec)(x[0, -last:])
-
-    return WeightFile(family.folder.lm).build(run)

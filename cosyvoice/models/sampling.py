@@ -31,7 +31,7 @@ class SamplingParams:
 
     @cached_property
     def plan(self) -> Tensor:
-        """[count, (first uniform, second uniform, barred)]."""
+        """[count, (first uniform, second uniform, whether it must be speech)]."""
         uniforms = np.random.default_rng(self.seed).random((self.offset + self.count, 2), np.float32)[self.offset :]
         return torch.cat([torch.from_numpy(uniforms), torch.arange(self.count)[:, None] < self.barred], dim=1)
 
@@ -46,7 +46,7 @@ def failure_id(end: int) -> int:
 
 
 def sample(logits: Tensor, windows: Tensor, plans: Tensor, config: SamplingConfig, end: int) -> Tensor:
-    """Draw a token for each row, with no device synchronisation. Every id that stops speech comes back as `end`.
+    """Draw a token for each row, with tensor operations alone. Every id that stops speech comes back as `end`.
 
     `logits` is [rows, outputs], `windows` is [rows, window size], and `plans` holds a step of each row's `plan`.
     """
@@ -65,7 +65,7 @@ def sample(logits: Tensor, windows: Tensor, plans: Tensor, config: SamplingConfi
 def sample_rows(
     logits: Tensor, rows: Sequence[tuple[SamplingParams, Sequence[int]]], config: SamplingConfig, end: int
 ) -> Tensor:
-    """`sample`, where each row's `SamplingParams` and the tokens drawn so far are on the host."""
+    """`sample`, where each row's `SamplingParams` and the tokens drawn so far are plain Python values."""
     windows = torch.tensor([params.window(drawn, config.window) for params, drawn in rows])
     plans = torch.stack([params.plan[min(len(drawn), params.count - 1)] for params, drawn in rows])
     return sample(logits, windows.to(logits.device), plans.to(logits.device), config, end)

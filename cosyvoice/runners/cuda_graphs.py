@@ -1,21 +1,29 @@
-"""Capturing a function's launches once, and replaying them as one."""
+"""Capturing a function's launches once and replaying them as one, and the few shapes that batches are padded to."""
 
+import math
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from cosyvoice.errors import CosyVoiceWarning
-from cosyvoice.models.base import Function
+from cosyvoice.models.cache import BatchShape, PageSpan
 
+ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+PAST_PAGES = (8, 16, 24, 40, 64, 128)
+_CHUNKS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40)
+CAPTURED_CHUNKS = _CHUNKS[-1]  # of one request; a longer call keeps a GPU busy without a graph
+_FULL_BATCH_PAGES = 40  # longer pasts go in smaller batches, since one layer's may be gathered at a time
+
+Function = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
 Run = Callable[[], tuple[Tensor, ...]]
 _capturing = threading.Lock()
 
 
 class CudaGraphs:
-    """A `Replay`, for one worker. Off CUDA it keeps the same buffers and captures nothing, which is for tests."""
+    """For one worker. Off CUDA it keeps the same buffers and captures nothing, which is for tests."""
 
     def __init__(self, device: torch.device) -> None:
         self.is_trusted = False  # once it has passed its check, a capture that fails is no error
@@ -26,6 +34,7 @@ class CudaGraphs:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def __call__(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Capture `function` once for each key and shapes. It may do nothing that a replay would miss."""
         key = key, *(tensor.shape for tensor in inputs)
         if known := self._graphs.get(key):
             buffers, replay = known
@@ -73,3 +82,53 @@ class CudaGraphs:
             return outputs
 
         return replay
+
+
+def run(
+    graphs: CudaGraphs | None, key: Hashable | None, function: Function, inputs: Sequence[Tensor], device: torch.device
+) -> tuple[Tensor, ...]:
+    """Call `function` on the device: from a graph, if there are graphs and a key."""
+    if graphs is None or key is None:
+        return function([tensor.to(device) for tensor in inputs])
+    return graphs(key, function, inputs)
+
+
+def rounded_up(count: int, buckets: Sequence[int]) -> int:
+    """Past the last bucket, to a multiple of the last step between them."""
+    step = buckets[-1] - (0, *buckets)[-2]
+    return next((bucket for bucket in buckets if bucket >= count), math.ceil(count / step) * step)
+
+
+def flow_batches(
+    spans: Sequence[PageSpan], chunk_tokens: int, chunked: bool, max_chunks: int
+) -> Iterator[tuple[list[int], BatchShape]]:
+    """Indexes into `spans`, with the shape that each group runs in. A `max_chunks` of 0 asks for no padding."""
+    if not max_chunks:
+        yield list(range(len(spans))), BatchShape.exact(spans, chunk_tokens, chunked)
+        return
+
+    def shape(group: list[int]) -> BatchShape:
+        chunks = rounded_up(math.ceil(max(spans[index].tokens for index in group) / chunk_tokens), _CHUNKS)
+        past_pages = rounded_up(spans[group[0]].cached, PAST_PAGES) if chunked else 0
+        return BatchShape(rounded_up(len(group), ROWS), past_pages, chunks * chunk_tokens, chunked, keeps_any=chunked)
+
+    def fits(shape: BatchShape) -> bool:
+        gathered = shape.requests * shape.past_pages
+        return shape.requests * shape.tokens <= max_chunks * chunk_tokens and gathered <= max_chunks * _FULL_BATCH_PAGES
+
+    group: list[int] = []
+    for index in sorted(range(len(spans)), key=lambda index: -spans[index].cached):
+        if group and not fits(shape([*group, index])):
+            yield group, shape(group)
+            group = []
+        group.append(index)
+    yield group, shape(group)
+
+
+def usual_shapes(chunk_tokens: int, max_chunks: int) -> list[BatchShape]:
+    """One chunk each of any streams, and a few of one. The largest come first, so the others fit in their memory."""
+    batches = [
+        BatchShape(rows, past, chunk_tokens, True) for rows in ROWS if rows <= max_chunks for past in PAST_PAGES[:3]
+    ]
+    alone = [BatchShape(1, PAST_PAGES[0], chunks * chunk_tokens, True) for chunks in (2, 3, 4) if chunks <= max_chunks]
+    return sorted(batches + alone, key=lambda shape: (-shape.requests * shape.tokens, -shape.past_pages))

@@ -1,16 +1,22 @@
 """What differs between a CPU, a CUDA card and an Apple GPU."""
 
 import ctypes
+import math
+import mmap
 import platform
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from cosyvoice.errors import InputError
+from cosyvoice.models.cache import BatchShape, CacheSpec, PagedCache, PageSpan
 
 _LM_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_TOUCH_EVERY_BYTES = 1024  # under a page of memory, so that PyTorch finds enough elements to share out
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -32,9 +38,9 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 def choose_lm_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if name is None:
-        if device.type != "cuda":
-            return torch.float32
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        # Older cards lack bfloat16, and in float16 the trained LM can overflow.
+        has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if has_bfloat16 else torch.float32
     if (dtype := _LM_DTYPES.get(str(name).removeprefix("torch."))) is None:
         raise InputError(f"lm_dtype must be one of {', '.join(_LM_DTYPES)}, not {name!r}.")
     return dtype
@@ -91,6 +97,13 @@ def finish_work(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def to_host(tensor: Tensor) -> Tensor:
+    """From a card through pinned memory, which is several times as fast for audio."""
+    return (
+        torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor.cpu()
+    )
+
+
 def release_memory(device: torch.device) -> None:
     """Give freed memory back to the system; both allocators would keep it."""
     if device.type == "cuda":
@@ -107,3 +120,43 @@ def trim_heap() -> None:
 def stream_handle(device: torch.device) -> int:
     """This thread's CUDA stream, for other libraries to queue their work on."""
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+class HostCache(PagedCache):
+    """In a CPU's memory, which the system backs as it is first written, and can take back page by page."""
+
+    def __init__(self, specs: Mapping[str, CacheSpec], chunk_tokens: int, pages: int, like: Tensor) -> None:
+        self._mappings: list[tuple[mmap.mmap, Tensor]] = []
+        super().__init__(specs, chunk_tokens, pages, like)
+
+    def _allocate(self, page_shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
+        if not math.prod(shape := (1 + self.pages, *page_shape)):
+            return super()._allocate(page_shape, dtype, like)
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)  # which makes the first write several times as fast
+        self._mappings.append((memory, torch.frombuffer(memory, dtype=dtype).view(shape)))
+        return self._mappings[-1][1]
+
+    def table(self, spans: Sequence[PageSpan], shape: BatchShape) -> Tensor:
+        """New pages are touched here, on all cores. Left to the solver, one core would do it while the others wait."""
+        for page in {page for span in spans for page in span.block_table[span.cached :]} - self.resident:
+            self.resident.add(page)
+            for _, tensor in self._mappings:
+                tensor[page].view(-1)[:: _TOUCH_EVERY_BYTES // tensor.itemsize].zero_()
+        return super().table(spans, shape)
+
+    def give_back(self, page: int) -> None:
+        super().give_back(page)
+        for memory, tensor in self._mappings:
+            size = tensor[page].nbytes
+            start = -(-page * size // mmap.PAGESIZE) * mmap.PAGESIZE
+            length = ((page + 1) * size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            if length > 0:
+                with suppress(AttributeError, OSError):
+                    memory.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+def new_cache(specs: Mapping[str, CacheSpec], chunk_tokens: int, pages: int, device: torch.device) -> PagedCache:
+    kind = HostCache if device.type == "cpu" else PagedCache
+    return kind(specs, chunk_tokens, pages, torch.empty(0, device=device))

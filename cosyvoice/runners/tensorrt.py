@@ -3,8 +3,8 @@
 TensorRT reports most failures by returning False or None, so every result is checked.
 """
 
-import logging
 import math
+import operator
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,15 +14,12 @@ import torch
 
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import EngineError
-from cosyvoice.models.base import Call, Graph, Port, Sizes
 from cosyvoice.runners.device import describe, stream_handle
-from cosyvoice.runners.tensors import empty, fits, input_ports
+from cosyvoice.runners.export import Call, Graph, Port, Sizes
 
 T = TypeVar("T")
 _WORKSPACE_BYTES = 4 << 30  # the default is the whole card
 _FAILED = b"failed: "
-
-logger = logging.getLogger(__name__)
 
 
 def load_tensorrt(device: torch.device) -> Any:
@@ -76,16 +73,16 @@ class TensorRtExecutor:
         self._shared, graph = shared, shared.graph
         largest = [graph.ports(profile.largest) for profile in graph.profiles()]
         self._buffers = {
-            name: empty(Port((max(math.prod(ports[name].shape) for ports in largest),), port.dtype), shared.device)
+            name: Port((max(math.prod(ports[name].shape) for ports in largest),), port.dtype).empty(shared.device)
             for name, port in largest[0].items()
         }
-        self._scratch = empty(Port((shared.engine.device_memory_size_v2,), torch.uint8), shared.device)
+        self._scratch = Port((shared.engine.device_memory_size_v2,), torch.uint8).empty(shared.device)
         self._calls: dict[Sizes, Call | None] = {}
 
     def bind(self, sizes: Sizes) -> Call | None:
         if sizes not in self._calls:
             profiles = enumerate(self._shared.graph.profiles())
-            index = next((index for index, profile in profiles if fits(sizes, profile.largest)), None)
+            index = next((index for index, profile in profiles if all(map(operator.le, sizes, profile.largest))), None)
             self._calls[sizes] = None if index is None else self._new_call(sizes, index)
         return self._calls[sizes]
 
@@ -107,7 +104,6 @@ class TensorRtExecutor:
 
 
 def build(trt: Any, file: Path, graph: Graph, configure: Callable[[Any], None] = lambda config: None) -> bytes:
-    logger.info("Building the %s with TensorRT %s. This takes minutes, once.", graph.name, trt.__version__)
     builder = trt.Builder(_trt_logger(trt))
     # The only way to choose precision that 10 and 11 share. The flag's value differs between them.
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -122,7 +118,7 @@ def build(trt: Any, file: Path, graph: Graph, configure: Callable[[Any], None] =
     configure(config)
     for typical, largest in graph.profiles():
         profile = builder.create_optimization_profile()
-        bounds = [input_ports(graph, sizes) for sizes in (graph.smallest, typical, largest)]
+        bounds = [graph.inputs(sizes) for sizes in (graph.smallest, typical, largest)]
         for name in bounds[0]:
             profile.set_shape(name, *(ports[name].shape for ports in bounds))
         _checked(config.add_optimization_profile(profile) >= 0, "accept an optimisation profile")

@@ -13,9 +13,9 @@ def test_the_published_sizes_keep_their_budgets(model):
 
 
 def test_over_a_budget_is_a_failure(monkeypatch, capsys):
-    monkeypatch.setattr(count_launches, "KERNEL_BUDGETS", {"small": 100})
+    monkeypatch.setattr(count_launches, "KERNEL_BUDGETS", {"small": {"estimator": 20}})
     assert count_launches.main(["--streams", "1", "--seconds", "2"]) == 1
-    assert "OVER: kernels" in capsys.readouterr().out
+    assert "OVER: estimator" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -36,5 +36,5 @@ def test_only_a_region_that_repeats_counts_as_captured(region, is_captured):
         graphs = CountedGraphs(launches)
         for call in range(2):
             launches.counts.clear()
-            graphs("key", lambda inputs, call=call: (region(*inputs, call, tables),), [torch.zeros(3)])
+            graphs(("key",), lambda inputs, call=call: (region(*inputs, call, tables),), [torch.zeros(3)])
     assert (launches.counts["outside"] == 3) == is_captured  # a copy in, the replay, and a copy out

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
-from cosyvoice.models.base import Runtime
-from cosyvoice.runners.choice import BackendOptions
+from cosyvoice.engine.options import Options
+from cosyvoice.models.ops import Ops
+from cosyvoice.runners import RunnerOptions
 
-CPU = Runtime(torch.device("cpu"))
-PADDED = Runtime(CPU.device, max_chunks=8)
 PROMPT_TEXT = "A short prompt."
 TEXT = "Thanks a lot then."
 LONG_TEXT = "This goes on for a good while longer, and then for some more, and more. "
@@ -61,7 +61,37 @@ def before_each_batch(tts, monkeypatch, action):
 
 def as_on_a_gpu(monkeypatch, max_chunks=4):
     """Have models that are loaded from now on pad their batches, and use the buffers of CUDA graphs."""
-    monkeypatch.setattr(BackendOptions, "max_chunks", max_chunks)
+    monkeypatch.setattr(RunnerOptions, "max_chunks", max_chunks)
+
+
+def with_options(monkeypatch, **changes):
+    """Have models that are loaded from now on take options that only a GPU would."""
+    plain = Options.__init__
+    monkeypatch.setattr(Options, "__init__", lambda self, **fields: plain(self, **fields | changes))
+
+
+def vocoded(runner, mel, sizes, seed=0):
+    """The audio of one utterance that comes in pieces of these sizes."""
+    vocoder, audio, pieces = runner.vocoder, [], mel.split(sizes)
+    state = vocoder.blank_state(seed)
+    for index, piece in enumerate(pieces):
+        [(samples, state)] = runner.vocode(
+            [vocoder.plan(state, piece, first=index == 0, last=index == len(pieces) - 1)]
+        )
+        audio.append(samples)
+    return torch.cat(audio)
+
+
+def pitch_of(vocoder, mel):
+    padding = (vocoder.pitch.before, vocoder.pitch.after)
+    return vocoder.pitch(F.pad(mel, (0, 0, *padding))[None], F.pad(torch.ones(1, len(mel)), padding), Ops())[0]
+
+
+def source_of(vocoder, f0, seed=0):
+    """Of a whole utterance."""
+    vocoder.source.draw_noise(len(f0) * vocoder.config.frame_samples)
+    turns = vocoder.harmonic_turns(vocoder.phases(f0[None], torch.zeros(1, dtype=torch.long))[:, 1:])
+    return vocoder.source(f0[None], turns, f0[None] >= 0, torch.tensor([vocoder.source.noise_start(seed)]))[0]
 
 
 def finished(steps):
@@ -78,7 +108,7 @@ def beside_many(tts, count):
     """Keep `speak_many` of so many long texts under way. Leaving closes the model, which ends it."""
     with ThreadPoolExecutor(1) as threads:
         work = threads.submit(tts.speak_many, [LONG_TEXT] * count, text_frontend=False)
-        wait_until(lambda: tts.status().open_requests and tts._engine.parts.lm._places._holders)
+        wait_until(lambda: tts.status().open_requests and tts._engine.parts.lm._slots._holders)
         try:
             yield
             assert not work.done()

@@ -10,7 +10,7 @@ from torch import Tensor
 from cosyvoice import Voices
 from cosyvoice.audio.encode import audio_file
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.models.cosyvoice2.source import build_vocoder
 from cosyvoice.models.qwen2 import BACKBONE, Decoder
 from cosyvoice.voices.spk2info import info_from_voice, write_spk2info
 from tools.demo.blueprint import read_blueprint
@@ -58,7 +58,7 @@ def assemble(work: Path) -> None:
         _state(FlowParameters(work), lambda weights: config.build_flow(weights, 1, compact_cache=False)),
         folder / "flow.pt",
     )
-    vocoder = _state(VocoderParameters(work), lambda weights: Vocoder(weights, config.vocoder))
+    vocoder = _state(VocoderParameters(work), lambda weights: build_vocoder(weights, config.vocoder))
     torch.save(_with_weight_norm(vocoder), folder / "hift.pt")
     write_prompt_models(work, folder)
 

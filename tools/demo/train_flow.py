@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.attention import LayerCache, chunk_mask
-from cosyvoice.models.common.solver import SpeakerProjection
-from cosyvoice.models.cosyvoice2.encoder import ConformerEncoder
-from cosyvoice.models.cosyvoice2.estimator import UNet, time_biases
+from cosyvoice.models.cache import LayerCache, chunk_mask
+from cosyvoice.models.cosyvoice2.flow import ConformerEncoder, UNet, time_biases
+from cosyvoice.models.flow import SpeakerProjection
+from cosyvoice.models.ops import Ops
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import Take, load_takes
 from tools.demo.speech_tokens import CLOSE_TOKENS, SpeechTokens
@@ -111,18 +111,18 @@ def train_flow(work: Path, steps: int, seconds: float) -> bool:
         noise = torch.randn_like(mel)
         guided = (torch.rand(rows) > 0.06)[:, None, None]
         caches = {
-            name: LayerCache(chunk_mask(0, rate * length, rate * config.chunk_tokens if chunked else None, mel.device))
+            name: LayerCache(chunk_mask(0, rate * length, rate * config.chunk_tokens if chunked else None, mel))
             for name, rate in (("tokens", 1), ("frames", 2))
         }
         with torch.autocast("cpu"):
             mu = ConformerEncoder(weights, config, sizes.encoder)(
-                F.pad(tokens, (0, config.lookahead), value=-1), length, caches
+                F.pad(tokens, (0, config.lookahead), value=-1), Ops(), caches
             )
             speaker = SpeakerProjection(weights, config)(speakers[voices])[:, None].expand_as(mu)
             conditions = torch.cat([mu, speaker, prompt], dim=2) * guided
             features = torch.cat([noise.lerp(mel, times[:, None, None]), conditions], dim=2)
             biases = time_biases(weights / _ESTIMATOR, sizes.estimator, times)
-            velocity = UNet(weights / _ESTIMATOR, sizes.estimator)(features, biases, caches["frames"])
+            velocity = UNet(weights / _ESTIMATOR, sizes.estimator)(features, biases, Ops(), caches["frames"])
         # A linear reading of mu for each voice gives the encoder a direct signal.
         readings = F.linear(mu.float(), parameters.leaf("reading.weight", len(takes) * bins, bins))
         reading = readings.unflatten(2, (-1, bins))[torch.arange(rows), :, voices] * 2 + _MEL_MEAN

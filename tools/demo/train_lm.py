@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.qwen2 import Decoder, rotation_at
+from cosyvoice.models.cache import LmCache
+from cosyvoice.models.ops import Ops
+from cosyvoice.models.qwen2 import Decoder, rotation_table
 from tools.demo.blueprint import read_tokenizer
 from tools.demo.lm_examples import IGNORED, Example, Examples
 from tools.demo.training import Losses, Parameters, train
@@ -109,21 +111,24 @@ def train_lm(work: Path, steps: int, seconds: float) -> bool:
 
         def attend(layer: int, *parts: Tensor) -> Tensor:
             """Written out, since the first head's scores are needed; it also trains faster than the fused kernel."""
-            query, key, value = (part.unflatten(0, ids.shape).transpose(1, 2) for part in parts)
+            query, key, value = (part.transpose(1, 2) for part in parts)
             scores = query / math.sqrt(config.backbone.head_size) @ key.mT + future
             if layer in _POINTING_LAYERS:
                 pointing.append(F.cross_entropy(scores[:, 0][choices], pointed))
-            return (scores.softmax(dim=-1) @ value).transpose(1, 2).flatten(0, 1)
+            return (scores.softmax(dim=-1) @ value).transpose(1, 2)
 
         decoder, scored = Decoder(weights, config), targets != IGNORED
-        x = F.embedding(ids.flatten().clamp(min=0), torch.cat(config.embedding_tables(weights)))
-        rotation = rotation_at(config.backbone, positions.flatten())
+        x = F.embedding(ids.clamp(min=0), torch.cat(config.embedding_tables(weights)))
+        cache = LmCache(
+            config.backbone, rotation_table(config.backbone, int(positions.max()) + 1), positions.clamp(min=0)
+        )
+        cache.attend = attend
         with torch.autocast("cpu"):
             for index, layer in enumerate(decoder.layers):
-                x = layer(x, rotation, attend)
+                x = layer(x, Ops(), cache)
                 if index == _COUNTING_LAYER:
-                    counted = F.rms_norm(x, x.shape[1:]).unflatten(0, ids.shape)
-            logits = decoder.head(x[scored.flatten()])
+                    counted = F.rms_norm(x, x.shape[2:])
+            logits = decoder.head(x[scored][None], Ops())
         surprise, counting = F.cross_entropy(logits, targets[scored], reduction="none"), 0
         for name, counts in [("places", places), ("progress", progress)]:
             probe = parameters.leaf(f"{name}.weight", 2 * len(_COUNT_PERIODS), config.backbone.width)

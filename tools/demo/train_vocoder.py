@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.common.hift import VocoderConfig
-from cosyvoice.models.cosyvoice2.vocoder import Vocoder
+from cosyvoice.models.cosyvoice2.source import build_vocoder
+from cosyvoice.models.hift import Vocoder, VocoderConfig
+from cosyvoice.models.ops import Ops
 from cosyvoice.voices.features import flow_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import FRAME, Take, load_takes
@@ -111,22 +112,36 @@ def _waveform_error(made: Tensor, real: Tensor, source: Tensor, config: VocoderC
     return error[:, :_REAL].mean() + 0.3 * error[:, _REAL:].mean()
 
 
+def _pitch(vocoder: Vocoder, mel: Tensor) -> Tensor:
+    padding = vocoder.pitch.before, vocoder.pitch.after
+    return vocoder.pitch(F.pad(mel, (0, 0, *padding)), F.pad(torch.ones(mel.shape[:2]), padding), Ops())
+
+
+def _from_true_pitch(vocoder: Vocoder, mel: Tensor, f0: Tensor) -> tuple[Tensor, Tensor]:
+    """The source and the audio of each row as a whole utterance."""
+    (rows, frames), size = f0.shape, vocoder.config.frame_samples
+    flush, facts = math.ceil(vocoder.lag / size), torch.zeros(rows, 5, dtype=torch.long)
+    facts[:, 0], facts[:, 2], facts[:, 4] = frames + flush, frames, torch.randint(1 << 20, [rows])
+    f0, valid = (F.pad(part, (1, flush + 1)) for part in (f0, torch.ones_like(f0, dtype=torch.bool)))
+    source = vocoder.excite(f0, valid, facts)
+    with torch.autocast("cpu"):
+        output, _ = vocoder.body(
+            F.pad(mel, (0, 0, 0, flush)), vocoder.analyse(source, facts), None, facts[:, :3], Ops()
+        )
+    return source[:, size:][:, : frames * size], vocoder.synthesise(output, facts)[:, vocoder.lag :][:, : frames * size]
+
+
 def train_vocoder(work: Path, steps: int, seconds: float) -> bool:
     config, takes, parameters = read_blueprint(work), load_takes(work), VocoderParameters(work)
 
     def losses_at(step: int) -> Losses:
-        vocoder = Vocoder(Weights(parameters), config.vocoder)
+        vocoder = build_vocoder(Weights(parameters), config.vocoder)
         mel, f0, _ = _crops(takes, 16, 40)
         # Unvoiced frames need only fall under the threshold.
-        pitch_error = (vocoder.pitch(_roughen(mel)).clamp(min=3) - f0.clamp(min=3)).abs()
+        pitch_error = (_pitch(vocoder, _roughen(mel)).clamp(min=3) - f0.clamp(min=3)).abs()
 
         mel, f0, real = _crops(takes, 8, 24)
-        turns = vocoder.harmonic_turns(vocoder.phases(f0, torch.zeros(len(f0), dtype=torch.long)))
-        source = vocoder.source(f0, turns, torch.randn_like(real))
-        spectrum = vocoder.analyse(vocoder.reflected(source, torch.full([len(f0)], source.shape[1]), source.shape[1]))
-        with torch.autocast("cpu"):
-            output = vocoder.body(_roughen(mel), spectrum)
-        made = vocoder.synthesise(output)
+        source, made = _from_true_pitch(vocoder, _roughen(mel), f0)
         return {
             "pitch": pitch_error.mean() / _PITCH_UNIT,
             "mel": F.l1_loss(flow_mel(made, config.mel), flow_mel(real, config.mel)),

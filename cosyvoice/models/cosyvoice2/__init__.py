@@ -6,18 +6,14 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from cosyvoice.checkpoint.derived import file_identity
 from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder
 from cosyvoice.checkpoint.weights import WeightFile, Weights
 from cosyvoice.checkpoint.yaml_data import Section
-from cosyvoice.models.base import LmSpec, PromptFeatures
-from cosyvoice.models.common.estimator_graph import EstimatorGraph
-from cosyvoice.models.common.hift import VocoderConfig
-from cosyvoice.models.common.solver import Flow, FlowConfig
-from cosyvoice.models.common.token2wav import FlowAndVocoder, chunk_geometry
-from cosyvoice.models.cosyvoice2.encoder import ConformerEncoder, EncoderConfig
-from cosyvoice.models.cosyvoice2.estimator import UNet, UNetConfig, time_biases
-from cosyvoice.models.cosyvoice2.vocoder import Vocoder, WindowGraph
+from cosyvoice.models.base import LmSpec, PromptFeatures, Token2Wav
+from cosyvoice.models.cosyvoice2.flow import ConformerEncoder, EncoderConfig, UNet, UNetConfig, time_biases
+from cosyvoice.models.cosyvoice2.source import build_vocoder
+from cosyvoice.models.flow import Flow, FlowConfig
+from cosyvoice.models.hift import VocoderConfig
 from cosyvoice.models.qwen2 import END_OF_PROMPT, Qwen2LmSpec
 from cosyvoice.text.tags import CONTROL_TAGS
 
@@ -92,20 +88,16 @@ class CosyVoice2Family:
     )
     flow_class: ClassVar[str] = "CausalMaskedDiffWithXvec"
     tags: ClassVar[tuple[str, ...]] = CONTROL_TAGS
-    compact_on_gpu: ClassVar[bool] = True
+    compact_is_cheap: ClassVar[bool] = True
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
         self.config = config = CosyVoice2Config(folder.yaml, folder.backbone)
         self.lm: LmSpec = config.lm
         self.prompt_features = PromptFeatures(config.mel, config.flow.speaker_size, config.flow.speech_vocab)
-        self.geometry = chunk_geometry(config.flow, config.vocoder)
+        self.geometry = config.vocoder.geometry(config.flow)
 
-    def token2wav(self, solver_steps: int, compact_cache: bool) -> FlowAndVocoder:
+    def token2wav(self, solver_steps: int, compact_cache: bool) -> Token2Wav:
         folder, config = self.folder, self.config
         flow = WeightFile(folder.flow).build(lambda weights: config.build_flow(weights, solver_steps, compact_cache))
-        vocoder = WeightFile(folder.vocoder).build(lambda weights: Vocoder(weights, config.vocoder))
-        step = EstimatorGraph(flow, (file_identity(folder.flow), config.estimator, compact_cache))
-        return FlowAndVocoder(
-            flow, step, vocoder, WindowGraph(vocoder, (file_identity(folder.vocoder), config.vocoder))
-        )
+        return Token2Wav(flow, WeightFile(folder.vocoder).build(partial(build_vocoder, config=config.vocoder)))

@@ -1,6 +1,6 @@
 """CosyVoice3's flow: almost no encoder, and a diffusion transformer (DiT) as the estimator."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,33 +10,32 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN
-from cosyvoice.models.common.attention import LayerCache
-from cosyvoice.models.common.paged_cache import CacheSpec
-from cosyvoice.models.common.solver import Encoder, Estimator, FlowConfig, time_code
-from cosyvoice.models.layers import CausalConv, Conv, FrameConv, Linear
+from cosyvoice.models.cache import CacheSpec, LayerCache
+from cosyvoice.models.flow import Encoder, Estimator, FlowConfig, Lookahead, history_size, time_code
+from cosyvoice.models.layers import Conv, Linear, Modulation
+from cosyvoice.models.ops import Ops, Residual, Rotation
 
 _POSITION_KERNEL, _POSITION_GROUPS = 31, 16
 _TIME_CODE = 256
 _EPS = 1e-6
 _MODULATIONS = 6  # for each block: shift, 1 + scale and gate of its attention, then of its MLP
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, [rows, frames, head size / 2]
-
 
 class LookaheadEncoder(Encoder):
     def __init__(self, weights: Weights, config: FlowConfig, channels: int) -> None:
         super().__init__()
-        bins = config.mel_bins
         self.table: Tensor
-        self.register_buffer("table", weights.take("input_embedding.weight", config.speech_vocab, bins))
-        self.ahead = FrameConv(weights / "pre_lookahead_layer.conv1", bins, channels, config.lookahead + 1)
-        self.behind = CausalConv(weights / "pre_lookahead_layer.conv2", channels, bins, 3)
-        self.cache_specs = {"tokens": CacheSpec(1, 1, 0, config.chunk_tokens, 1, self.behind.kernel - 1, channels)}
+        self.register_buffer("table", weights.take("input_embedding.weight", config.speech_vocab, config.mel_bins))
+        self.lookahead = Lookahead(weights / "pre_lookahead_layer", config.mel_bins, channels, config.lookahead)
+        self._chunk_tokens = config.chunk_tokens
 
-    def forward(self, tokens: Tensor, count: int, caches: Mapping[str, LayerCache]) -> Tensor:
-        x = F.embedding(tokens.clamp(min=0), self.table) * (tokens >= 0)[:, :, None]
-        ahead = F.leaky_relu(self.ahead(x), 0.01)
-        return (x[:, :count] + self.behind(ahead, caches["tokens"])).repeat_interleave(FRAMES_PER_TOKEN, dim=1)
+    def cache_specs(self) -> dict[str, CacheSpec]:
+        dtype = self.lookahead.behind.matmul.dtype
+        return {"tokens": CacheSpec(1, 1, 0, self._chunk_tokens, 1, history_size(self), dtype, dtype)}
+
+    def forward(self, tokens: Tensor, ops: Ops, caches: Mapping[str, LayerCache]) -> Tensor:
+        x = self.lookahead(F.embedding(tokens.clamp(min=0), self.table), tokens, ops, caches["tokens"])
+        return x.repeat_interleave(FRAMES_PER_TOKEN, dim=1)
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,8 @@ class Dit(Estimator):
         x, prompt, mu, speaker = inputs.take("proj.weight", width, 4 * bins).split(bins, dim=1)
         self.input = Linear(torch.cat([x, mu, speaker, prompt], dim=1), inputs.take("proj.bias", width))
         self.position_convs = nn.ModuleList(
-            Conv(
-                inputs / "conv_pos_embed" / name, width, width, _POSITION_KERNEL, groups=_POSITION_GROUPS, padded=False
+            Conv.load(
+                inputs / "conv_pos_embed" / name, width, width, _POSITION_KERNEL, "causal", groups=_POSITION_GROUPS
             )
             for name in ("conv1.0", "conv2.0")
         )
@@ -82,40 +81,33 @@ class Dit(Estimator):
             _Block(weights / "transformer_blocks" / index, sizes, compact) for index in range(sizes.blocks)
         )
         self.output = Linear.load(weights / "proj_out", width, bins)
-        self.compact, self.reads_pages, self.layers = compact, not compact, sizes.blocks
+        self.compact, self.gathers_past, self.layers, self.act = compact, compact, sizes.blocks, nn.Mish()
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
-        self.conv_positions, self.conv_width = _POSITION_KERNEL - 1, 2 * width
 
     def int8_parts(self) -> list[nn.Module]:
         return list(self.blocks)[1:-1]  # the first and last set the precision of mel
 
-    def embed(self, features: Tensor, cache: LayerCache) -> Tensor:
-        h = mixed = self.input(features).float()
+    def embed(self, features: Tensor, ops: Ops, cache: LayerCache) -> Tensor:
+        h = mixed = ops.linear(features, self.input, dtype=torch.float32)
         for conv in self.position_convs:
-            mixed = F.mish(conv(cache.with_last_inputs(mixed, self.conv_positions).mT).mT.float())
+            assert isinstance(conv, Conv)
+            mixed = ops.conv(mixed, conv, cache.history, act=self.act).out
         return h + mixed
 
-    def forward(self, features: Tensor, time: Tensor, cache: LayerCache) -> Tensor:
+    def forward(self, features: Tensor, time: Tensor, ops: Ops, cache: LayerCache) -> Tensor:
         """`time` is [1, modulations, width]."""
-        h, positions = self.embed(features, cache), cache.positions(features)
-        for_queries = for_keys = self._rotation(positions)
+        h, positions, modulations = self.embed(features, ops, cache), cache.positions(features), time[0]
+        rotation = with_past = self._rotation(positions)
         if self.compact:
             past = torch.arange(cache.past, device=h.device).expand(positions.shape[0], -1)
-            for_keys = self._rotation(torch.cat([past, positions], dim=1))
-        modulations, delta, gate = time[0], None, None
+            with_past = self._rotation(torch.cat([past, positions], dim=1))
         for index, block in enumerate(self.blocks):
-            assert isinstance(block, _Block)
-            shift, scale, attention_gate, mlp_shift, mlp_scale, mlp_gate = (
-                modulations[_MODULATIONS * index + part] for part in range(_MODULATIONS)
-            )
-            h, x = cache.ops.norm(h, scale, shift, _EPS, cache.dtype, delta=delta, gate=gate)
-            delta = block.attention(x, for_queries, for_keys, cache)
-            h, x = cache.ops.norm(h, mlp_scale, mlp_shift, _EPS, cache.dtype, delta=delta, gate=attention_gate)
-            delta, gate = block.mlp(x), mlp_gate
-        _, x = cache.ops.norm(h, modulations[-2], modulations[-1], _EPS, cache.dtype, delta=delta, gate=gate)
-        return self.output(x).float()
+            own = [modulations[_MODULATIONS * index + part] for part in range(_MODULATIONS)]
+            h = block(h, own, rotation, with_past, ops, cache)
+        return ops.linear(h, self.output, norm=Modulation(modulations[-2], modulations[-1], _EPS), dtype=torch.float32)
 
     def _rotation(self, positions: Tensor) -> Rotation:
+        """Each [rows, frames, head size / 2]."""
         angles = positions[:, :, None].float() * self.frequencies
         return angles.cos(), angles.sin()
 
@@ -143,18 +135,28 @@ class _Block(nn.Module):
     def __init__(self, weights: Weights, sizes: DitConfig, compact: bool) -> None:
         super().__init__()
         width, inner, attention = sizes.width, sizes.heads * sizes.head_size, weights / "attn"
-        self.heads, self.compact = (sizes.heads, sizes.head_size), compact
-        self.query = Linear.load(attention / "to_q", width, inner)
-        self.key_value = Linear.fuse(attention, width, dict.fromkeys(["to_k", "to_v"], inner))
+        self.heads, self.inner, self.act = (sizes.heads, sizes.head_size), inner, nn.GELU(approximate="tanh")
+        names = ["to_q"] if compact else ["to_q", "to_k", "to_v"]
+        self.attention_input = Linear.fuse(attention, width, dict.fromkeys(names, inner))
+        self.key_value = Linear.fuse(attention, width, {"to_k": inner, "to_v": inner}) if compact else None
         self.attention_output = Linear.load(attention / "to_out.0", inner, width)
         self.expand = Linear.load(weights / "ff.ff.0.0", width, sizes.mlp_width)
         self.contract = Linear.load(weights / "ff.ff.2", sizes.mlp_width, width)
 
-    def attention(self, x: Tensor, for_queries: Rotation, for_keys: Rotation, cache: LayerCache) -> Tensor:
-        query, scale = cache.ops.rotate(self.query(x), *for_queries).unflatten(2, self.heads), self.heads[1] ** -0.5
-        kv = cache.ops.rotate(self.key_value(cache.with_past(x) if self.compact else x), *for_keys)
-        attend = cache.attend if self.compact else cache.self_attention
-        return self.attention_output(attend(query, kv, scale, large_scores=True))
-
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.contract(F.gelu(self.expand(x), approximate="tanh"))
+    def forward(
+        self, h: Residual, own: Sequence[Tensor], rotation: Rotation, with_past: Rotation, ops: Ops, cache: LayerCache
+    ) -> Residual:
+        """`own` is its modulations. `with_past` has the rotation of the cached positions too."""
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = own
+        x = ops.norm(h, Modulation(scale, shift, _EPS), self.attention_input.dtype)
+        projected = ops.linear(x, self.attention_input)
+        if self.key_value is None:
+            query, kv = ops.rotate(projected.split([self.inner, 2 * self.inner], dim=2), rotation)
+            attended = ops.attention(query.unflatten(2, self.heads), kv, cache, large_scores=True)
+        else:
+            [query] = ops.rotate([projected], rotation)
+            [kv] = ops.rotate([ops.linear(cache.with_past(x), self.key_value)], with_past)
+            attended = ops.attend(query.unflatten(2, self.heads), kv, cache.mask, large_scores=True)
+        h = ops.linear(attended, self.attention_output, residual=h, gate=gate, deferred=True)
+        x = ops.linear(h, self.expand, norm=Modulation(mlp_scale, mlp_shift, _EPS), act=self.act)
+        return ops.linear(x, self.contract, residual=h, gate=mlp_gate, deferred=True)

@@ -5,7 +5,7 @@ That takes a fraction of a second, where PyTorch's exporter takes minutes, and t
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +15,9 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn import functional as F
+
+from cosyvoice.models.layers import Conv, Linear
+from cosyvoice.models.ops import Ops
 
 _CONTRIB = "com.microsoft"
 _CONTRIB_PRODUCTS = {"FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits"}
@@ -36,11 +39,10 @@ Product = Callable[["Value", Tensor], "Value"]  # of an input, and a weight [out
 
 
 class Writer:
-    def __init__(self, products: Mapping[int, Product]) -> None:
-        """`products` is by the `id` of a weight. Any other is multiplied in float32."""
+    def __init__(self) -> None:
         import onnx  # not before, since a GPU may never need it
 
-        self.products, self._onnx = products, onnx
+        self._onnx = onnx
         self._graph, self._numbers = onnx.GraphProto(name="main"), itertools.count()
         self._weights: dict[str, np.ndarray] = {}
 
@@ -155,6 +157,8 @@ class Value:
         return self.op("Mul", other, width=self.width or (other.shape[-1] if isinstance(other, Tensor) else 0))
 
     def __getitem__(self, keys: Any) -> "Value":
+        if isinstance(keys, Value):
+            return self.pick(keys)
         result = self
         for axis, key in enumerate(keys if isinstance(keys, tuple) else [keys]):
             if key is None:
@@ -189,7 +193,9 @@ class Value:
             *[0] * (self.rank - 1), *(size if size > 0 else self.width // -math.prod(sizes) for size in sizes)
         )
 
-    def flatten(self, start: int) -> "Value":
+    def flatten(self, start: int, end: int = -1) -> "Value":
+        if (start, end) == (0, 1):
+            return self.shaped(-1, self.width)
         return self.shaped(*[0] * (start % self.rank), -1)
 
     def split(self, sizes: Sequence[int], dim: int) -> list["Value"]:
@@ -240,22 +246,48 @@ def _hadamard(size: int) -> Tensor:
 
 def int8_by_tensor(x: Value, weight: Tensor) -> Value:
     """Weights have a scale for each output, and inputs one in all. On many rows, it is twice as fast as by groups."""
-    steps, scales = int8_rows(weight)
+    # Without VNNI, pairs of products are summed in 16 bits, which all 8 would overflow.
+    scales = weight.abs().amax(dim=1).clamp(min=1e-20) / (127 if torch.cpu._is_vnni_supported() else 63)
+    steps = (weight / scales[:, None]).round().to(torch.int8)
     return x.op("DynamicQuantizeMatMul", x.writer.weight(steps.T), scales, width=len(weight))
 
 
-def int8_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The steps and scales. Without VNNI, pairs of products are summed in 16 bits, which all 8 would overflow."""
-    scales = weight.abs().amax(dim=1).clamp(min=1e-20) / (127 if torch.cpu._is_vnni_supported() else 63)
-    return (weight / scales[:, None]).round().to(torch.int8), scales
+class OnnxOps(Ops):
+    """`Ops` on `Value`s. The layers in `int8` are multiplied by `product`, and all others in float32."""
 
+    def __init__(self, int8: Collection[Linear], product: Product) -> None:
+        self._int8, self._product = set(int8), product
 
-def _linear(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
-    return replace(x.writer.products.get(id(weight), float_product)(x, weight), bias=bias)
+    def matmul(self, x: Any, layer: Linear) -> Any:
+        return replace((self._product if layer in self._int8 else float_product)(x, layer.weight), bias=layer.bias)
 
+    def norm(self, h: Any, layer: Any, dtype: torch.dtype, *, mish_plus: Any = None) -> Any:
+        kind, bias = (
+            ("SimplifiedLayerNormalization", []) if layer.bias is None else ("LayerNormalization", [layer.bias])
+        )
+        normed = h.op(kind, layer.weight, *bias, epsilon=layer.eps)  # quicker than the operator that adds too
+        return normed if mish_plus is None else mish(normed) + mish_plus
 
-def _conv(x: Value, weight: Tensor, bias: Tensor, stride: int, padding: int, dilation: int, groups: int) -> Value:
-    return x.op("Conv", weight, bias, strides=[stride], pads=[padding] * 2, dilations=[dilation], group=groups)
+    def convolve(self, x: Any, layer: Conv) -> Any:
+        if layer.im2col:
+            return super().convolve(x, layer)
+        weight = layer.matmul.weight.view(layer.outputs, layer.taps, -1).mT.contiguous()
+        sizes = {"dilations": [layer.dilation], "group": layer.groups, "width": layer.outputs}
+        return x.mT.op("Conv", weight, layer.matmul.bias, **sizes).mT
+
+    def rotate(self, parts: Sequence[Any], rotation: Any) -> list[Any]:
+        size, turned = 2 * rotation[0].width, []
+        cos, sin = (part[:, :, :, None] for part in rotation)
+        for x in parts:
+            head, rest = x.split([size, x.width - size], dim=2)
+            even, odd = head.unflatten(2, (-1, 2)).split([1, 1], dim=3)
+            head = (even * cos).op("Sub", odd * sin).op("Concat", odd * cos + even * sin, axis=3)
+            turned.append(head.flatten(2).op("Concat", rest, axis=2, width=x.width))
+        return turned
+
+    def attention(self, query: Any, kv: Any, cache: Any, *, large_scores: bool = False) -> Any:
+        """The cache is laid out for onnxruntime's kernel, and so does this itself."""
+        return cache.attention(query, kv)
 
 
 def cat(parts: Sequence[Value], dim: int) -> Value:
@@ -270,12 +302,9 @@ def mish(x: Value, inplace: bool = False) -> Value:
 
 
 _FUNCTIONS: dict[object, Callable[..., Value]] = {
-    F.linear: _linear,
-    F.conv1d: _conv,
     F.mish: mish,
     F.gelu: lambda x, approximate="none": x.unbiased.op("BiasGelu" if approximate == "none" else "FastGelu", x.bias),
     F.silu: lambda x, inplace=False: x.op("QuickGelu", alpha=1.0),
-    F.rms_norm: lambda x, _, weight, eps: x.op("SimplifiedLayerNormalization", weight, epsilon=eps),
     torch.cat: cat,
     torch.zeros_like: lambda x: x * 0.0,
 }

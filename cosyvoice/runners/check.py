@@ -1,0 +1,169 @@
+"""The check at load: short fixed jobs, run as a request would and compared with float32 PyTorch on the CPU."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cosyvoice.errors import EngineError
+from cosyvoice.models.base import ChunkTask, Family
+from cosyvoice.models.cache import PageSpan
+from cosyvoice.models.flow import ESTIMATOR
+from cosyvoice.models.qwen2 import decoder_logits
+from cosyvoice.models.sampling import SamplingParams, sample_rows
+from cosyvoice.runners.cuda_graphs import flow_batches
+from cosyvoice.runners.device import new_cache
+from cosyvoice.runners.torch_lm import LmRunner, Row
+from cosyvoice.runners.torch_runner import Runner, SolverState
+
+LEAST_EFFECT_DB = 6  # a runner that lacks an effect scores 0
+_LM_PROMPT = 24
+
+
+class Probe(NamedTuple):
+    """What a runner is judged by, by name and on the CPU."""
+
+    results: dict[str, Tensor]  # [copies, ...], where every copy should be the same
+    # What changes in a result when one thing does. Losing it whole can leave the result itself within any tolerance.
+    effects: dict[str, Tensor]
+
+
+def agreement_db(actual: Tensor, expected: Tensor) -> float:
+    """The signal-to-error ratio of the worst copy."""
+    return float(20 * torch.log10(expected.norm() / ((actual - expected).flatten(1).norm(dim=1).max() + 1e-12)))
+
+
+def require_parity(actual: Probe, expected: Probe, least_db: float) -> float:
+    """Return the worst agreement of any result."""
+    scores = {name: agreement_db(actual.results[name], wanted) for name, wanted in expected.results.items()}
+    for name, score in scores.items():
+        if not score >= least_db:
+            raise EngineError(
+                f"its {name} agrees with float32 PyTorch to {score:.1f} dB, not the {least_db:g} required"
+            )
+    for name, wanted in expected.effects.items():
+        if not (score := agreement_db(actual.effects[name], wanted)) >= LEAST_EFFECT_DB:
+            raise EngineError(f"the effect of its {name} agrees with float32 PyTorch to only {score:.1f} dB")
+    return min(scores.values())
+
+
+@torch.inference_mode()
+def probe(runner: Runner) -> Probe:
+    """In the smallest and the largest batch."""
+    flow, vocoder = probe_flow(runner), probe_vocoder(runner)
+    return Probe(flow.results | vocoder.results, flow.effects | vocoder.effects)
+
+
+def probe_flow(runner: Runner) -> Probe:
+    flow, generator = runner.flow, torch.Generator().manual_seed(0)
+    config, step, chunk = flow.config, min(1, len(flow.steps) - 1), flow.config.chunk_tokens
+    specs = flow.cache_specs()
+    cache = new_cache(specs | {ESTIMATOR: replace(specs[ESTIMATOR], steps=step + 1)}, chunk, 2, runner.device)
+    tokens = torch.randint(config.speech_vocab, (4 * chunk,), generator=generator).tolist()
+    speaker = torch.randn(config.speaker_size, generator=generator)
+    # Each chunk differs from the next in level, so that it matters which of them a frame sees.
+    levels = torch.tensor([-9.0, 1, -4, -4]).repeat_interleave(config.chunk_frames)[:, None]
+    mel = levels + torch.randn(len(levels), config.mel_bins, generator=generator)
+
+    def encode(spans: list[PageSpan], chunked: bool = True) -> SolverState:
+        [(_, shape)] = flow_batches(spans, chunk, chunked, runner.max_chunks)
+        tasks = [
+            ChunkTask(tokens, mel, speaker, 0, one.cached * chunk + one.tokens, cached=one.cached) for one in spans
+        ]
+        return runner.encode(cache, tasks, spans, shape)
+
+    def moved(state: SolverState, frames: int = config.chunk_frames) -> Tensor:
+        return (runner.solver_step(cache, state, step).x - state.x)[:, :frames].cpu()
+
+    # Both modes get the same conditions, since the encoder's would differ between them.
+    two_chunks = encode([PageSpan((1, 2), 0, 2 * chunk)])
+    whole = moved(encode([PageSpan((), 0, 2 * chunk)], chunked=False)._replace(conditions=two_chunks.conditions))
+    chunked = moved(two_chunks)
+
+    # Attention takes pages in any order, and the convolutions go on from the last. So each can change alone.
+    copies = max(runner.max_chunks - 1, 1)
+    cases = [((1, 2), 8), ((1, 2), 3), ((2, 2), 3), ((2, 1), 3)]
+    batches = [encode([*[PageSpan(pages, 2, 8)] * copies, PageSpan((), 0, count)]) for pages, count in cases]
+    x, conditions = batches[0].x, batches[0].conditions
+    unpadded, usual, other_past, other_state = (
+        moved(batch._replace(x=x, conditions=conditions), 16) for batch in batches
+    )
+    short_row = slice(copies, copies + 1), slice(6)
+    results = {
+        "encoder": conditions[:copies, :16, : config.mel_bins].cpu(),
+        "flow": chunked,
+        "flow in whole mode": whole,
+        "flow from its cache": usual[:copies],
+        "flow of a short row": usual[short_row],
+    }
+    effects = {
+        "chunk mask": chunked - whole,
+        "cache": (usual - other_past)[:copies],
+        "convolutions' state": (usual - other_state)[:copies, :4],
+        "padding": (usual - unpadded)[short_row],
+    }
+    return Probe(results, effects)
+
+
+def probe_vocoder(runner: Runner) -> Probe:
+    """An utterance in two pieces, beside a shorter one."""
+    vocoder, copies = runner.vocoder, max(runner.max_chunks - 1, 1)
+    mel = torch.randn(32, vocoder.config.mel_bins, generator=torch.Generator().manual_seed(0)) - 4
+    blank = vocoder.blank_state(0)
+    *begun, (whole, _) = runner.vocode(
+        [*[vocoder.plan(blank, mel[:28])] * copies, vocoder.plan(blank, mel[:7], last=True)]
+    )
+    [(rest, _)] = runner.vocode([vocoder.plan(begun[-1][1], mel[28:], last=True)])
+    results = {"vocoder": torch.stack([samples for samples, _ in begun]), "vocoder from its state": rest[None]}
+    return Probe(results | {"vocoder of a short row": whole[None]}, {})
+
+
+def _lm_prompts(speech_vocab: int) -> list[list[int]]:
+    """They end in the same id, so only the cache tells their next logits apart."""
+    return [[*((first + 271 * index) % speech_vocab for index in range(_LM_PROMPT - first)), 7] for first in (0, 5)]
+
+
+def _lm_probe(prompt: Tensor, cached: Tensor, other: Tensor) -> Probe:
+    """Only the differences between logits count, and trained ones share a large offset."""
+    prompt, cached, other = (part.cpu() - part.cpu().mean(dim=1, keepdim=True) for part in (prompt, cached, other))
+    return Probe(
+        {"LM": prompt, "LM from its cache": cached, "LM of a short row": other}, {"LM's cache": cached - other}
+    )
+
+
+def expected_of_lm(family: Family) -> Probe:
+    first, second = (decoder_logits(family, ids, 2) for ids in _lm_prompts(family.lm.speech_vocab))
+    return _lm_probe(first[:1], first[1:], second[1:])
+
+
+@torch.inference_mode()
+def probe_lm(runner: LmRunner) -> Probe:
+    """Raises EngineError if its tokens are not what its own logits call for, or its later steps not what they do."""
+    spec, prompts = runner.spec, _lm_prompts(runner.spec.speech_vocab)
+    copies = runner.slots - 1 if runner.graphs else 1
+    samplings = [SamplingParams(seed, runner.steps, runner.steps) for seed in range(1 + copies)]
+    # The first call of a shape captures it, so the one that is judged comes second.
+    other, own = (Row(ids[:-1], 0, [block], samplings[0], ()) for block, ids in [(2, prompts[1]), (1, prompts[0])])
+    runner.step([other])
+    prompt = runner.step([own])[1][:, 0]
+    # Copies draw different tokens, so each needs a block of its own.
+    rows = [Row(prompts[1][-1:], len(other.ids), [2], samplings[0], ())]
+    for index, sampling in enumerate(samplings[1:]):
+        runner.copy_block(1, 3 + index)
+        rows.append(Row(prompts[0][-1:], len(own.ids), [3 + index], sampling, ()))
+    tokens, logits = (part.cpu() for part in runner.step(rows))
+    if logits.isfinite().all():
+        draws = [
+            (row.sampling, drawn[:step])
+            for row, drawn in zip(rows, tokens.tolist(), strict=True)
+            for step in range(len(drawn))
+        ]
+        wanted = sample_rows(logits.flatten(0, 1), draws, spec.sampling, spec.speech_vocab)
+        if (tokens.flatten() != wanted).sum() > len(wanted) // 16:  # rounding may tip a rare draw
+            raise EngineError("its sampler draws other tokens than PyTorch's")
+    if runner.steps > 1:
+        again = runner.step([Row([*prompts[0], *tokens[1, :-1].tolist()], 0, [1], samplings[0], ())])[1][:, 0].cpu()
+        if agreement_db(logits[1:2, -1] - logits[1, 0], again - logits[1, 0]) < LEAST_EFFECT_DB:
+            raise EngineError("its later tokens do not follow from its earlier ones")
+    return _lm_probe(prompt, logits[1:, 0], logits[:1, 0])

@@ -1,0 +1,29 @@
+"""The Triton kernels at work: on a GPU if there is one, and otherwise under Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
+collect_ignore_glob = (
+    [] if importlib.util.find_spec("triton") and (IS_INTERPRETED or torch.cuda.is_available()) else ["test_*.py"]
+)
+
+
+@pytest.fixture
+def large_tiles(monkeypatch):
+    """The interpreter takes milliseconds for each program, whatever its size."""
+    from cosyvoice.runners import triton
+    from cosyvoice.runners.triton.tiles import Tile
+
+    def nearest(kernel, *sizes):
+        if "attention" in kernel:
+            return Tile(128, 1, 128, 4, 2)
+        return Tile(2048, 64, 128, 4, 2) if "conv" in kernel else Tile(256, 512, 128, 4, 2, 2)
+
+    if IS_INTERPRETED:
+        monkeypatch.setattr(triton, "ELEMENTS", 1 << 16)
+        monkeypatch.setattr(triton.tiles, "nearest", nearest)
