@@ -155,11 +155,12 @@ class DrawsGreedily(Ops):
         return logits[:, :end].argmax(dim=1)
 
 
-class DoesNotMoveOn(Ops):
+class KeepsNoNewTokens(Ops):
     def lm_attention(self, qkv, layer, cache):
+        before, attended = cache.kv[layer].clone(), super().lm_attention(qkv, layer, cache)
         if qkv.shape[1] == 1:
-            cache.positions = cache.positions.clamp(max=24)
-        return super().lm_attention(qkv, layer, cache)
+            cache.kv[layer] = before.nan_to_num()
+        return attended
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -175,7 +176,7 @@ def test_the_lms_check_passes_16_bits_and_fails_each_fault(endless_model, dtype)
     for ops, reason in [
         (ForgetsItsPrompt(), "cache|follow"),
         (DrawsGreedily(), "sampler"),
-        (DoesNotMoveOn(), "follow"),
+        (KeepsNoNewTokens(), "follow"),
     ]:
         with pytest.raises(EngineError, match=reason):
             check(ops)

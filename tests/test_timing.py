@@ -108,6 +108,29 @@ def test_a_duration_that_speed_cannot_give_names_those_that_it_can(demo):
 
 
 @pytest.mark.parametrize(
+    ("text", "seconds", "most_passes"),
+    [
+        ("Your order is ready. " * 190, 0.5, 0),
+        ("Your order is ready. " * 190, 25, 8),
+        ('Hi.<break time="2s"/>Bye.', 1, 0),
+    ],
+    ids=["far too short", "too short", "under its pauses"],
+)
+def test_too_short_a_duration_is_refused_before_the_work_with_a_true_bound(
+    demo, monkeypatch, text, seconds, most_passes
+):
+    lm, passes = demo._engine.parts.lm, []
+    generate = lm.generate
+    monkeypatch.setattr(lm, "generate", lambda request: (passes.append(request), generate(request))[1])
+    with pytest.raises(InputError, match="lasts more than") as refusal:
+        demo.speak(text, duration=seconds, seed=0)
+    assert len(passes) <= most_passes
+    least = float(re.search(r"more than ([\d.]+)", str(refusal.value))[1])
+    sentence = demo.speak("Your order is ready.", seed=0).duration
+    assert seconds <= least <= (2 if "break" in text else 190 * sentence / 4)
+
+
+@pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
         ("Hello.", {"duration": 1, "speed": 2}, "one of the two"),

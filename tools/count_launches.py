@@ -218,7 +218,7 @@ def count_lm_step(runner: LmRunner, streams: int, seconds: int) -> Counter[str]:
 
 def report(label: str, counts: Counter[str], budget: dict[str, int]) -> bool:
     over = [name for name, most in budget.items() if counts[name] > most]
-    figures = "".join(f"{counts[name] if name in counts else '':>10}" for name in _COLUMNS)
+    figures = "".join(f"{counts.get(name, ''):>10}" for name in _COLUMNS)
     print(f"{label:<44}{figures}{'  OVER: ' + ', '.join(over) if over else ''}", flush=True)
     return not over
 

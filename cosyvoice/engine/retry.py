@@ -1,5 +1,6 @@
 """Speaking a whole segment more than once: until it says its text, or until all of them fill a given time."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -78,6 +79,19 @@ class Retries:
         whose, samples = made[last]
         made[last] = whose, np.pad(samples[: len(samples) - excess], (0, max(-excess, 0)))
         return made
+
+
+def require_time_for(segments: Sequence[Segment], tokens: Sequence[int], token_seconds: float, seconds: float) -> None:
+    """Refuse a duration as soon as it is sure to be too short. `tokens` gives the fewest that each segment can have."""
+    pauses = [segment.pause for segment in segments]
+    # A pause takes in the silence on both sides of it, so how much of those segments remains is not known yet.
+    whole = (count for count, *around in zip(tokens, [None, *pauses], pauses, strict=False) if around == [None, None])
+    least = sum(filter(None, pauses)) + sum(whole) * token_seconds / SPEEDS[1]
+    if seconds < least:
+        raise InputError(
+            f"This speech cannot be fitted to {seconds:g} s. Even at speed {SPEEDS[1]}, it lasts more than "
+            f"{math.floor(100 * least) / 100:.2f} s. Change the text or the duration."
+        )
 
 
 def _require_possible(natural: float, frames: float, frame_seconds: float, seconds: float) -> None:

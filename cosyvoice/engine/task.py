@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from cosyvoice.engine.block_manager import BlockManager, BlockTable
 from cosyvoice.engine.delivery import Channel, Delivery, pieces
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request, Speech
-from cosyvoice.engine.retry import Retries
+from cosyvoice.engine.retry import Retries, require_time_for
 from cosyvoice.engine.scheduler import Job
 from cosyvoice.engine.status import Meters
 from cosyvoice.engine.text_feed import Feeder
@@ -26,7 +27,7 @@ from cosyvoice.engine.workers import Workers
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import Listener, TimedWord
 from cosyvoice.llm.base import LanguageModel
-from cosyvoice.llm.generation import Generation, SpeechTokens
+from cosyvoice.llm.generation import MIN_SPEECH_PER_TEXT, Generation, SpeechTokens
 from cosyvoice.models.base import (
     FRAMES_PER_TOKEN,
     ChunkGeometry,
@@ -80,6 +81,7 @@ class RequestTask:
         self._prompt_tokens, self._playhead = len(self._voice.tokens), request.playhead
         self._speeches: asyncio.Queue[Speech | None] = asyncio.Queue(maxsize=1)
         self._wants_text, self._unspoken = False, 0
+        self._read_ahead: deque[Segment] = deque()
         rate, time_words = (
             parts.geometry.sample_rate,
             partial(_time_words, parts, request) if request.timestamps else None,
@@ -93,7 +95,20 @@ class RequestTask:
 
     async def run(self) -> None:
         seconds = self._request.duration
-        await together(self._write(), self._speak() if seconds is None else self._speak_in(seconds))
+        if seconds is None:
+            await together(self._write(), self._speak())
+            return
+        while (segment := await self._feeder.next()) is not None:
+            self._read_ahead.append(segment)
+        self._require_time(seconds, [])
+        await together(self._write(), self._speak_in(seconds))
+
+    def _require_time(self, seconds: float, done: Sequence[Speech]) -> None:
+        """Of the segments that are still to come, only the least length is known."""
+        geometry, coming = self._parts.geometry, list(self._read_ahead)
+        tokens = [len(one.tokens.tokens) for one in done] + [MIN_SPEECH_PER_TEXT * len(one.ids) for one in coming]
+        segments = [*(one.segment for one in done), *coming]
+        require_time_for(segments, tokens, geometry.token_samples / geometry.sample_rate, seconds)
 
     # Text to speech tokens
 
@@ -122,10 +137,13 @@ class RequestTask:
     async def _next_segment(self) -> Segment | None:
         """One with words or a pause."""
         self._wants_text = True
-        while (segment := await self._feeder.next()) is not None and not segment.ids and segment.pause is None:
+        while (segment := await self._read()) is not None and not segment.ids and segment.pause is None:
             pass
         self._wants_text = False
         return segment
+
+    async def _read(self) -> Segment | None:
+        return self._read_ahead.popleft() if self._read_ahead else await self._feeder.next()
 
     def _blank(self, segment: Segment, index: int, speed: float) -> Speech:
         state = self._parts.token2wav.vocoder.blank_state(self._request.seed_for(index, _SOURCE_NOISE), speed)
@@ -152,7 +170,7 @@ class RequestTask:
     async def _rest(self, speech: Speech) -> AsyncIterator[Sequence[int]]:
         """The ids of an interleaved segment, part by part."""
         yield speech.segment.ids
-        while not (so_far := speech.segment).is_complete and (part := await self._feeder.next()) is not None:
+        while not (so_far := speech.segment).is_complete and (part := await self._read()) is not None:
             speech.segment = so_far.then(part)
             yield part.ids
 
@@ -187,6 +205,8 @@ class RequestTask:
             if self._request.verify and speech.segment.ids:
                 await retries.verify(speech, 1.0)
             speeches.append(speech)
+            if self._read_ahead:  # otherwise the exact range is about to be known
+                self._require_time(seconds, speeches)
         for whole, samples in await retries.fitted(speeches, seconds):
             await self._delivery.send(whole, samples, last=True)
 

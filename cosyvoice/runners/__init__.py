@@ -223,8 +223,7 @@ class FlowLoader:
             candidates.append(("onnxruntime", partial(self._start_exported, "onnx")))
         if named == "tensorrt" or (options.prefer_tensorrt and not named):
             candidates.append(("TensorRT", partial(self._start_exported, "tensorrt")))
-        # int8 is onnxruntime's alone, so it overrides a name.
-        if options.is_plain_cpu and dtype == torch.float32 and not self._compact and (options.quantize or not named):
+        if options.is_plain_cpu and dtype == torch.float32 and not self._compact and not named:
             candidates.append(("onnxruntime", self._start_on_cpu))
         candidates.append(("PyTorch", self._start_torch))
         # What was named has no other behind it.

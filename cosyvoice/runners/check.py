@@ -18,7 +18,6 @@ from cosyvoice.runners.torch_lm import LmRunner, Row
 from cosyvoice.runners.torch_runner import Runner, SolverState
 
 LEAST_EFFECT_DB = 6  # a runner that lacks an effect scores 0
-_LM_PROMPT = 24
 
 
 class Probe(NamedTuple):
@@ -120,8 +119,8 @@ def probe_vocoder(runner: Runner) -> Probe:
 
 
 def _lm_prompts(speech_vocab: int) -> list[list[int]]:
-    """They end in the same id, so only the cache tells their next logits apart."""
-    return [[*((first + 271 * index) % speech_vocab for index in range(_LM_PROMPT - first)), 7] for first in (0, 5)]
+    """A long one and a short one. They end in the same id, so only the cache tells their next logits apart."""
+    return [[*((count + 271 * index) % speech_vocab for index in range(count)), 7] for count in (24, 2)]
 
 
 def _lm_probe(prompt: Tensor, cached: Tensor, other: Tensor) -> Probe:
@@ -139,31 +138,29 @@ def expected_of_lm(family: Family) -> Probe:
 
 @torch.inference_mode()
 def probe_lm(runner: LmRunner) -> Probe:
-    """Raises EngineError if its tokens are not what its own logits call for, or its later steps not what they do."""
-    spec, prompts = runner.spec, _lm_prompts(runner.spec.speech_vocab)
-    copies = runner.slots - 1 if runner.graphs else 1
-    samplings = [SamplingParams(seed, runner.steps, runner.steps) for seed in range(1 + copies)]
-    # The first call of a shape captures it, so the one that is judged comes second.
-    other, own = (Row(ids[:-1], 0, [block], samplings[0], ()) for block, ids in [(2, prompts[1]), (1, prompts[0])])
-    runner.step([other])
-    prompt = runner.step([own])[1][:, 0]
-    # Copies draw different tokens, so each needs a block of its own.
-    rows = [Row(prompts[1][-1:], len(other.ids), [2], samplings[0], ())]
-    for index, sampling in enumerate(samplings[1:]):
-        runner.copy_block(1, 3 + index)
-        rows.append(Row(prompts[0][-1:], len(own.ids), [3 + index], sampling, ()))
+    """Its tokens depend on its rounding, so they are judged here, by its own logits. Raises EngineError."""
+    spec, (long, short) = runner.spec, _lm_prompts(runner.spec.speech_vocab)
+    samplings = [
+        SamplingParams(seed, runner.steps, runner.steps) for seed in range(runner.slots if runner.graphs else 2)
+    ]
+
+    def read(ids: list[int], block: int) -> Tensor:
+        return runner.step([Row(ids, 0, [block], samplings[0], ())])[1][:, 0].cpu()
+
+    read(long[:0:-1], 1)  # a shape's first call captures it, so that one is not judged
+    prompt, _ = read(long[:-1], 1), read(short[:-1], 2)
+    rows = [Row(short[-1:], len(short) - 1, [2], samplings[0], ())]
+    for block, sampling in enumerate(samplings[1:], start=3):  # the copies draw different tokens
+        runner.copy_block(1, block)
+        rows.append(Row(long[-1:], len(long) - 1, [block], sampling, ()))
     tokens, logits = (part.cpu() for part in runner.step(rows))
-    if logits.isfinite().all():
-        draws = [
-            (row.sampling, drawn[:step])
-            for row, drawn in zip(rows, tokens.tolist(), strict=True)
-            for step in range(len(drawn))
-        ]
-        wanted = sample_rows(logits.flatten(0, 1), draws, spec.sampling, spec.speech_vocab)
-        if (tokens.flatten() != wanted).sum() > len(wanted) // 16:  # rounding may tip a rare draw
-            raise EngineError("its sampler draws other tokens than PyTorch's")
-    if runner.steps > 1:
-        again = runner.step([Row([*prompts[0], *tokens[1, :-1].tolist()], 0, [1], samplings[0], ())])[1][:, 0].cpu()
-        if agreement_db(logits[1:2, -1] - logits[1, 0], again - logits[1, 0]) < LEAST_EFFECT_DB:
+    drawn = tokens.tolist()
+    draws = [(one, own[:step]) for one, own in zip(samplings, drawn, strict=True) for step in range(runner.steps)]
+    wanted = sample_rows(logits.flatten(0, 1), draws, spec.sampling, spec.speech_vocab)
+    if (tokens.flatten() != wanted).sum() > len(wanted) // 16:  # rounding may tip a rare draw
+        raise EngineError("its sampler draws other tokens than PyTorch's")
+    if runner.steps > 2:
+        whole, forgetful = read([*short, *drawn[0][:-1]], 1), read([*short[:-1], drawn[0][-2]], 1)
+        if not agreement_db(logits[:1, -1] - forgetful, whole - forgetful) >= LEAST_EFFECT_DB:
             raise EngineError("its later tokens do not follow from its earlier ones")
     return _lm_probe(prompt, logits[1:, 0], logits[:1, 0])

@@ -8,9 +8,25 @@ import torch
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
-collect_ignore_glob = (
-    [] if importlib.util.find_spec("triton") and (IS_INTERPRETED or torch.cuda.is_available()) else ["test_*.py"]
-)
+CAN_RUN = importlib.util.find_spec("triton") and (IS_INTERPRETED or torch.cuda.is_available())
+collect_ignore_glob = [] if CAN_RUN else ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    """It patches Triton's modules anew for each call inside a kernel, which takes most of its time. Once is enough."""
+    if IS_INTERPRETED:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        plain, seen = InterpretedFunction.__call__, set()
+
+        def call(function, *arguments, **keywords):
+            if function.fn.__module__ in seen:
+                return function.rewrite()(*arguments, **keywords)
+            seen.add(function.fn.__module__)
+            return plain(function, *arguments, **keywords)
+
+        monkeypatch.setattr(InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture

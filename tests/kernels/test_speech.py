@@ -50,7 +50,7 @@ def a_gpu(monkeypatch):
 
 @pytest.mark.parametrize(("size", "compact"), [("small", True), ("small3", False)])
 def test_the_small_folders_speak_in_16_bits(request, size, compact, prompt_wav, monkeypatch, cli, tmp_path):
-    model, text = request.getfixturevalue(f"{size}_model"), "Hi."
+    model, text = request.getfixturevalue(f"{size}_model"), "H"
     options = {"device": str(DEVICE), "flow_steps": 1, "compact_state": compact, "lm_dtype": "float16"}
     with monkeypatch.context() as plain:
         as_on_a_gpu(plain, max_chunks=0)
@@ -60,10 +60,10 @@ def test_the_small_folders_speak_in_16_bits(request, size, compact, prompt_wav, 
     with AutoModel(model, **options) as tts:
         assert tts.fp16 and FUSED in tts.status().backend and FUSED in tts.status().lm
         audio = joined(tts.inference_zero_shot(text, PROMPT_TEXT, prompt_wav, stream=True))
-    # The vocoder sums pitch, so a rounding in the mel shifts every later sample, but not their loudness.
-    levels = [np.sqrt(np.square(one.reshape(-1, 960)).mean(axis=1)) for one in (audio, expected)]
-    np.testing.assert_allclose(*levels, rtol=0.2)
-    status, *_ = cli("say", text, "-o", "hi.wav", "--options", json.dumps(options), model=model)
+    # The vocoder sums pitch, so a rounding in the mel shifts every later sample. It can tip a frame's voicing too.
+    ours, theirs = (np.sqrt(np.square(one.reshape(-1, 960)).mean(axis=1)) for one in (audio, expected))
+    assert np.quantile(np.abs(ours / theirs - 1), 0.9) < 0.1
+    status, *_ = cli("say", text, "-o", "hi.wav", "--voice", "preset", "--options", json.dumps(options), model=model)
     assert status == 0 and soundfile.read(tmp_path / "hi.wav")[0].std() > expected.std() / 2
 
 
