@@ -11,7 +11,7 @@ import torch
 
 import cosyvoice
 from cosyvoice import CosyVoice2, CosyVoiceWarning, EngineError, InputError
-from cosyvoice.api.synthesizer import SpeechOptions
+from cosyvoice.api.tts import SpeechOptions
 from cosyvoice.cli.cosyvoice import AutoModel
 from cosyvoice.utils.common import set_all_random_seed
 from cosyvoice.utils.file_utils import load_wav

@@ -10,8 +10,8 @@ import soundfile
 
 from cosyvoice import CosyVoiceWarning, InputError
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
-from cosyvoice.cli.manifest import NAME
-from cosyvoice.cli.rows import read_rows
+from cosyvoice.cli.batch import MANIFEST_NAME
+from cosyvoice.cli.text_input import read_rows
 from cosyvoice.listener.scoring import bundled_sentences
 
 ROWS = [
@@ -27,7 +27,7 @@ def write_rows(path, rows):
 
 
 def manifest(folder):
-    return [json.loads(line) for line in (folder / NAME).read_text().splitlines()]
+    return [json.loads(line) for line in (folder / MANIFEST_NAME).read_text().splitlines()]
 
 
 def identities(folder):
@@ -124,7 +124,7 @@ def test_a_batch_that_is_killed_and_resumed_equals_one_that_ran_through(cli, tmp
         process.kill()
     finished = identities(broken)
     assert 4 <= len(finished) < 10
-    with (broken / NAME).open("a") as journal:
+    with (broken / MANIFEST_NAME).open("a") as journal:
         journal.write('{"line": 9, "fi')
     assert cli("batch", *flags, "-o", broken, "--resume", model="demo")[0] == 0
     assert cli("batch", *flags, "-o", whole, model="demo")[0] == 0

@@ -10,9 +10,19 @@ from types import SimpleNamespace
 import pytest
 
 from cosyvoice import CosyVoice2
-from cosyvoice.cli.bench.load import Plan, Run, Trial, run_load
-from cosyvoice.cli.bench.report import gaps, has_failures, summarise, table_header, table_row
-from cosyvoice.cli.bench.targets import Library, Remote
+from cosyvoice.cli.bench import (
+    Library,
+    Plan,
+    Remote,
+    Run,
+    Trial,
+    gaps,
+    has_failures,
+    run_load,
+    summarise,
+    table_header,
+    table_row,
+)
 from cosyvoice.engine.status import Meters
 from tests.server.support import LONG_TEXT, serving, streamed
 

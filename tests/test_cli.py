@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from cosyvoice.cli.manifest import NAME
+from cosyvoice.cli.batch import MANIFEST_NAME
 from tests.support.signals import snr
 from tests.support.speech import PROMPT_TEXT, wait_until
 
@@ -73,7 +73,7 @@ def test_a_marked_up_file_is_read_for_its_words(cli, tmp_path, name, content):
     assert cli("say", "-f", name, "--subtitles", "a.vtt", "--speed", 4)[0] == 0
     assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["One", "Two go."]
     assert cli("batch", name, "-o", "out", "--speed", 4)[0] == 0
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav", NAME]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav", MANIFEST_NAME]
 
 
 def test_the_audio_is_kept_when_the_subtitles_cannot_be_written(cli, tmp_path):
@@ -141,7 +141,7 @@ def test_batch(cli, tts, tmp_path):
     status, _, errors = cli("batch", "lines.txt", "-o", "out", "--format", "flac")
     assert (status, sorted(path.name for path in (tmp_path / "out").iterdir())) == (
         0,
-        ["00001.flac", "00003.flac", NAME],
+        ["00001.flac", "00003.flac", MANIFEST_NAME],
     )
     assert "2/2" in errors
     assert np.allclose(soundfile.read("out/00003.flac")[0], tts.speak("Three.").samples, atol=0.01)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cosyvoice import CosyVoice2, CosyVoiceError, CosyVoiceWarning
+from cosyvoice.cli.evaluate import report, speak_sentences
 from cosyvoice.cli.main import main
-from cosyvoice.cli.recital import recite, report
 from cosyvoice.listener.normalise import comparable_words
 from cosyvoice.listener.scoring import Judge, error_rate, score
 from cosyvoice.text import TextFrontend
@@ -87,8 +87,8 @@ def test_the_rate_weighs_sentences_by_length():
 @pytest.mark.parametrize("mode", ["whole", "stream", "interleave"])
 def test_runaways_are_counted(endless_model, mode):
     with CosyVoice2(endless_model) as tts, pytest.warns(CosyVoiceWarning, match="length limit"):
-        recital = recite(tts, ["A", "B"], mode=mode, at_once=2, voice="preset")
-    result = report([score("A", ""), score("B", "b")], "word", recital)
+        eval_run = speak_sentences(tts, ["A", "B"], mode=mode, at_once=2, voice="preset")
+    result = report([score("A", ""), score("B", "b")], "word", eval_run)
     assert (result["runaways"], result["error_rate"]) == (2, 0.5)
     assert result["audio_s"] == pytest.approx(2 * 2 * 20 / 25)  # a letter and its full stop, each
 

@@ -11,7 +11,7 @@ from cosyvoice.models.registry import open_folder
 from cosyvoice.text import CONTROL_TAGS
 from cosyvoice.text.tokenizer import TextTokenizer
 from cosyvoice.voices import prompt_encoder
-from cosyvoice.voices.features import flow_mel, speaker_fbank, tokenizer_mel
+from cosyvoice.voices.prompt_encoder import flow_mel, speaker_fbank, tokenizer_mel
 from tests.support.signals import snr, voice_like
 from tests.support.speech import PROMPT_TEXT, TEXT, rewrite
 

@@ -61,9 +61,7 @@ def benchmark(folder: Path, device: str, options: dict[str, Any], streams: list[
     import torch
 
     from cosyvoice import AutoModel, Voice
-    from cosyvoice.cli.bench.load import Plan, run_load
-    from cosyvoice.cli.bench.report import has_failures, summarise
-    from cosyvoice.cli.bench.targets import Library
+    from cosyvoice.cli.bench import Library, Plan, has_failures, run_load, summarise
     from cosyvoice.voices.voice import VoicePrompt
 
     warnings.filterwarnings("ignore", "Speech for .* was cut at the length limit")

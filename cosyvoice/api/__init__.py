@@ -1,7 +1,7 @@
 """The classes that users hold, their results, and FunAudioLLM/CosyVoice's calls. Import them from `cosyvoice`."""
 
+from cosyvoice.api.compat import AutoModel, CosyVoice2, CosyVoice3
 from cosyvoice.api.installation import check_installation, download
-from cosyvoice.api.reference import AutoModel, CosyVoice2, CosyVoice3
 from cosyvoice.api.results import Audio, Chunk
 from cosyvoice.api.voices import Voices
 from cosyvoice.engine.request import TimedSegment

@@ -26,8 +26,19 @@ from cosyvoice.models.registry import MANIFESTS, open_model
 from cosyvoice.text import MAX_TOKENS, TextFrontend
 from cosyvoice.text.tokenizer import TextTokenizer
 from cosyvoice.voices.prompt_encoder import PromptEncoder
-from cosyvoice.voices.spk2info import SpeakerInfo, info_from_voice, read_spk2info, voice_from_info, write_spk2info
-from cosyvoice.voices.store import SPK2INFO_SUFFIX, Names, VoiceStore, read_voice, unknown_voice, write_voice
+from cosyvoice.voices.store import (
+    SPK2INFO_SUFFIX,
+    Names,
+    SpeakerInfo,
+    VoiceStore,
+    info_from_voice,
+    read_spk2info,
+    read_voice,
+    unknown_voice,
+    voice_from_info,
+    write_spk2info,
+    write_voice,
+)
 from cosyvoice.voices.voice import Voice
 
 _DEFAULT_NAME = "default"
@@ -78,7 +89,7 @@ class Voices:
         self._tokenizer, self._encoder = TextTokenizer(family.folder, family.tags), PromptEncoder(family, device)
         path = family.folder.speakers
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
-        self._models_first = next(iter(self._in_memory), None)
+        self._first_own_name = next(iter(self._in_memory), None)
 
     def clone(self, audio: AudioSource, transcript: str | None = None, *, transcribe: bool = False) -> Voice:
         """Make a voice from a recording, without saving it. See `CosyVoice2.clone`, which is the same call."""
@@ -128,7 +139,7 @@ class Voices:
             if others := VoiceStore(self.saved.folder)._files(name):
                 return self._usable(read_voice(others[0]), name)
             raise unknown_voice(name, self._with_own(self.saved.list()))
-        return self.get(self._models_first) if self._models_first in self._in_memory else self._bundled
+        return self.get(self._first_own_name) if self._first_own_name in self._in_memory else self._bundled
 
     def add(self, name: str, voice: Voice, *, overwrite: bool = False) -> None:
         """Save a voice, for this and every later program.
@@ -192,7 +203,7 @@ class Voices:
             return write_spk2info(path, infos | {name: self._to_info(voice)})
 
     def _with_own(self, saved: Names) -> Names:
-        bundled = [_DEFAULT_NAME] if self._models_first is None else []
+        bundled = [_DEFAULT_NAME] if self._first_own_name is None else []
         return [*dict.fromkeys([*self._in_memory, *saved, *bundled])]
 
     def _from_info(self, name: str, info: SpeakerInfo) -> Voice:
@@ -219,11 +230,11 @@ class Voices:
         stamped = {}
         for name, voice in voices.items():
             self._require_generation(voice, name)
-            self._require_sound_transcript(voice, name)
+            self._require_usable_transcript(voice, name)
             stamped[name] = replace(voice, _prompt=replace(voice._prompt, generation=self._generation))
         self.saved._save(stamped, overwrite=overwrite)
 
-    def _require_sound_transcript(self, voice: Voice, name: str) -> None:
+    def _require_usable_transcript(self, voice: Voice, name: str) -> None:
         """Otherwise the fault would surface in others' requests, and in all of them if the voice is the default."""
         encode, lm, geometry = self._tokenizer.encode, self._family.lm, self._family.geometry
         (preamble, transcript), speech = lm.split_preamble(voice.transcript or ""), voice._prompt.tokens

@@ -14,9 +14,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from cosyvoice._files import atomic_path
-from cosyvoice.audio.destination import check_destination, is_stream
-from cosyvoice.audio.signals import signals_deferred
+from cosyvoice._files import atomic_path, check_destination, is_stream
+from cosyvoice.audio import signals_deferred
 from cosyvoice.errors import InputError
 
 _MIN_RATE, _MAX_RATE = 8_000, 96_000

@@ -1,26 +1,32 @@
-"""`cosyvoice batch`."""
+"""`cosyvoice batch`: each row to a file, with a manifest from which a killed run can go on."""
 
 import argparse
 import hashlib
 import json
 import sys
-from contextlib import closing
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosyvoice.cli.manifest import Entry, Manifest
-from cosyvoice.cli.model_options import (
+import numpy as np
+from tqdm import tqdm
+
+from cosyvoice._files import atomic_path, check_destination
+from cosyvoice.audio.decode import read_audio
+from cosyvoice.audio.encode import FileEncoder, audio_file, format_for, media_type
+from cosyvoice.audio.resample import resample
+from cosyvoice.cli.options import (
     add_model_options,
     add_speech_options,
     chosen_voice,
     find_voice,
     load_model,
-    side_by_side,
+    parallel_map,
     speech_keywords,
 )
-from cosyvoice.cli.rows import Row, read_rows
-from cosyvoice.cli.text_input import MARKED_UP, add_encoding_flag
+from cosyvoice.cli.text_input import MARKED_UP, Row, add_encoding_flag, read_rows
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,6 +35,8 @@ if TYPE_CHECKING:
 _HEADERLESS = ("pcm", "mulaw", "alaw")
 _AUDIBLE_OPTIONS = ("pronunciations", "lm_file", "flow_steps", "quantize")  # the others change only rounding
 _MAX_GAP_SECONDS = 10
+MANIFEST_NAME = "batch-manifest.jsonl"
+Entry = dict[str, Any]
 
 
 def add_parser(commands: Any) -> None:
@@ -47,10 +55,6 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
-    from cosyvoice.audio.encode import media_type
-
     format, folder = args.format or "wav", args.output.expanduser()
     media_type(format)  # refuses an unknown one
     rows = read_rows(args.file, args.encoding, format)
@@ -59,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         _check_join(args, format, [folder / f"{row.name}.{format}" for row in rows])
     manifest, entries = Manifest(folder), []
     with load_model(args) as tts:
-        made = side_by_side(_Maker(tts, args, format, manifest, rows).make, rows, args)
+        made = parallel_map(_RowSpeaker(tts, args, format, manifest, rows).make, rows, args)
         for entry, content in tqdm(made, total=len(rows), unit=" lines"):
             if "error" in entry:
                 tqdm.write(f"error: {args.file}, line {entry['line']}: {entry['error']}", file=sys.stderr)
@@ -72,9 +76,9 @@ def run(args: argparse.Namespace) -> None:
         manifest.rewrite(_join(entries, folder, args.join, args.gap, args.sample_rate or tts.sample_rate))
 
 
-class _Maker:
+class _RowSpeaker:
     def __init__(
-        self, tts: "CosyVoice2", args: argparse.Namespace, format: str, manifest: Manifest, rows: list[Row]
+        self, tts: "CosyVoice2", args: argparse.Namespace, format: str, manifest: "Manifest", rows: list[Row]
     ) -> None:
         self._tts, self._args, self._format, self._manifest = tts, args, format, manifest
         self._keywords, self._usual = speech_keywords(args), chosen_voice(tts, args)
@@ -116,17 +120,12 @@ class _Maker:
         return entry | {"request": request.hexdigest()}, self._encode(audio.samples)
 
     def _encode(self, samples: Any) -> bytes:
-        from cosyvoice.audio.encode import FileEncoder
-
         with closing(FileEncoder(self._format, self._tts.sample_rate, self._args.sample_rate)) as file:
             file.encode(samples)
             return file.read(file.finish())
 
 
 def _check_join(args: argparse.Namespace, format: str, files: list[Path]) -> None:
-    from cosyvoice.audio.destination import check_destination
-    from cosyvoice.audio.encode import format_for
-
     check_destination(path := args.join.expanduser())
     format_for(path)
     if path.resolve() in map(Path.resolve, files):
@@ -139,12 +138,6 @@ def _check_join(args: argparse.Namespace, format: str, files: list[Path]) -> Non
 
 def _join(entries: list[Entry], folder: Path, path: Path, gap: float, rate: int) -> list[Entry]:
     """The entries, each with its start in the joined file."""
-    import numpy as np
-
-    from cosyvoice.audio.decode import read_audio
-    from cosyvoice.audio.encode import audio_file
-    from cosyvoice.audio.resample import resample
-
     placed, position = [], 0
     with audio_file(path, rate) as file:
         for entry in entries:
@@ -154,3 +147,39 @@ def _join(entries: list[Entry], folder: Path, path: Path, gap: float, rate: int)
                 entry, position = entry | {"start": (position + len(silence)) / rate}, position + len(samples)
             placed.append(entry)
     return placed
+
+
+class Manifest:
+    """What has been made in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / MANIFEST_NAME
+        self._earlier: dict[tuple[str, str, str], Entry] = {}
+        for line in self._path.read_bytes().splitlines() if self._path.is_file() else []:
+            with suppress(ValueError, LookupError, TypeError):  # cut short by a kill, or of a row with no file
+                entry = json.loads(line)
+                self._earlier[entry["file"], entry["request"], entry["sha256"]] = entry
+
+    def finished(self, file: str, request: str) -> Entry | None:
+        """The entry of a file that was made for this very request, and has not changed since."""
+        if not (path := self._folder / file).is_file():
+            return None
+        return self._earlier.get((file, request, hashlib.sha256(path.read_bytes()).hexdigest()))
+
+    def publish(self, entry: Entry, content: bytes) -> Entry:
+        """The entry is written before its file appears, so no file that was finished lacks one."""
+        entry = entry | {"sha256": hashlib.sha256(content).hexdigest()}
+        with atomic_path(self._folder / entry["file"]) as scratch, self._path.open("ab+") as journal:
+            scratch.write_bytes(content)
+            if journal.tell() and journal.seek(-1, 2) >= 0 and journal.read(1) != b"\n":
+                journal.write(b"\n")
+            journal.write(_line(entry))
+        return entry
+
+    def rewrite(self, entries: Iterable[Entry]) -> None:
+        with atomic_path(self._path) as scratch:
+            scratch.write_bytes(b"".join(map(_line, entries)))
+
+
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

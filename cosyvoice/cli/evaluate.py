@@ -1,16 +1,29 @@
-"""`cosyvoice eval`."""
+"""`cosyvoice eval`: speak sentences with a clock running, and score what Whisper hears."""
 
 import argparse
 import json
+import re
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import median
+from typing import TYPE_CHECKING, Any, Literal
 
-from cosyvoice.cli.model_options import add_model_options, chosen_voice, load_model
+import numpy as np
+from tqdm import tqdm
+
+from cosyvoice.audio.decode import read_audio
+from cosyvoice.cli.options import add_model_options, chosen_voice, load_model
 from cosyvoice.cli.text_input import add_encoding_flag, read_text_file
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:
-    from cosyvoice.cli.recital import Recital
+    from cosyvoice import Audio, CosyVoice2
+    from cosyvoice.listener.scoring import Score, Unit
+
+Mode = Literal["whole", "stream", "interleave"]
 
 
 def add_parser(commands: Any) -> None:
@@ -34,13 +47,9 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
-    from cosyvoice.audio.decode import read_audio
-    from cosyvoice.cli.recital import report
     from cosyvoice.listener.scoring import Judge
 
-    sentences, recital = _sentences(args), None
+    sentences, eval_run = _sentences(args), None
     if args.recordings:
         recordings = (read_audio(_numbered(args.recordings, index)) for index in range(len(sentences)))
         clips = [(clip.samples, clip.rate) for clip in recordings]
@@ -48,10 +57,10 @@ def run(args: argparse.Namespace) -> None:
         args.save.mkdir(parents=True, exist_ok=True)
     judge = Judge(args.whisper, args.language or (None if args.file else "en"))
     if not args.recordings:
-        recital = _recite(args, sentences)
-        clips = [(take.audio.samples, take.audio.sample_rate) for take in recital.takes]
+        eval_run = _speak(args, sentences)
+        clips = [(utterance.audio.samples, utterance.audio.sample_rate) for utterance in eval_run.utterances]
     heard = [judge.transcribe(*clip) for clip in tqdm(clips, "listening", disable=None, leave=False)]
-    result = report([judge.score(*pair, args.unit) for pair in zip(sentences, heard, strict=True)], args.unit, recital)
+    result = report([judge.score(*pair, args.unit) for pair in zip(sentences, heard, strict=True)], args.unit, eval_run)
     print(json.dumps(result, ensure_ascii=False, indent=1) if args.json else _readable(result))
 
 
@@ -65,16 +74,14 @@ def _sentences(args: argparse.Namespace) -> list[str]:
     return sentences
 
 
-def _recite(args: argparse.Namespace, sentences: list[str]) -> "Recital":
-    from cosyvoice.cli.recital import recite
-
+def _speak(args: argparse.Namespace, sentences: list[str]) -> "EvalRun":
     with load_model(args) as tts:
         voice = chosen_voice(tts, args)
-        recital = recite(tts, sentences, mode=args.mode, at_once=args.at_once, seed=args.seed, voice=voice)
+        eval_run = speak_sentences(tts, sentences, mode=args.mode, at_once=args.at_once, seed=args.seed, voice=voice)
     if args.save:
-        for index, take in enumerate(recital.takes):
-            take.audio.save(_numbered(args.save, index))
-    return recital
+        for index, utterance in enumerate(eval_run.utterances):
+            utterance.audio.save(_numbered(args.save, index))
+    return eval_run
 
 
 def _numbered(folder: Path, index: int) -> Path:
@@ -102,3 +109,76 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("expected a whole number of at least 1")
     return int(text)
+
+
+@dataclass(frozen=True)
+class Utterance:
+    audio: "Audio"
+    first_audio_s: float
+
+    @property
+    def runaway(self) -> bool:
+        """Whether the LM was cut off, rather than stopping by itself."""
+        return self.audio.finish_reason == "length"
+
+
+@dataclass(frozen=True)
+class EvalRun:
+    utterances: list[Utterance]
+    wall_s: float
+
+
+def speak_sentences(
+    tts: "CosyVoice2", sentences: Sequence[str], *, mode: Mode = "whole", at_once: int = 1, seed: int = 0, **speech: Any
+) -> EvalRun:
+    """Sentence i gets `seed + i`, whatever the mode. `speech` holds keywords of `speak` and `stream`."""
+
+    def speak(index: int) -> Utterance:
+        return _timed(tts, sentences[index], mode, seed=seed + index, **speech)
+
+    speak(0)  # not timed: the first request also prepares the voice
+    started = time.perf_counter()
+    with ThreadPoolExecutor(at_once) as pool:
+        utterances = list(pool.map(speak, range(len(sentences))))
+    return EvalRun(utterances, time.perf_counter() - started)
+
+
+def _timed(tts: "CosyVoice2", text: str, mode: Mode, **speech: Any) -> Utterance:
+    from cosyvoice import Audio
+
+    started = time.perf_counter()
+    if mode == "whole":
+        return Utterance(tts.speak(text, **speech), time.perf_counter() - started)
+    interleave = mode == "interleave"
+    source = iter(re.findall(r"\s*\S+", text)) if interleave else text
+    arrivals = [(chunk, time.perf_counter()) for chunk in tts.stream(source, interleave=interleave, **speech)]
+    samples = np.concatenate([np.zeros(0, np.float32), *(chunk.samples for chunk, _ in arrivals)])
+    cut = any(chunk.finish_reason == "length" for chunk, _ in arrivals)
+    first = next((when for chunk, when in arrivals if len(chunk.samples)), time.perf_counter())
+    return Utterance(Audio(samples, tts.sample_rate, "length" if cut else "stop"), first - started)
+
+
+def report(scores: Sequence["Score"], unit: "Unit", eval_run: EvalRun | None) -> dict[str, Any]:
+    """The result as JSON. Recordings made elsewhere have no `eval_run`, and so no runaways or timing."""
+    from cosyvoice.listener.scoring import error_rate, error_rate_by_digit
+
+    summary: dict[str, Any] = {
+        "unit": unit,
+        "error_rate": error_rate(scores),
+        "error_rate_by_digit": error_rate_by_digit(scores),
+        "errors": sum(each.errors for each in scores),
+        "length": sum(each.length for each in scores),
+    }
+    sentences = [dict(vars(each)) for each in scores]
+    if eval_run:
+        for sentence, utterance in zip(sentences, eval_run.utterances, strict=True):
+            sentence.update(
+                runaway=utterance.runaway, audio_s=utterance.audio.duration, first_audio_s=utterance.first_audio_s
+            )
+        summary.update(
+            runaways=sum(utterance.runaway for utterance in eval_run.utterances),
+            audio_s=sum(utterance.audio.duration for utterance in eval_run.utterances),
+            wall_s=eval_run.wall_s,
+            median_first_audio_s=median(utterance.first_audio_s for utterance in eval_run.utterances),
+        )
+    return summary | {"sentences": sentences}

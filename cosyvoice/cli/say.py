@@ -1,27 +1,45 @@
-"""`cosyvoice say`."""
+"""`cosyvoice say`: a text, or subtitles at their times, to one track."""
 
 import argparse
 import os
+import random
 import re
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosyvoice.cli.model_options import add_model_options, add_speech_options, chosen_voice, load_model, speech_keywords
-from cosyvoice.cli.subtitles import SUFFIXES, Cue, check_subtitle_path, read_cues, write_segments
+import numpy as np
+from tqdm import tqdm
+
+from cosyvoice._files import check_destination, is_stream
+from cosyvoice.audio.encode import audio_file, format_for, media_type
+from cosyvoice.audio.silence import speech_bounds
+from cosyvoice.cli.options import (
+    add_model_options,
+    add_speech_options,
+    chosen_voice,
+    load_model,
+    parallel_map,
+    speech_keywords,
+)
+from cosyvoice.cli.subtitles import SUFFIXES, Cue, check_subtitle_path, clock, read_cues, write_segments
 from cosyvoice.cli.text_input import add_encoding_flag, read_document, read_text
 from cosyvoice.errors import CosyVoiceError, CosyVoiceWarning, InputError
 
 if TYPE_CHECKING:
-    from cosyvoice import Audio, CosyVoice2, TimedSegment
+    from cosyvoice import Audio, CosyVoice2, TimedSegment, Voice
 
 STANDARD_STREAM = "-"
 _PARAGRAPH_SECONDS = 0.8  # at speed 1
 _WORD_LIST = "words.txt"
 _PROGRESS_AFTER_SECONDS = 2
+_FRAME_SECONDS = 0.02
+_MOST_FITS = 3  # a break does not shrink with the speech, so one may not do
 
 
 def add_parser(commands: Any) -> None:
@@ -44,10 +62,6 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
-    from cosyvoice.audio.encode import audio_file
-
     with ExitStack() as held:
         output, format = _destination(args, held)
         text = _text(args)
@@ -55,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         total = sum(len(cue.text) for cue in cues) or (len(text) if isinstance(text, str) else None)
         tts = held.enter_context(load_model(args))
         pieces = _speak(tts, text, cues, args)
-        check_words = word_checker(Path(tts.model_dir))
+        check_words = _word_checker(Path(tts.model_dir))
         file = held.enter_context(audio_file(output, tts.sample_rate, format=format, sample_rate=args.sample_rate))
         progress = held.enter_context(tqdm(total=total, unit=" characters", delay=_PROGRESS_AFTER_SECONDS))
         segments: list[TimedSegment] = []
@@ -91,11 +105,9 @@ def _cues(args: argparse.Namespace, text: str | Iterable[str]) -> list[Cue]:
 def _speak(
     tts: "CosyVoice2", text: str | Iterable[str], cues: list[Cue], args: argparse.Namespace
 ) -> Generator["Audio", None, None]:
-    from cosyvoice.cli.dubbing import dub
-
     voice, keywords = chosen_voice(tts, args), speech_keywords(args)
     if cues:
-        return dub(tts, voice, cues, keywords, args)
+        return _dub(tts, voice, cues, keywords, args)
     if args.subtitles and isinstance(text, str):
         text = [text]  # streamed text goes by sentence, which is the size of a cue
     if args.paragraph_pause is None:
@@ -103,7 +115,7 @@ def _speak(
     return (tts.stream if args.stream else tts.speak_segments)(text, voice, duration=args.duration, **keywords)
 
 
-def word_checker(model: Path) -> Callable[[str], None]:
+def _word_checker(model: Path) -> Callable[[str], None]:
     """For a model that lists its vocabulary, a function that names the words of a text outside it."""
     if not (model / _WORD_LIST).is_file():
         return lambda text: None
@@ -138,8 +150,6 @@ def _arriving(source: int | str, encoding: str | None) -> Iterator[str]:
 
 def _destination(args: argparse.Namespace, held: ExitStack) -> tuple[Path, str]:
     """Refuse what cannot be written now, before the model is loaded."""
-    from cosyvoice.audio.destination import check_destination, is_stream
-    from cosyvoice.audio.encode import format_for, media_type
 
     if args.subtitles:
         check_subtitle_path(args.subtitles)
@@ -166,3 +176,57 @@ def _own_stdout() -> Iterator[Path]:
         sys.stdout.flush()
         os.dup2(pipe, 1)
         os.close(pipe)
+
+
+def _dub(
+    tts: "CosyVoice2", voice: "Voice", cues: list[Cue], keywords: dict[str, Any], args: argparse.Namespace
+) -> Generator["Audio", None, None]:
+    """The track in pieces. Cues that overlap are mixed, so that none is late."""
+    from cosyvoice import Audio
+
+    rate, position, ahead = tts.sample_rate, 0, np.zeros(0, np.float32)
+    if not 0.25 <= args.max_speed <= 4:
+        raise InputError(f"--max-speed must be from 0.25 to 4, not {args.max_speed:g}.")
+
+    def up_to(seconds: float) -> Generator[Audio, None, None]:
+        nonlocal position, ahead
+        while (count := min(round(seconds * rate) - position, 10 * rate)) > 0:
+            yield Audio(_padded(ahead[:count], count), rate)
+            position, ahead = position + count, ahead[count:]
+
+    cues = sorted(cues, key=lambda cue: cue.start)
+    for cue, audio in zip(
+        cues, parallel_map(partial(_fit, tts, voice, keywords, args.max_speed), cues, args), strict=True
+    ):
+        yield from up_to(cue.start)
+        size = max(len(ahead), len(audio.samples))
+        ahead = _padded(ahead, size) + _padded(audio.samples, size)
+        yield replace(audio, samples=ahead[:0])
+        if (excess := cue.start + audio.duration - cue.end) > _FRAME_SECONDS:
+            message = f"The cue at {clock(cue.start, ',')} overruns by {excess:.2f} s: {cue.text}"
+            warnings.warn(message, CosyVoiceWarning, stacklevel=1)
+    yield from up_to(max((position + len(ahead)) / rate, *(cue.end for cue in cues)))
+
+
+def _padded(samples: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(samples, (0, size - len(samples)))
+
+
+def _fit(tts: "CosyVoice2", voice: "Voice", keywords: dict[str, Any], max_speed: float, cue: Cue) -> "Audio":
+    """Without its silent ends, and with times in the track. One seed gives each speed the same speech."""
+    keywords, room = dict(keywords), cue.end - cue.start
+    if keywords["seed"] is None:
+        keywords["seed"] = random.getrandbits(62)
+    for _ in range(_MOST_FITS):
+        audio = tts.speak(cue.text, voice, **keywords)
+        start, end = speech_bounds(audio.samples, rate := audio.sample_rate)
+        if (seconds := (end - start) / rate) <= room or keywords["speed"] >= max_speed:
+            break
+        keywords["speed"] = min(keywords["speed"] * seconds / max(room - _FRAME_SECONDS, _FRAME_SECONDS), max_speed)
+
+    def moved(part: Any) -> Any:
+        begins, ends = (cue.start + min(max(time - start / rate, 0), seconds) for time in (part.start, part.end))
+        inner = {"words": tuple(map(moved, part.words))} if getattr(part, "words", None) else {}
+        return replace(part, start=begins, end=ends, **inner)
+
+    return replace(audio, samples=audio.samples[start:end], segments=tuple(map(moved, audio.segments)))

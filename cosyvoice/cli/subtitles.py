@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cosyvoice._files import atomic_path
-from cosyvoice.audio.destination import check_destination, is_stream
+from cosyvoice._files import atomic_path, check_destination, is_stream
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:

@@ -1,19 +1,22 @@
-"""Reading text as it arrives, in the encodings that editors and shells produce."""
+"""What the commands read: text as it arrives, in the encodings that editors produce, and the rows of a batch."""
 
 import argparse
 import codecs
 import csv
 import io
+import json
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from cosyvoice.errors import InputError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     "\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be", "gb18030")
@@ -62,6 +65,10 @@ _ACROSS_LINES = re.compile(
     r"|<!--.*?(?:-->|\Z)|<(style|script|think|svg|title)\b.*?(?:</\1>|\Z)|<\w+\s[^<>]*=[^<>]*>",
     re.DOTALL | re.MULTILINE | re.IGNORECASE,
 )
+_TEXT_FIELDS = ("text", "name", "voice", "transcript", "instruction", "language")
+_FIELDS = (*_TEXT_FIELDS, "speed", "seed", "duration")
+_PLAIN_NAME = re.compile(r'(?!(?i:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)|\.)[^\x00-\x1f\ud800-\udfff/\\:*?"<>|]+')
+_MAX_NAME_BYTES = 200
 
 
 def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
@@ -314,3 +321,92 @@ def _is_familiar(character: str) -> bool:
 
 def _binary() -> InputError:
     return InputError(f"The input is binary, not text: it holds zero bytes. {_REMEDY}")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int  # as an editor shows it
+    name: str  # of its file, less the suffix
+    text: str
+    voice: str | None
+    transcript: str | None
+    keywords: dict[str, Any]  # of `speak`
+
+
+def read_rows(path: str, encoding: str | None, format: str) -> list[Row]:
+    """A fault of the file's form refuses all of it, before any speech is made."""
+    records = dict(_records(path, encoding))
+    if unknown := {key for record in records.values() for key in record} - {*_FIELDS}:
+        message = f"{path}: ignoring {', '.join(sorted(unknown))}. A row may have: {', '.join(_FIELDS)}."
+        warnings.warn(message, CosyVoiceWarning, stacklevel=1)
+    rows: dict[str, Row] = {}
+    for line, record in records.items():
+        try:
+            row = _row(line, record, format)
+            if (other := rows.setdefault(row.name.casefold(), row)) is not row:
+                raise InputError(f"The name {row.name!r} is that of line {other.line} too.")
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+    return [*rows.values()]
+
+
+def _records(path: str, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    suffix = Path(path).suffix.lower()
+    if suffix in (".jsonl", ".ndjson"):
+        return _json_records(path, read_raw_text(path, encoding))
+    if suffix in (".csv", ".tsv"):
+        text = read_raw_text(path, encoding)
+        for delimiter in ",;\t":
+            if "text" in (cell.strip('" ').lower() for cell in re.split("[\r\n]", text)[0].split(delimiter)):
+                return _table_records(path, text, delimiter)
+    return ((line, {"text": text}) for line, text in read_lines(path, encoding).items())
+
+
+def _json_records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, content in enumerate(re.split("\r\n?|\n", text), 1):
+        if content.strip():
+            try:
+                record = json.loads(content)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path}, line {line} is not JSON: {getattr(error, 'msg', error)}.") from None
+            if not isinstance(record, dict):
+                raise InputError(f'{path}, line {line}: Write each row as an object, such as {{"text": "Hello."}}.')
+            yield line, record
+
+
+def _table_records(path: str, text: str, delimiter: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    # Programs that write tabs do not quote, so there a quotation mark is text.
+    is_quoted = delimiter != "\t" or bool(re.search('""|\t"[^"\t]*[\n\t]', text))
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    table, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=True), 1
+    try:
+        header = [cell.strip('" ').lower() for cell in next(table)]
+        line = table.line_num + 1
+        for cells in table:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error("it has more cells than the header; put a text with commas in quotation marks")
+            if record := {key: cell.strip() for key, cell in zip(header, cells, strict=False) if cell.strip()}:
+                yield line, record
+            line = table.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line} cannot be read: {error}.") from None
+
+
+def _row(line: int, record: dict[str, Any], format: str) -> Row:
+    fields = {key: _value(key, value) for key in _FIELDS if (value := record.get(key)) is not None}
+    if "text" not in fields:
+        raise InputError("The row has no text.")
+    name = fields.pop("name", f"{line:05}").removesuffix(f".{format}")
+    if not _PLAIN_NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES:
+        raise InputError(f"The name {name!r} is not a plain file name of up to {_MAX_NAME_BYTES} bytes.")
+    return Row(line, name, fields.pop("text"), fields.pop("voice", None), fields.pop("transcript", None), fields)
+
+
+def _value(key: str, value: Any) -> Any:
+    try:
+        if isinstance(value, str | int | float) and not isinstance(value, bool):
+            return str(value) if key in _TEXT_FIELDS else int(str(value)) if key == "seed" else float(value)
+    except (ValueError, OverflowError):
+        pass
+    kind = "text" if key in _TEXT_FIELDS else "a whole number" if key == "seed" else "a number"
+    raise InputError(f"{key} must be {kind}, not {value!r:.40}.")

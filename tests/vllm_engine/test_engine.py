@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.api.synthesizer import SpeechOptions
+from cosyvoice.api.tts import SpeechOptions
 from cosyvoice.llm.vllm import frontend
 from cosyvoice.models.base import LmPrompt
 from tests.support.conformance import CASES, check_case

@@ -12,7 +12,7 @@ from cosyvoice.audio.encode import audio_file
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from cosyvoice.models.qwen2 import BACKBONE, Decoder
-from cosyvoice.voices.spk2info import info_from_voice, write_spk2info
+from cosyvoice.voices.store import info_from_voice, write_spk2info
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import RATE, at_level
 from tools.demo.lm_examples import Examples

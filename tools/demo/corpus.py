@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.audio.resample import resample
-from cosyvoice.voices.features import flow_mel
+from cosyvoice.voices.prompt_encoder import flow_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.held_out import is_held_out
 from tools.demo.speech_tokens import SpeechTokens

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cosyvoice.audio.resample import resample
-from cosyvoice.voices.features import ENCODER_RATE, speaker_fbank, tokenizer_mel
+from cosyvoice.voices.prompt_encoder import ENCODER_RATE, speaker_fbank, tokenizer_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import RATE, load_takes
 from tools.demo.speech_tokens import CLOSE_TOKENS, SpeechTokens

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.common.hift import VocoderConfig
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder
-from cosyvoice.voices.features import flow_mel
+from cosyvoice.voices.prompt_encoder import flow_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import FRAME, Take, load_takes
 from tools.demo.training import Losses, Parameters, train

@@ -1,25 +1,31 @@
-"""A model's `frontend` and `model`: FunAudioLLM/CosyVoice's two halves of a call, with a dict of tensors between."""
+"""The calls of FunAudioLLM/CosyVoice and its forks, as adapters over our own, and the classes that users import."""
 
+import os
+import warnings
+from abc import ABC
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cosyvoice.api.synthesizer import SpeechOptions, Synthesizer, check_speed, choose_seed
+from cosyvoice.api.tts import SpeechOptions, TextToSpeech, check_speed, choose_seed
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, Clip, read_audio
 from cosyvoice.audio.resample import resample
+from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Pace, Request
-from cosyvoice.errors import InputError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.models.base import Family
+from cosyvoice.models.registry import open_model
 from cosyvoice.text import Segment, TextFrontend
-from cosyvoice.voices.features import flow_mel
-from cosyvoice.voices.spk2info import SpeakerInfo
+from cosyvoice.voices.prompt_encoder import flow_mel
+from cosyvoice.voices.store import SpeakerInfo, write_spk2info
 from cosyvoice.voices.voice import Voice
 
 Text = str | Iterable[str]
@@ -27,12 +33,12 @@ Outputs = Generator[dict[str, Tensor], None, None]
 _Inputs = dict[str, Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-GUIDE = "See docs/moving.md in the cosyvoice-engine repository."
+_GUIDE = "See docs/moving.md in the cosyvoice-engine repository."
 _OLDER_NAMES = {"prompt_speech_16k": "prompt_wav", "source_speech_16k": "source_wav"}
 _SHORTEST_SOURCE_SECONDS = 0.08
 
 
-def older_calls_too(spk_id_position: int | None = None) -> Callable[[_Method], _Method]:
+def _older_calls_too(spk_id_position: int | None = None) -> Callable[[_Method], _Method]:
     """Accept the earlier keyword names, and `stream` in the position that `zero_shot_spk_id` later took."""
 
     def decorate(method: _Method) -> _Method:
@@ -47,12 +53,12 @@ def older_calls_too(spk_id_position: int | None = None) -> Callable[[_Method], _
     return decorate
 
 
-def lacking_attribute(holder: object, label: str, name: str) -> AttributeError:
-    message = f"{label} has no attribute {name!r}. If the program was written for FunAudioLLM/CosyVoice: {GUIDE}"
+def _lacking_attribute(holder: object, label: str, name: str) -> AttributeError:
+    message = f"{label} has no attribute {name!r}. If the program was written for FunAudioLLM/CosyVoice: {_GUIDE}"
     return AttributeError(message, name=name, obj=holder)
 
 
-def read_source(source: AudioSource) -> Clip:
+def _read_source(source: AudioSource) -> Clip:
     """Audio that is to be turned into speech tokens."""
     clip = read_audio(source)
     if clip.seconds < _SHORTEST_SOURCE_SECONDS:
@@ -60,11 +66,286 @@ def read_source(source: AudioSource) -> Clip:
     return clip
 
 
-def outputs(tts: Synthesizer, request: Request) -> Outputs:
+def _outputs(tts: TextToSpeech, request: Request) -> Outputs:
     with closing(tts._read(request)) as chunks:
         for chunk in chunks:
             if len(chunk.samples):
                 yield {"tts_speech": torch.from_numpy(chunk.samples)[None]}
+
+
+class CosyVoice2(TextToSpeech):
+    """The CosyVoice2 model, ready to speak. One instance serves any number of threads and tasks.
+
+        with CosyVoice2() as tts:
+            voice = tts.clone("me.flac", "What I say in that recording.")
+            tts.speak("Hello.", voice).save("hello.mp3")
+
+    `help(CosyVoice2.__init__)` describes the arguments.
+
+    Attributes:
+        voices: Its `Voices`.
+        sample_rate: Of its speech, in Hz.
+        model_dir: The folder that it was loaded from.
+    """
+
+    _generation = "CosyVoice2"
+    instruct = False  # programs ask this to tell CosyVoice 1's instruct model from all others
+
+    @cached_property
+    def frontend(self) -> "Frontend":
+        """Holds `spk2info`, `text_normalize`, and the `frontend_*` calls that make the arguments of `model.tts`."""
+        return Frontend(self._family, self._text, self.voices, self._engine.yield_gil)
+
+    @property
+    def model(self) -> "Model":
+        """Holds `tts`, which speaks from tensors."""
+        return Model(self)  # not kept: the cycle would delay freeing a model that is dropped
+
+    @_older_calls_too(spk_id_position=3)
+    def inference_zero_shot(
+        self,
+        tts_text: Text,
+        prompt_text: str,
+        prompt_wav: AudioSource,
+        zero_shot_spk_id: str = "",
+        stream: bool = False,
+        speed: float = 1.0,
+        text_frontend: bool = True,
+    ) -> Outputs:
+        """Speak in the voice and manner of a recording.
+
+        Args:
+            tts_text: A string, or a generator of its pieces, which is interleaved with the speech.
+            prompt_text: Exactly what the recording says.
+            prompt_wav: The recording, in any form that `clone` takes.
+            zero_shot_spk_id: The name of a voice, to use in place of those two.
+            stream: Give audio as it is made. Otherwise each item is a whole segment.
+            speed: From 0.25 to 4.
+            text_frontend: False leaves the text as it is.
+
+        Returns:
+            A generator of `{"tts_speech": tensor}`, float32 `[1, n]` on the CPU. Its errors are those of `speak`.
+        """
+        voice = self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(prompt_wav, prompt_text)
+        yield from self._infer(tts_text, voice, None, stream, speed, text_frontend)
+
+    @_older_calls_too(spk_id_position=2)
+    def inference_cross_lingual(
+        self,
+        tts_text: Text,
+        prompt_wav: AudioSource,
+        zero_shot_spk_id: str = "",
+        stream: bool = False,
+        speed: float = 1.0,
+        text_frontend: bool = True,
+    ) -> Outputs:
+        """Speak in the voice of `prompt_wav`, in any language, with no need of its transcript.
+
+        The other arguments, the result and the errors are those of `inference_zero_shot`.
+        """
+        yield from self.inference_instruct2(tts_text, "", prompt_wav, zero_shot_spk_id, stream, speed, text_frontend)
+
+    @_older_calls_too(spk_id_position=3)
+    def inference_instruct2(
+        self,
+        tts_text: Text,
+        instruct_text: str,
+        prompt_wav: AudioSource,
+        zero_shot_spk_id: str = "",
+        stream: bool = False,
+        speed: float = 1.0,
+        text_frontend: bool = True,
+    ) -> Outputs:
+        """Speak in the voice of `prompt_wav`, in the manner that `instruct_text` asks for, such as "Sadly".
+
+        The other arguments, the result and the errors are those of `inference_zero_shot`.
+        """
+        voice = self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(prompt_wav)
+        yield from self._infer(tts_text, replace(voice, transcript=None), instruct_text, stream, speed, text_frontend)
+
+    def inference_sft(
+        self, tts_text: Text, spk_id: str, stream: bool = False, speed: float = 1.0, text_frontend: bool = True
+    ) -> Outputs:
+        """Speak from the speaker vector of the voice `spk_id` alone, as a model fine-tuned on that speaker expects.
+
+        The other arguments, the result and the errors are those of `inference_zero_shot`.
+        """
+        voice = self.voices.get(spk_id).speaker_only()
+        yield from self._infer(tts_text, voice, None, stream, speed, text_frontend)
+
+    def inference_zero_shot_by_spk_id(
+        self, tts_text: Text, spk_id: str, stream: bool = False, speed: float = 1.0, text_frontend: bool = True
+    ) -> Outputs:
+        """Speak in the voice named `spk_id`.
+
+        The other arguments, the result and the errors are those of `inference_zero_shot`.
+        """
+        yield from self._infer(tts_text, self.voices.get(spk_id), None, stream, speed, text_frontend)
+
+    def inference_instruct2_by_spk_id(
+        self,
+        tts_text: Text,
+        instruct_text: str,
+        spk_id: str,
+        stream: bool = False,
+        speed: float = 1.0,
+        text_frontend: bool = True,
+    ) -> Outputs:
+        """Speak in the voice named `spk_id`, in the manner that `instruct_text` asks for.
+
+        The other arguments, the result and the errors are those of `inference_zero_shot`.
+        """
+        voice = replace(self.voices.get(spk_id), transcript=None)
+        yield from self._infer(tts_text, voice, instruct_text, stream, speed, text_frontend)
+
+    def inference_instruct(
+        self,
+        tts_text: Text,
+        spk_id: str,
+        instruct_text: str,
+        stream: bool = False,
+        speed: float = 1.0,
+        text_frontend: bool = True,
+    ) -> Outputs:
+        """CosyVoice 1's call. It does what `inference_instruct2_by_spk_id` does, with a warning that says so."""
+        warnings.warn(
+            "inference_instruct belongs to CosyVoice 1, so inference_instruct2_by_spk_id speaks in its place. This "
+            f"model takes a short order such as 'Speak sadly', not the description of a character. {_GUIDE}",
+            CosyVoiceWarning,
+            stacklevel=2,
+        )
+        return self.inference_instruct2_by_spk_id(tts_text, instruct_text, spk_id, stream, speed, text_frontend)
+
+    @_older_calls_too()
+    def inference_vc(
+        self, source_wav: AudioSource, prompt_wav: AudioSource, stream: bool = False, speed: float = 1.0
+    ) -> Outputs:
+        """Say what `source_wav` says, in the voice of `prompt_wav`. Over 30 s, it goes in windows cut at quiet points.
+
+        The other arguments, the result and the errors are those of `inference_zero_shot`.
+        """
+        voice, source = self.clone(prompt_wav), _read_source(source_wav)
+        tokenize = self.voices._encoder.speech_tokens
+
+        def segments(pace: Pace) -> Iterator[Segment]:
+            return (Segment("", "", ids=tuple(tokenize(window))) for window in pace(quiet_windows(source)))
+
+        request = Request(segments, None, voice._prompt, choose_seed(None), check_speed(speed), bool(stream))
+        yield from _outputs(self, request)
+
+    @_older_calls_too()
+    def add_zero_shot_spk(self, prompt_text: str, prompt_wav: AudioSource, zero_shot_spk_id: str) -> bool:
+        """Clone `prompt_wav`, which says `prompt_text`, and name it `zero_shot_spk_id` for this instance's life.
+
+        It replaces a voice of that name. `save_spkinfo` or `voices.add` keeps it longer. Returns True, and raises
+        InputError as `clone` does, or for an empty name.
+        """
+        if zero_shot_spk_id == "":
+            raise InputError("zero_shot_spk_id must not be empty: the empty string means no saved voice.")
+        voice = self.clone(prompt_wav, prompt_text)
+        self.frontend.spk2info[zero_shot_spk_id] = self.voices._to_info(voice)
+        return True
+
+    def add_spk_info(self, spk_id: str, info: SpeakerInfo) -> None:
+        """Name a voice `spk_id` for this instance's life. `info` is an entry of a `spk2info.pt`, in any of its forms.
+
+        Raises InputError if it does not fit this model.
+        """
+        voice = self.voices._usable(self.voices._from_info(spk_id, info), spk_id)
+        self.frontend.spk2info[spk_id] = self.voices._to_info(voice)
+
+    def list_available_spks(self) -> list[str]:
+        """Return the names that this model can speak in, as `voices.list` does."""
+        return self.voices.list()
+
+    list_avaliable_spks = list_available_spks  # as it was first spelled
+
+    def save_spkinfo(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Write `frontend.spk2info` to `path`, by default the model folder's `spk2info.pt`.
+
+        FunAudioLLM/CosyVoice reads the result. Raises InputError if the path cannot be written.
+        """
+        speakers = dict(self.frontend.spk2info)
+        for name, info in speakers.items():
+            if isinstance(info.get("prompt_text"), str):  # the one form that it cannot read
+                speakers[name] = self.voices._to_info(self.voices._from_info(name, info))
+        write_spk2info(self._family.folder.speakers if path is None else Path(path), speakers)
+
+    def _infer(
+        self, text: Text, voice: Voice, instruction: str | None, stream: bool, speed: float, text_frontend: bool
+    ) -> Outputs:
+        options = SpeechOptions(instruction, text_frontend=text_frontend, interleave=True, speed=speed)
+        return _outputs(self, self._request(text, voice, options, streaming=bool(stream)))
+
+    if not TYPE_CHECKING:  # a type checker would take every name for valid
+
+        def __getattr__(self, name: str) -> Any:
+            raise _lacking_attribute(self, type(self).__name__, name)
+
+
+class CosyVoice3(CosyVoice2):
+    """The CosyVoice3 model, with the calls and attributes of `CosyVoice2`.
+
+    It needs a preamble before all text, and supplies one. To give your own, end it with `<|endofprompt|>` at the head
+    of an instruction, a text or a transcript. Tags such as `[HH][AH0][L][OW1]` or `[h][áng]` fix a pronunciation.
+    """
+
+    _generation = "CosyVoice3"
+
+    def __init__(
+        self,
+        model_dir: str | os.PathLike[str] | None = None,
+        load_trt: bool = False,
+        load_vllm: bool = False,
+        fp16: bool | Literal["auto"] = "auto",
+        trt_concurrent: int = 1,
+        **options: Any,
+    ) -> None:
+        """Load a model: by default the published CosyVoice3, fetched once.
+
+        Every argument and error of `CosyVoice2.__init__` applies; only the positional order differs.
+        """
+        super().__init__(
+            model_dir, load_trt=load_trt, load_vllm=load_vllm, fp16=fp16, trt_concurrent=trt_concurrent, **options
+        )
+
+
+def AutoModel(model_dir: str | os.PathLike[str] | None = None, **options: Any) -> CosyVoice2:
+    """Load whichever generation `model_dir` holds, as a `CosyVoice2` or a `CosyVoice3`.
+
+    `model_dir` is a folder, a hub id, "demo", "cosyvoice2" (the default) or "cosyvoice3". The keywords and errors are
+    those of `CosyVoice2.__init__`.
+    """
+    if model_dir is None:
+        return CosyVoice2(**options)
+    folder = open_model(model_dir, options.get("lm_file")).folder
+    return {kind._generation: kind for kind in (CosyVoice2, CosyVoice3)}[folder.manifest.name](folder.path, **options)
+
+
+class CosyVoice(ABC):  # noqa: B024
+    """The name under which programs load a first-generation model. Here it loads whichever `AutoModel` can.
+
+    The result is a `CosyVoice2` or a `CosyVoice3`, and both count as instances. The arguments and errors are those of
+    `CosyVoice2.__init__`. The weights of CosyVoice 1 itself raise ModelError.
+    """
+
+    def __new__(  # type: ignore[misc]
+        cls,
+        model_dir: str | os.PathLike[str] | None = None,
+        load_jit: bool = False,
+        load_trt: bool = False,
+        fp16: bool | Literal["auto"] = "auto",
+        trt_concurrent: int = 1,
+        **options: Any,
+    ) -> CosyVoice2:
+        if cls is not CosyVoice:
+            raise TypeError(f"{cls.__name__} must derive from CosyVoice2 or CosyVoice3, not CosyVoice. {_GUIDE}")
+        return AutoModel(
+            model_dir, load_jit=load_jit, load_trt=load_trt, fp16=fp16, trt_concurrent=trt_concurrent, **options
+        )
+
+
+CosyVoice.register(CosyVoice2)
 
 
 class Frontend:
@@ -106,7 +387,7 @@ class Frontend:
             return self._text.normalize(text, language, self._pace)
         return [segment.text for segment in self._text.segments(text, language, self._pace) if segment.text]
 
-    @older_calls_too()
+    @_older_calls_too()
     def frontend_zero_shot(
         self,
         tts_text: Text,
@@ -120,7 +401,7 @@ class Frontend:
         voice = voices.get(zero_shot_spk_id) if zero_shot_spk_id else voices.clone(prompt_wav, prompt_text)
         return self._entries("text", tts_text) | self._voice_entries(voice)
 
-    @older_calls_too()
+    @_older_calls_too()
     def frontend_cross_lingual(
         self, tts_text: Text, prompt_wav: AudioSource, resample_rate: int | None = None, zero_shot_spk_id: str = ""
     ) -> _Inputs:
@@ -128,7 +409,7 @@ class Frontend:
         inputs = self.frontend_zero_shot(tts_text, "", prompt_wav, resample_rate, zero_shot_spk_id)
         return {key: value for key, value in inputs.items() if not key.startswith(("prompt_text", "llm_prompt"))}
 
-    @older_calls_too()
+    @_older_calls_too()
     def frontend_instruct2(
         self,
         tts_text: Text,
@@ -145,7 +426,7 @@ class Frontend:
         """Return the keywords with which `model.tts` speaks `tts_text` as `inference_sft` does."""
         return self._entries("text", tts_text) | self._voice_entries(self._voices.get(spk_id).speaker_only())
 
-    @older_calls_too()
+    @_older_calls_too()
     def frontend_vc(
         self, source_wav: AudioSource, prompt_wav: AudioSource, resample_rate: int | None = None
     ) -> _Inputs:
@@ -167,7 +448,7 @@ class Frontend:
 
     def _extract_speech_token(self, prompt_wav: AudioSource) -> tuple[Tensor, Tensor]:
         """Speech tokens `[1, n]` and their count."""
-        clip = read_source(prompt_wav)
+        clip = _read_source(prompt_wav)
         if clip.seconds > MAX_PROMPT_SECONDS:
             raise InputError(
                 f"The audio lasts {clip.seconds:.1f} s, and speech tokens are taken from {MAX_PROMPT_SECONDS} s at "
@@ -178,7 +459,9 @@ class Frontend:
     def _extract_speech_feat(self, prompt_wav: AudioSource) -> tuple[Tensor, Tensor]:
         """Mel frames `[1, n, bins]` and their count. Programs resample bare samples to the model's rate for this."""
         mel = self._family.prompt_features.mel
-        clip = read_source((prompt_wav, mel.sample_rate) if isinstance(prompt_wav, Tensor | np.ndarray) else prompt_wav)
+        clip = _read_source(
+            (prompt_wav, mel.sample_rate) if isinstance(prompt_wav, Tensor | np.ndarray) else prompt_wav
+        )
         return _with_length(flow_mel(torch.tensor(resample(clip.samples, clip.rate, mel.sample_rate)), mel)[None])
 
     def _extract_spk_embedding(self, prompt_wav: AudioSource) -> Tensor:
@@ -195,15 +478,15 @@ class Frontend:
     if not TYPE_CHECKING:  # a type checker would take every name for valid
 
         def __getattr__(self, name: str) -> Any:
-            raise lacking_attribute(self, "frontend", name)
+            raise _lacking_attribute(self, "frontend", name)
 
 
 class Model:
     """`CosyVoice2.model`, which has only `tts`."""
 
-    _tts: Synthesizer
+    _tts: TextToSpeech
 
-    def __init__(self, tts: Synthesizer) -> None:
+    def __init__(self, tts: TextToSpeech) -> None:
         vars(self)["_tts"] = tts
 
     def tts(
@@ -255,7 +538,7 @@ class Model:
             lead = self._words("prompt_text", prompt_text)
             manner = self._speech("llm_prompt_speech_token", llm_prompt_speech_token)
             request = self._speaking(words, lead, manner, voice, speed, bool(stream))
-        yield from outputs(tts, request)
+        yield from _outputs(tts, request)
 
     def _speaking(
         self, text: Text, lead: str, manner: tuple[int, ...], voice: Voice, speed: float, stream: bool
@@ -288,12 +571,12 @@ class Model:
         yield self._words("text", held)
 
     def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"Setting model.{name} would change nothing here. {GUIDE}")
+        raise AttributeError(f"Setting model.{name} would change nothing here. {_GUIDE}")
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            raise lacking_attribute(self, "model", name)
+            raise _lacking_attribute(self, "model", name)
 
 
 def _with_length(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The flags of every command that loads a model or speaks."""
+"""The flags that commands share, and what they stand for: a model, a voice, and how to speak."""
 
 import argparse
 import json
@@ -94,7 +94,7 @@ def find_voice(tts: "CosyVoice2", name: str | None, transcript: str | None, tran
     return tts.voices.get(name or "default")
 
 
-def side_by_side(speak: Callable[[T], R], items: Iterable[T], args: argparse.Namespace) -> Iterator[R]:
+def parallel_map(speak: Callable[[T], R], items: Iterable[T], args: argparse.Namespace) -> Iterator[R]:
     """The results in order, from calls that overlap and so share batches. Closing the model ends any that are left."""
     started: deque[Future[R]] = deque()
     for item in items:
