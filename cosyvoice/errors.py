@@ -4,7 +4,15 @@ import traceback
 
 
 class CosyVoiceError(Exception):
-    """The base of every error raised by this library."""
+    """The base of every error raised by this library.
+
+    Attributes:
+        code: A name for the cause that never changes, such as "audio_silent", or None. docs/api.md lists them.
+    """
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class InputError(CosyVoiceError, ValueError):

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from cosyvoice import CosyVoice2, InputError, Voice, Voices
 from cosyvoice.voices import store as store_module
 from cosyvoice.voices.store import VoiceStore, read_voice, write_voice
 from tests.conftest import DATA
+from tests.support.signals import voice_like
 from tests.support.speech import PROMPT_TEXT, joined, rewrite
 from tools.seeded.make_checkpoint import write_speaker_encoder
 
@@ -248,6 +250,29 @@ def second(small_model, tmp_path):
 @pytest.fixture
 def third(small3_model, tmp_path):
     return Voices(small3_model, tmp_path / "voices")
+
+
+def test_errors_name_their_cause_in_a_code(second, voice, tmp_path):
+    second.add("taken", voice)
+    for code, action, *arguments in [
+        ("audio_unreadable", second.clone, b"Not a recording."),
+        ("audio_unreadable", second.clone, b""),
+        ("audio_unreadable", second.clone, tmp_path / "absent.wav"),
+        ("audio_silent", second.clone, (np.zeros(16000), 16000)),
+        ("audio_too_short", second.clone, (voice_like(0.2, 16000, 120), 16000)),
+        ("audio_too_long", second.clone, (np.resize(voice_like(1, 16000, 120), 31 * 16000), 16000)),
+        ("audio_too_long", second.clone, (np.zeros(121 * 8000), 8000)),
+        ("voice_name_invalid", second.add, "a/b", voice),
+        ("voice_not_found", second.get, "nobody"),
+        ("voice_not_found", second.remove, "nobody"),
+        ("voice_exists", second.add, "taken", voice),
+        ("voice_exists", second.add, "preset", voice),
+        (None, second.add, "free", "not a voice"),
+    ]:
+        with pytest.raises(InputError) as caught:
+            action(*arguments)
+        copy = pickle.loads(pickle.dumps(caught.value))  # as from a worker process
+        assert (caught.value.code, copy.code, str(copy)) == (code, code, str(caught.value))
 
 
 def test_an_export_keeps_the_other_voices_of_a_spk2info(second, voice, tmp_path):

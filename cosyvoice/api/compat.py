@@ -62,7 +62,9 @@ def _read_source(source: AudioSource) -> Clip:
     """Audio that is to be turned into speech tokens."""
     clip = read_audio(source)
     if clip.seconds < _SHORTEST_SOURCE_SECONDS:
-        raise InputError(f"The audio lasts {clip.seconds:.3f} s, which is too short to hold speech.")
+        raise InputError(
+            f"The audio lasts {clip.seconds:.3f} s, which is too short to hold speech.", code="audio_too_short"
+        )
     return clip
 
 
@@ -241,7 +243,9 @@ class CosyVoice2(TextToSpeech):
         InputError as `clone` does, or for an empty name.
         """
         if zero_shot_spk_id == "":
-            raise InputError("zero_shot_spk_id must not be empty: the empty string means no saved voice.")
+            raise InputError(
+                "zero_shot_spk_id must not be empty: the empty string means no saved voice.", code="voice_name_invalid"
+            )
         voice = self.clone(prompt_wav, prompt_text)
         self.frontend.spk2info[zero_shot_spk_id] = self.voices._to_info(voice)
         return True
@@ -452,7 +456,8 @@ class Frontend:
         if clip.seconds > MAX_PROMPT_SECONDS:
             raise InputError(
                 f"The audio lasts {clip.seconds:.1f} s, and speech tokens are taken from {MAX_PROMPT_SECONDS} s at "
-                "most. Shorten it; or, to convert it, call inference_vc, which takes any length."
+                "most. Shorten it; or, to convert it, call inference_vc, which takes any length.",
+                code="audio_too_long",
             )
         return _with_length(torch.tensor([self._voices._encoder.speech_tokens(clip)], dtype=torch.int32))
 

@@ -225,7 +225,8 @@ class Voices:
     def _save(self, voices: dict[str, Voice], overwrite: bool) -> None:
         if hidden := [name for name in voices if name in self._in_memory]:
             raise InputError(
-                f"The loaded model has a voice named {hidden[0]!r}, which would hide it. Use another name."
+                f"The loaded model has a voice named {hidden[0]!r}, which would hide it. Use another name.",
+                code="voice_exists",
             )
         stamped = {}
         for name, voice in voices.items():

@@ -102,6 +102,16 @@ def read_beginning(source: AudioSource) -> Clip:
     return _read(source, _MAX_SECONDS_WITH_SILENCE, cut=True)[0]
 
 
+@contextmanager
+def _unreadable_by_default() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.code = error.code or "audio_unreadable"
+        raise
+
+
+@_unreadable_by_default()
 def _read(source: AudioSource, max_seconds: float | None, cut: bool = False) -> tuple[Clip, bool]:
     """The audio, and whether a codec may have padded it. What is too long is refused, unless it may be `cut`."""
     is_padded = False
@@ -129,10 +139,13 @@ def read_prompt(source: AudioSource) -> Clip:
     if clip.seconds < MIN_PROMPT_SECONDS:
         raise InputError(
             f"The prompt audio is too short: {clip.seconds:.3g} s, under the minimum of {MIN_PROMPT_SECONDS} s. "
-            "Use 3 to 10 s of clear speech."
+            "Use 3 to 10 s of clear speech.",
+            code="audio_too_short",
         )
     if np.abs(clip.samples - clip.samples.mean()).max() < _SILENT_PEAK:
-        raise InputError("The prompt audio is silent. Check the microphone, and use 3 to 10 s of clear speech.")
+        raise InputError(
+            "The prompt audio is silent. Check the microphone, and use 3 to 10 s of clear speech.", code="audio_silent"
+        )
     levels = frame_levels(clip.samples, frame := round(clip.rate * _FRAME_SECONDS))
     floor, peak = np.percentile(levels, 10), levels.max()
     sounding = np.flatnonzero(levels >= np.clip(3 * floor, peak / 100, peak / 10))
@@ -292,7 +305,10 @@ def _is_past(count: int, rate: int, max_seconds: float, cut: bool) -> bool:
 
 def _too_long() -> InputError:
     limit = f"{MAX_PROMPT_SECONDS:g} s, or {_MAX_SECONDS_WITH_SILENCE:g} s with its silent ends"
-    return InputError(f"The audio is too long: over the limit of {limit}. Trim it, or let `transcribe` pick a part.")
+    return InputError(
+        f"The audio is too long: over the limit of {limit}. Trim it, or let `transcribe` pick a part.",
+        code="audio_too_long",
+    )
 
 
 def _empty() -> InputError:

@@ -252,7 +252,8 @@ class VoiceStore:
         if (stem := _stem(name, _MAX_NAME_BYTES)) is None:
             raise InputError(
                 f"{_quoted(name)} cannot name a voice. Use up to {_MAX_NAME_BYTES} bytes of printable text, "
-                'with none of / \\ : * ? " < > | and no dot or space at either end.'
+                'with none of / \\ : * ? " < > | and no dot or space at either end.',
+                code="voice_name_invalid",
             )
         return self._folder_of(generation or self._generation) / (stem + SUFFIX)
 
@@ -272,7 +273,10 @@ class VoiceStore:
             raise InputError("Two of these names are one name in two spellings of Unicode. Take one voice at a time.")
         with self._locked():
             if not overwrite and (taken := [name for name, path in paths.items() if path.exists()]):
-                raise InputError(f"A voice named {taken[0]!r} exists. Choose another name, or ask to overwrite it.")
+                raise InputError(
+                    f"A voice named {taken[0]!r} exists. Choose another name, or ask to overwrite it.",
+                    code="voice_exists",
+                )
             for name, voice in voices.items():
                 paths[name].parent.mkdir(exist_ok=True)
                 write_voice(paths[name], voice)
@@ -281,7 +285,7 @@ class VoiceStore:
 def unknown_voice(name: object, known: Names) -> InputError:
     shown = ", ".join(map(_quoted, known[:_NAMES_IN_AN_ERROR])) or "none"
     more = f" and {len(known) - _NAMES_IN_AN_ERROR} more" if len(known) > _NAMES_IN_AN_ERROR else ""
-    return InputError(f"There is no voice named {_quoted(name)}. Known voices: {shown}{more}.")
+    return InputError(f"There is no voice named {_quoted(name)}. Known voices: {shown}{more}.", code="voice_not_found")
 
 
 def _quoted(name: object) -> str:
