@@ -11,7 +11,9 @@ from pathlib import Path
 
 from cosyvoice.errors import InputError
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from filelock import FileLock
+else:
     import fcntl
 
 _SCRATCH = ".cosyvoice-{}.part"
@@ -45,6 +47,39 @@ def atomic_path(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
         if sys.platform != "win32":
             os.close(claim)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold this from reading a file until it is rewritten, so that no other thread's or process's change is lost."""
+    path = path.resolve()
+    lock = path.with_name(f".{path.name}.lock")
+    if sys.platform == "win32":
+        with FileLock(lock):
+            yield
+        return
+    while True:  # FileLock would leave its file in the user's folder here
+        with lock.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if _identity(lock) == _identity(file.fileno()):  # or else its last holder has removed it
+                try:
+                    yield
+                finally:
+                    lock.unlink(missing_ok=True)
+                return
+
+
+def _identity(file: str | Path | int) -> tuple[int, int] | None:
+    """The same for all names, links and descriptors of one plain file, and None for anything else."""
+    with suppress(OSError, ValueError):
+        found = os.stat(file if isinstance(file, int) else _resolved(file))
+        if stat.S_ISREG(found.st_mode):
+            return found.st_dev, found.st_ino
+    return None
+
+
+def _resolved(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _claim_scratch(folder: Path, mode: int) -> tuple[Path, int]:

@@ -13,6 +13,7 @@ from cosyvoice._assets import DEFAULT_VOICE_AUDIO
 from cosyvoice.cli.batch import MANIFEST_NAME
 from cosyvoice.cli.text_input import read_rows
 from cosyvoice.listener.scoring import bundled_sentences
+from tests.support.speech import rewrite
 
 ROWS = [
     {"text": "Hello.", "name": "greeting", "voice": "john", "seed": 3},
@@ -112,6 +113,31 @@ def test_resume_makes_what_is_missing_changed_or_damaged_and_no_more(cli, tmp_pa
     assert run("--resume")[::2] == (0, "bcdef")
     assert run("--resume", "--options", '{"max_requests": 1}')[::2] == (0, "")
     assert run("--resume", "--speed", 2, "--options", '{"max_requests": 2}')[::2] == (0, "abcdef")
+
+
+def test_the_manifest_keeps_the_files_of_another_batch(cli, tmp_path):
+    out = tmp_path / "out"
+    for name in "abc":
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": "Hello.", "name": name}])
+        assert cli("batch", f"{name}.jsonl", "-o", out, model="demo")[0] == 0
+    (out / "b.wav").unlink()
+    before = identities(out)
+    assert cli("batch", "a.jsonl", "-o", out, "--resume", model="demo")[0] == 0
+    assert ([entry["file"] for entry in manifest(out)], identities(out)) == (["a.wav", "c.wav"], before)
+
+
+def test_resume_notices_new_weights_but_not_new_voices(cli, model_copy, tmp_path):
+    (tmp_path / "rows.txt").write_text("Hi.")
+
+    def run():
+        assert cli("batch", "rows.txt", "-o", "out", "--resume", "--speed", 4, model=model_copy)[0] == 0
+        return identities(tmp_path / "out")
+
+    first = run()
+    rewrite(model_copy / "spk2info.pt", lambda voices: voices | {"other": voices["preset"]})
+    assert run() == first
+    rewrite(model_copy / "llm.pt", lambda state: {key: value * 1.01 for key, value in state.items()})
+    assert run() != first
 
 
 def test_a_batch_that_is_killed_and_resumed_equals_one_that_ran_through(cli, tmp_path):

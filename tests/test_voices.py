@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -211,6 +212,51 @@ def test_save_spkinfo_writes_form_2(own, voice, prompt_wav, model_copy):
         assert (info["prompt_text"].dtype, info["prompt_speech_feat"].shape) == (torch.int32, (1, 74, 80))
     with CosyVoice2(model_copy, device="cpu") as again:
         assert same(again.voices.get("two"), voice)
+
+
+def test_save_spkinfo_keeps_what_another_instance_saved_changed_or_removed(model_copy):
+    def speaker(value):
+        return {"embedding": torch.full((1, 192), float(value))}
+
+    def saved():
+        return {name: info["embedding"][0, 0].item() for name, info in torch.load(path).items()}
+
+    (path := model_copy / "spk2info.pt").unlink()
+    torch.save({name: speaker(0) for name in ("replaced", "removed", "contested", "edited", "dropped")}, path)
+    with CosyVoice2(model_copy, device="cpu") as one, CosyVoice2(model_copy, device="cpu") as other:
+        one.frontend.spk2info |= {"first": speaker(1), "replaced": speaker(1), "contested": speaker(1)}
+        del one.frontend.spk2info["removed"]
+        one.save_spkinfo()
+        other.add_spk_info("second", speaker(2))
+        other.frontend.spk2info["edited"]["embedding"] += 2
+        del other.frontend.spk2info["dropped"], other.frontend.spk2info["contested"]
+        for tts in (other, one, other):
+            tts.save_spkinfo()
+            assert saved() == {"first": 1, "replaced": 1, "contested": 1, "second": 2, "edited": 2}
+
+
+def test_save_spkinfo_elsewhere_adds_to_voices_and_spares_any_other_file(tts, voice, small_model, tmp_path):
+    torch.save({"theirs": form_3(voice)}, tmp_path / "voices.pt")
+    tts.save_spkinfo(tmp_path / "voices.pt")
+    assert torch.load(tmp_path / "voices.pt").keys() == {"theirs", *tts.frontend.spk2info}
+    weights = shutil.copy(small_model / "hift.pt", tmp_path / "hift.pt")
+    with pytest.raises(InputError, match=r"spk2info\.pt"):
+        tts.save_spkinfo(weights)
+    assert weights.read_bytes() == (small_model / "hift.pt").read_bytes()
+
+
+def test_exports_at_once_from_different_voice_folders_all_arrive(small_model, voice, tmp_path):
+    (tmp_path / "link.pt").symlink_to(path := tmp_path / "spk2info.pt")
+
+    def export(folder, target):
+        voices = Voices(small_model, tmp_path / folder)
+        for number in range(8):
+            voices.add(f"{folder}{number}", voice)
+            voices.export_file(f"{folder}{number}", target)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(export, "abc", [path, path, tmp_path / "link.pt"]))
+    assert len(torch.load(path)) == 24
 
 
 @pytest.mark.parametrize(

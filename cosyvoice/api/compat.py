@@ -25,7 +25,7 @@ from cosyvoice.models.base import Family
 from cosyvoice.models.registry import open_model
 from cosyvoice.text import Segment, TextFrontend
 from cosyvoice.voices.prompt_encoder import flow_mel
-from cosyvoice.voices.store import SpeakerInfo, write_spk2info
+from cosyvoice.voices.store import SpeakerInfo
 from cosyvoice.voices.voice import Voice
 
 Text = str | Iterable[str]
@@ -267,13 +267,10 @@ class CosyVoice2(TextToSpeech):
     def save_spkinfo(self, path: str | os.PathLike[str] | None = None) -> None:
         """Write `frontend.spk2info` to `path`, by default the model folder's `spk2info.pt`.
 
-        FunAudioLLM/CosyVoice reads the result. Raises InputError if the path cannot be written.
+        Voices that others saved there stay, unless this instance set one of the same name. FunAudioLLM/CosyVoice reads
+        the result. Raises InputError if the path cannot be written, or a file there holds something else.
         """
-        speakers = dict(self.frontend.spk2info)
-        for name, info in speakers.items():
-            if isinstance(info.get("prompt_text"), str):  # the one form that it cannot read
-                speakers[name] = self.voices._to_info(self.voices._from_info(name, info))
-        write_spk2info(self._family.folder.speakers if path is None else Path(path), speakers)
+        self.voices._save_in_memory(self._family.folder.speakers if path is None else Path(path))
 
     def _infer(
         self, text: Text, voice: Voice, instruction: str | None, stream: bool, speed: float, text_frontend: bool

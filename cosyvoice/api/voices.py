@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT, DEF
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, read_beginning, read_prompt
 from cosyvoice.checkpoint.derived import file_identity
-from cosyvoice.errors import CosyVoiceWarning, InputError, ModelError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.listener.compare import differences
 from cosyvoice.listener.listener import Listener, to_end
 from cosyvoice.listener.whisper import Steps
@@ -31,12 +32,14 @@ from cosyvoice.voices.store import (
     Names,
     SpeakerInfo,
     VoiceStore,
+    info_digest,
     info_from_voice,
+    read_given_spk2info,
     read_spk2info,
     read_voice,
     unknown_voice,
+    update_spk2info,
     voice_from_info,
-    write_spk2info,
     write_voice,
 )
 from cosyvoice.voices.voice import Voice
@@ -89,6 +92,9 @@ class Voices:
         self._tokenizer, self._encoder = TextTokenizer(family.folder, family.tags), PromptEncoder(family, device)
         path = family.folder.speakers
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
+        # For each spk2info.pt, the digests of our entries when it was last read or written.
+        self._known = {path.resolve(): {name: {info_digest(info)} for name, info in self._in_memory.items()}}
+        self._saving = threading.Lock()
         self._first_own_name = next(iter(self._in_memory), None)
 
     def clone(self, audio: AudioSource, transcript: str | None = None, *, transcribe: bool = False) -> Voice:
@@ -178,7 +184,7 @@ class Voices:
         if path.suffix != SPK2INFO_SUFFIX:
             voices = {name or path.stem: read_voice(path)}
         else:
-            infos = {str(key): info for key, info in _read_infos(path).items()}
+            infos = {str(key): info for key, info in read_given_spk2info(path).items()}
             if name is not None and name not in infos:
                 raise unknown_voice(name, [*infos])
             voices = {key: self._from_info(key, info) for key, info in infos.items() if name in (None, key)}
@@ -196,11 +202,34 @@ class Voices:
         path, voice = Path(path), self.get(name)
         if path.suffix != SPK2INFO_SUFFIX:
             return write_voice(path, voice)
-        with self.saved._locked():
-            infos = _read_infos(path) if os.path.isfile(path) and path.stat().st_size else {}
-            for other in infos.keys() - {name}:
-                self._require_generation(self._from_info(other, infos[other]), other)
-            return write_spk2info(path, infos | {name: self._to_info(voice)})
+        return update_spk2info(path, lambda stored: self._merged(stored or {}, {name: self._to_info(voice)}))
+
+    def _save_in_memory(self, path: Path) -> None:
+        """Write this instance's changes since it last read or wrote the file, and keep those of others."""
+
+        def change(stored: dict[str, SpeakerInfo] | None) -> dict[str, SpeakerInfo]:
+            known, stored = ({}, {}) if stored is None else (self._known.get(path.resolve(), {}), stored)
+            theirs = {name: info for name, info in stored.items() if info_digest(info) not in known.get(name, ())}
+            ours = {}
+            for name, info in dict(self._in_memory).items():
+                is_readable = not isinstance(info.get("prompt_text"), str)  # by FunAudioLLM/CosyVoice
+                written = info if is_readable else self._to_info(self._from_info(name, info))
+                digests[name] = {digest := info_digest(info), info_digest(written)}
+                if digest not in known.get(name, ()) or (name in stored and name not in theirs):
+                    ours[name] = written
+            merged = self._merged(theirs, ours)
+            return {name: merged[name] for name in [*stored, *ours] if name in merged}  # the first is the default
+
+        digests: dict[str, set[bytes]] = {}
+        with self._saving:
+            update_spk2info(path, change)
+            self._known[path.resolve()] = digests
+
+    def _merged(self, theirs: dict[str, SpeakerInfo], ours: dict[str, SpeakerInfo]) -> dict[str, SpeakerInfo]:
+        """One spk2info.pt serves one generation."""
+        for name in theirs.keys() - ours.keys():
+            self._require_generation(self._from_info(name, theirs[name]), name)
+        return theirs | ours
 
     def _with_own(self, saved: Names) -> Names:
         bundled = [_DEFAULT_NAME] if self._first_own_name is None else []
@@ -287,12 +316,3 @@ class Voices:
 
 def _listen_alone(steps: Callable[[], Steps[Any]]) -> Any:
     return run_in_thread(lambda: to_end(steps()))
-
-
-def _read_infos(path: Path) -> dict[str, SpeakerInfo]:
-    if not os.path.isfile(path):
-        raise InputError(f"There is no file at {path}.")
-    try:
-        return read_spk2info(path)
-    except ModelError as error:
-        raise InputError(f"{path} is damaged, or is not a spk2info.pt that holds only tensors and text.") from error

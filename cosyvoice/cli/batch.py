@@ -3,8 +3,9 @@
 import argparse
 import hashlib
 import json
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-from cosyvoice._files import atomic_path, check_destination
+from cosyvoice._files import atomic_path, check_destination, locked
 from cosyvoice.audio.decode import read_audio
 from cosyvoice.audio.encode import FileEncoder, audio_file, format_for, media_type
 from cosyvoice.audio.resample import resample
@@ -85,7 +86,15 @@ class _RowSpeaker:
         self._encode(tts.speak("", self._usual, **self._keywords).samples)  # a bad option is no row's fault
         self._voices = {key: self._find(*key) for key in {(row.voice, row.transcript) for row in rows}}
         options = [args.options.get(name) for name in _AUDIBLE_OPTIONS]
-        self._setup = [str(Path(tts.model_dir).resolve()), options, format, args.sample_rate]
+        model = Path(tts.model_dir).resolve()
+        weights = [(model / name).stat() for name in (args.options.get("lm_file") or "llm.pt", "flow.pt", "hift.pt")]
+        self._setup = [
+            str(model),
+            [(file.st_size, file.st_mtime_ns) for file in weights],
+            options,
+            format,
+            args.sample_rate,
+        ]
 
     def _find(self, name: str | None, transcript: str | None) -> "Voice | InputError":
         try:
@@ -154,11 +163,13 @@ class Manifest:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / MANIFEST_NAME
-        self._earlier: dict[tuple[str, str, str], Entry] = {}
+        self._earlier = dict(self._read())
+
+    def _read(self) -> Iterator[tuple[tuple[str, ...], Entry]]:
         for line in self._path.read_bytes().splitlines() if self._path.is_file() else []:
             with suppress(ValueError, LookupError, TypeError):  # cut short by a kill, or of a row with no file
                 entry = json.loads(line)
-                self._earlier[entry["file"], entry["request"], entry["sha256"]] = entry
+                yield tuple(str(entry[key]) for key in ("file", "request", "sha256")), entry
 
     def finished(self, file: str, request: str) -> Entry | None:
         """The entry of a file that was made for this very request, and has not changed since."""
@@ -169,16 +180,22 @@ class Manifest:
     def publish(self, entry: Entry, content: bytes) -> Entry:
         """The entry is written before its file appears, so no file that was finished lacks one."""
         entry = entry | {"sha256": hashlib.sha256(content).hexdigest()}
-        with atomic_path(self._folder / entry["file"]) as scratch, self._path.open("ab+") as journal:
+        file = self._folder / entry["file"]
+        with locked(self._path), atomic_path(file) as scratch, self._path.open("ab+") as journal:
             scratch.write_bytes(content)
             if journal.tell() and journal.seek(-1, 2) >= 0 and journal.read(1) != b"\n":
                 journal.write(b"\n")
             journal.write(_line(entry))
         return entry
 
-    def rewrite(self, entries: Iterable[Entry]) -> None:
-        with atomic_path(self._path) as scratch:
-            scratch.write_bytes(b"".join(map(_line, entries)))
+    def rewrite(self, entries: list[Entry]) -> None:
+        """This run's entries, and then those of the folder's other files, which another run made."""
+        ours = {entry["file"] for entry in entries}
+        with locked(self._path), atomic_path(self._path) as scratch:
+            others = [
+                entry for (file, *_), entry in self._read() if file not in ours and os.path.isfile(self._folder / file)
+            ]
+            scratch.write_bytes(b"".join(map(_line, [*entries, *others])))
 
 
 def _line(entry: Entry) -> bytes:

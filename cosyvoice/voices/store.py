@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from cosyvoice._files import atomic_path
+from cosyvoice._files import atomic_path, locked
 from cosyvoice.checkpoint.weights import load_tensors
 from cosyvoice.errors import InputError, ModelError
 from cosyvoice.text.tokenizer import TextTokenizer
@@ -106,14 +106,35 @@ def read_spk2info(path: Path) -> dict[str, SpeakerInfo]:
     return speakers
 
 
-def write_spk2info(path: Path, speakers: Mapping[str, SpeakerInfo]) -> None:
-    content = io.BytesIO()  # torch's own writing hides the cause of a failure
-    torch.save(dict(speakers), content)
+def read_given_spk2info(path: Path) -> dict[str, SpeakerInfo]:
+    """One that a caller named, which is no part of a model."""
+    if not os.path.isfile(path):
+        raise InputError(f"There is no file at {path}.")
     try:
-        with atomic_path(path) as scratch:
+        return read_spk2info(path)
+    except ModelError as error:
+        raise InputError(f"{path} is damaged, or is not a spk2info.pt that holds only tensors and text.") from error
+
+
+def update_spk2info(path: Path, change: Callable[[dict[str, SpeakerInfo] | None], dict[str, SpeakerInfo]]) -> None:
+    """Write what `change` makes of the file's entries, or of None if there is no file yet. Other writers wait."""
+    content = io.BytesIO()  # torch's own writing hides the cause of a failure
+    try:
+        with locked(path), atomic_path(path) as scratch:
+            torch.save(change(read_given_spk2info(path) if path.exists() and path.stat().st_size else None), content)
             scratch.write_bytes(content.getbuffer())
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Give a writable folder with room.") from error
+
+
+def info_digest(info: SpeakerInfo) -> bytes:
+    """Differs whenever the entry does."""
+    digest = hashlib.sha256()
+    for key, value in info.items():
+        is_tensor = isinstance(value, Tensor)
+        digest.update(ascii((key, value.shape if is_tensor else value)).encode())
+        digest.update(value.detach().cpu().float().numpy().tobytes() if is_tensor else b"")
+    return digest.digest()
 
 
 def voice_from_info(name: str, info: SpeakerInfo, tokenizer: TextTokenizer) -> Voice:

@@ -12,7 +12,7 @@ from cosyvoice.audio.encode import audio_file
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.cosyvoice2.vocoder import Vocoder
 from cosyvoice.models.qwen2 import BACKBONE, Decoder
-from cosyvoice.voices.store import info_from_voice, write_spk2info
+from cosyvoice.voices.store import info_from_voice, update_spk2info
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import RATE, at_level
 from tools.demo.lm_examples import Examples
@@ -66,7 +66,7 @@ def assemble(work: Path) -> None:
     clips = {voice: np.pad(at_level(np.load(work / f"prompt-{voice}.npy")), _MARGIN) for voice in VOICES}
     voices = {name: inputs.clone((clip, RATE), PROMPT_TEXT) for name, clip in clips.items()}
     speakers = {name: info_from_voice(voice, inputs._tokenizer) for name, voice in voices.items()}
-    write_spk2info(folder / "spk2info.pt", speakers)
+    update_spk2info(folder / "spk2info.pt", lambda _: speakers)
     with audio_file(work / "default_voice.flac", RATE) as file:
         file.write(next(iter(clips.values())))
     (work / "default_voice.txt").write_text(f"{PROMPT_TEXT}\n", "utf-8")
