@@ -4,8 +4,9 @@ import errno
 import os
 import stat
 import sys
+import unicodedata
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -134,3 +135,16 @@ def check_destination(path: Path) -> None:
         raise InputError(f"Cannot write {path}: the folder {folder} does not exist. Create it first.")
     if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {path}: the folder {folder} is read-only. Choose another.")
+
+
+def check_distinct(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | int | None]) -> None:
+    """Refuse an output that is an input or another output, by any name or link. An input may be a descriptor."""
+    read = {_identity(file): "standard input" if isinstance(file, int) else file for file in inputs if file is not None}
+    written: dict[str, str | Path] = {}
+    for path in filter(None, outputs):
+        if (identity := _identity(path)) and identity in read:
+            raise InputError(f"Writing {path} would replace {read[identity]}, which is an input. Write elsewhere.")
+        # These may not exist yet, and some file systems ignore case and the form of accents.
+        if (name := unicodedata.normalize("NFC", _resolved(path)).casefold()) in written:
+            raise InputError(f"Writing {path} would replace {written[name]}, which is written too. Name them apart.")
+        written[name] = path

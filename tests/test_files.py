@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from cosyvoice import InputError, Voices
+from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEMO_MODEL
 from cosyvoice._files import atomic_path
 from cosyvoice.audio.encode import audio_file
 from tests.support.speech import wait_until
@@ -105,3 +107,69 @@ def test_a_full_disk_is_named_and_the_earlier_audio_stays(tmp_path, name):
     with pytest.raises(OSError, match="File too large"), disk_full_after(9000), audio_file(path, 24000) as file:
         file.write(np.random.default_rng(0).uniform(-1, 1, 100_000))
     assert (os.listdir(tmp_path), path.read_text()) == ([name], "earlier")
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    """Files that commands read, some of them under several names."""
+    shutil.copytree(DEMO_MODEL, tmp_path / "model")
+    for folder in ("script", "whisper"):
+        (tmp_path / folder).mkdir()
+    for name in ("me.wav", "speech.wav", "001.wav", "script/anna.wav"):
+        shutil.copy(DEFAULT_VOICE_AUDIO, tmp_path / name)
+    for name in ("lines.txt", "00001.wav", "002.wav", "whisper/config.json"):
+        write(tmp_path / name, "Hello.\nGoodbye.")
+    write(tmp_path / "film.srt", "1\n00:00:01,000 --> 00:00:02,000\n<i>Hello.</i>\n")
+    write(tmp_path / "script/cast.csv", "name,text,voice\nanna,Hello.,anna.wav\n")
+    write(tmp_path / "batch-manifest.jsonl", '{"text": "Hello."}')
+    (tmp_path / "soft.wav").symlink_to("me.wav")
+    (tmp_path / "hard.wav").hardlink_to(tmp_path / "me.wav")
+    (tmp_path / "there").symlink_to("script")
+    voices = Voices("demo", tmp_path / "voices")
+    voices.add("kept", voices.get("john"))
+    return lambda: {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "say Hello. --voice speech.wav",
+        "say Hello. --voice me.wav -o soft.wav",
+        "say Hello. --voice soft.wav -o hard.wav",
+        "say Hello. --voice ~/me.wav -o script/../me.wav",
+        "say Hello. --voice kept -o voices/kept.voice --format wav",
+        "say Hello. -o model/llm.pt --format wav",
+        "say Hello. --subtitles model/CosyVoice-BlankEN/config.json",
+        "say Hello. --whisper whisper --subtitles whisper/config.json",
+        "say Hello. -o new.srt --format wav --subtitles ~/new.srt",
+        "say -f film.srt --subtitles ~/film.srt",
+        "say -f lines.txt -o lines.txt --format wav",
+        "say --subtitles film.srt",
+        "batch script/cast.csv -o script",
+        "batch there/cast.csv -o script",
+        "batch script/cast.csv -o out --join there/anna.wav",
+        "batch lines.txt -o out --voice me.wav --join me.wav",
+        "batch lines.txt -o out --join out/00002.wav",
+        "batch 00001.wav -o .",
+        "batch batch-manifest.jsonl -o .",
+        "eval --limit 1 --voice 001.wav --save .",
+        "eval -f 002.wav --save ~",
+        "voices export john model/campplus.onnx",
+        "voices export kept voices/kept.voice",
+    ],
+)
+def test_no_output_replaces_an_input_or_another_output(cli, inputs, tmp_path, monkeypatch, command):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("cosyvoice.listener.scoring.Judge", lambda *_: None)
+    before = inputs()
+    with open("film.srt") as redirected:
+        monkeypatch.setattr(sys, "stdin", redirected)
+        status, _, errors = cli(*command.split(), model="model")
+    assert (status, "would replace" in errors, inputs() == before) == (2, True, True)
+
+
+def test_an_earlier_output_beside_the_inputs_is_replaced(cli, inputs, tmp_path):
+    for text in ("Hello.", "Goodbye."):
+        flags = ["--voice", "me.wav", "-o", "model/out.wav", "--subtitles", "model/out.json"]
+        assert cli("say", text, *flags, model="model")[0] == 0
+        assert text in (tmp_path / "model/out.json").read_text()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-from cosyvoice._files import atomic_path, check_destination, locked
+from cosyvoice._files import atomic_path, check_destination, check_distinct, locked
 from cosyvoice.audio.decode import read_audio
 from cosyvoice.audio.encode import FileEncoder, audio_file, format_for, media_type
 from cosyvoice.audio.resample import resample
@@ -23,9 +23,11 @@ from cosyvoice.cli.options import (
     add_speech_options,
     chosen_voice,
     find_voice,
+    input_files,
     load_model,
     parallel_map,
     speech_keywords,
+    voice_file,
 )
 from cosyvoice.cli.text_input import MARKED_UP, Row, add_encoding_flag, read_rows
 from cosyvoice.errors import InputError
@@ -61,9 +63,12 @@ def run(args: argparse.Namespace) -> None:
     rows = read_rows(args.file, args.encoding, format)
     folder.mkdir(parents=True, exist_ok=True)
     if args.join:
-        _check_join(args, format, [folder / f"{row.name}.{format}" for row in rows])
+        _check_join(args, format)
     manifest, entries = Manifest(folder), []
     with load_model(args) as tts:
+        outputs = [*(folder / f"{row.name}.{format}" for row in rows), folder / MANIFEST_NAME, args.join]
+        voices = [voice_file(tts, name, _voices_folder(args)) for name in {row.voice for row in rows}]
+        check_distinct(outputs, [*input_files(tts, args), *voices])
         made = parallel_map(_RowSpeaker(tts, args, format, manifest, rows).make, rows, args)
         for entry, content in tqdm(made, total=len(rows), unit=" lines"):
             if "error" in entry:
@@ -75,6 +80,11 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"Of {len(rows)} lines, these were not spoken: {', '.join(refused)}.{remedy}")
     if args.join:
         manifest.rewrite(_join(entries, folder, args.join, args.gap, args.sample_rate or tts.sample_rate))
+
+
+def _voices_folder(args: argparse.Namespace) -> Path:
+    """A row names its recording from there."""
+    return Path(args.file).expanduser().parent
 
 
 class _RowSpeaker:
@@ -100,9 +110,7 @@ class _RowSpeaker:
         try:
             if not (name or transcript):
                 return self._usual
-            return find_voice(
-                self._tts, name, transcript, self._args.transcribe, Path(self._args.file).expanduser().parent
-            )
+            return find_voice(self._tts, name, transcript, self._args.transcribe, _voices_folder(self._args))
         except InputError as error:
             return error
 
@@ -134,11 +142,9 @@ class _RowSpeaker:
             return file.read(file.finish())
 
 
-def _check_join(args: argparse.Namespace, format: str, files: list[Path]) -> None:
+def _check_join(args: argparse.Namespace, format: str) -> None:
     check_destination(path := args.join.expanduser())
     format_for(path)
-    if path.resolve() in map(Path.resolve, files):
-        raise InputError(f"--join would replace the row {path}. Choose another name.")
     if format in _HEADERLESS:
         raise InputError(f"--join reads the rows' files, which in {format} have no header. Use --format wav or flac.")
     if not 0 <= args.gap <= _MAX_GAP_SECONDS:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from tqdm import tqdm
 
+from cosyvoice._files import check_distinct
 from cosyvoice.audio.decode import read_audio
-from cosyvoice.cli.options import add_model_options, chosen_voice, load_model
+from cosyvoice.cli.options import add_model_options, chosen_voice, input_files, load_model
 from cosyvoice.cli.text_input import add_encoding_flag, read_text_file
 from cosyvoice.errors import InputError
 
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         recordings = (read_audio(_numbered(args.recordings, index)) for index in range(len(sentences)))
         clips = [(clip.samples, clip.rate) for clip in recordings]
     if args.save:
-        args.save.mkdir(parents=True, exist_ok=True)
+        args.save.expanduser().mkdir(parents=True, exist_ok=True)
     judge = Judge(args.whisper, args.language or (None if args.file else "en"))
     if not args.recordings:
         eval_run = _speak(args, sentences)
@@ -76,11 +77,12 @@ def _sentences(args: argparse.Namespace) -> list[str]:
 
 def _speak(args: argparse.Namespace, sentences: list[str]) -> "EvalRun":
     with load_model(args) as tts:
+        files = [_numbered(args.save, index) for index in range(len(sentences))] if args.save else []
+        check_distinct(files, input_files(tts, args))
         voice = chosen_voice(tts, args)
         eval_run = speak_sentences(tts, sentences, mode=args.mode, at_once=args.at_once, seed=args.seed, voice=voice)
-    if args.save:
-        for index, utterance in enumerate(eval_run.utterances):
-            utterance.audio.save(_numbered(args.save, index))
+    for file, utterance in zip(files, eval_run.utterances, strict=False):
+        utterance.audio.save(file)
     return eval_run
 
 

@@ -17,8 +17,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cosyvoice._files import check_distinct
 from cosyvoice.cli import batch, bench, evaluate, say
-from cosyvoice.cli.options import add_model_flag, add_model_options, add_whisper_flag, load_model
+from cosyvoice.cli.options import add_model_flag, add_model_options, add_whisper_flag, load_model, model_files
 from cosyvoice.errors import CosyVoiceError, CosyVoiceWarning, InputError
 from cosyvoice.server.settings import API_KEY_VARIABLE, Settings
 
@@ -129,7 +130,12 @@ def _import_voices(args: argparse.Namespace) -> None:
 
 
 def _export_voice(args: argparse.Namespace) -> None:
-    _voices(args, _is_spk2info(args.file)).export_file(args.name, args.file)
+    voices = _voices(args, _is_spk2info(args.file))
+    if not _is_spk2info(args.file):  # which is added to, not replaced
+        saved = getattr(voices, "saved", voices)
+        own = saved.path(args.name) if args.name in saved else None
+        check_distinct([args.file], [own, *(model_files(args.model) if args.model else [])])
+    voices.export_file(args.name, args.file)
 
 
 def _is_spk2info(file: Path) -> bool:

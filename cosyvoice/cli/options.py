@@ -83,15 +83,37 @@ def chosen_voice(tts: "CosyVoice2", args: argparse.Namespace) -> "Voice":
 
 def find_voice(tts: "CosyVoice2", name: str | None, transcript: str | None, transcribe: bool, folder: Path) -> "Voice":
     """`name` may be a recording's path, from `folder`."""
-    if (
-        name
-        and name not in tts.voices.list()
-        and ((path := folder / os.path.expanduser(name)).suffix or os.path.isfile(path))
-    ):
+    if path := _recording(tts, name, folder):
         return tts.clone(path, transcript, transcribe=transcribe)
     if transcript:
         raise InputError("A transcript describes a recording: give that file as --voice, or as the row's voice.")
     return tts.voices.get(name or "default")
+
+
+def _recording(tts: "CosyVoice2", name: str | None, folder: Path) -> Path | None:
+    if not name or name in tts.voices.list():
+        return None
+    return path if (path := folder / os.path.expanduser(name)).suffix or os.path.isfile(path) else None
+
+
+def voice_file(tts: "CosyVoice2", name: str | None, folder: Path) -> Path | None:
+    """The recording or saved voice that `find_voice` reads."""
+    saved, name = tts.voices.saved, name or "default"
+    return saved.path(name) if name in saved else _recording(tts, name, folder)
+
+
+def model_files(folder: str | Path) -> list[Path]:
+    return _matching(folder, "*.pt", "*.onnx", "*.yaml", "CosyVoice-BlankEN/*", "words.txt")
+
+
+def input_files(tts: "CosyVoice2", args: argparse.Namespace) -> list[str | Path | None]:
+    """What a command that speaks reads: its text, voice, model and listener."""
+    whisper = _matching(model_keywords(args)["whisper"], "*.json", "*.txt", "*.safetensors", "*.bin")
+    return [args.file, voice_file(tts, args.voice, Path()), *model_files(tts.model_dir), *whisper]
+
+
+def _matching(folder: str | Path, *patterns: str) -> list[Path]:
+    return [path for pattern in patterns for path in Path(os.path.expanduser(folder)).glob(pattern)]
 
 
 def parallel_map(speak: Callable[[T], R], items: Iterable[T], args: argparse.Namespace) -> Iterator[R]:

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-from cosyvoice._files import check_destination, is_stream
+from cosyvoice._files import check_destination, check_distinct, is_stream
 from cosyvoice.audio.encode import audio_file, format_for, media_type
 from cosyvoice.audio.silence import speech_bounds
 from cosyvoice.cli.options import (
     add_model_options,
     add_speech_options,
     chosen_voice,
+    input_files,
     load_model,
     parallel_map,
     speech_keywords,
@@ -68,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
         cues = _cues(args, text)
         total = sum(len(cue.text) for cue in cues) or (len(text) if isinstance(text, str) else None)
         tts = held.enter_context(load_model(args))
+        check_distinct([output, args.subtitles], [*input_files(tts, args), _stdin(args)])
         pieces = _speak(tts, text, cues, args)
         check_words = _word_checker(Path(tts.model_dir))
         file = held.enter_context(audio_file(output, tts.sample_rate, format=format, sample_rate=args.sample_rate))
@@ -132,14 +134,19 @@ def _word_checker(model: Path) -> Callable[[str], None]:
 
 def _text(args: argparse.Namespace) -> str | Iterable[str]:
     """A plain file is read whole, so that a fault in it is found before any speech is made."""
-    if args.text not in (None, STANDARD_STREAM):
-        return args.text
-    if args.file in (None, STANDARD_STREAM):
+    if (stdin := _stdin(args)) is not None:
         if sys.stdin.isatty():
             print("Reading text from the terminal; Ctrl-D ends it.", file=sys.stderr)
-        return _arriving(os.dup(sys.stdin.fileno()), args.encoding)
+        return _arriving(os.dup(stdin), args.encoding)
+    if args.file is None:
+        return args.text
     read = _arriving if Path(args.file).is_fifo() else read_document
     return read(args.file, args.encoding)
+
+
+def _stdin(args: argparse.Namespace) -> int | None:
+    """Its descriptor, if the text comes from there."""
+    return sys.stdin.fileno() if {args.text, args.file} <= {None, STANDARD_STREAM} else None
 
 
 def _arriving(source: int | str, encoding: str | None) -> Iterator[str]:
