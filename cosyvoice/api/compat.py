@@ -10,13 +10,12 @@ from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cosyvoice.api.tts import SpeechOptions, TextToSpeech, check_speed, choose_seed
 from cosyvoice.api.voices import Voices
-from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, Clip, read_audio
+from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, Clip, read_audio, with_rate
 from cosyvoice.audio.resample import resample
 from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Pace, Request
@@ -60,7 +59,7 @@ def _lacking_attribute(holder: object, label: str, name: str) -> AttributeError:
 
 def _read_source(source: AudioSource) -> Clip:
     """Audio that is to be turned into speech tokens."""
-    clip = read_audio(source)
+    clip = read_audio(with_rate(source))
     if clip.seconds < _SHORTEST_SOURCE_SECONDS:
         raise InputError(
             f"The audio lasts {clip.seconds:.3f} s, which is too short to hold speech.", code="audio_too_short"
@@ -119,7 +118,7 @@ class CosyVoice2(TextToSpeech):
         Args:
             tts_text: A string, or a generator of its pieces, which is interleaved with the speech.
             prompt_text: Exactly what the recording says.
-            prompt_wav: The recording, in any form that `clone` takes.
+            prompt_wav: The recording, in any form that `clone` takes, or as bare samples at 16 kHz.
             zero_shot_spk_id: The name of a voice, to use in place of those two.
             stream: Give audio as it is made. Otherwise each item is a whole segment.
             speed: From 0.25 to 4.
@@ -128,7 +127,9 @@ class CosyVoice2(TextToSpeech):
         Returns:
             A generator of `{"tts_speech": tensor}`, float32 `[1, n]` on the CPU. Its errors are those of `speak`.
         """
-        voice = self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(prompt_wav, prompt_text)
+        voice = (
+            self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(with_rate(prompt_wav), prompt_text)
+        )
         yield from self._infer(tts_text, voice, None, stream, speed, text_frontend)
 
     @_older_calls_too(spk_id_position=2)
@@ -162,7 +163,7 @@ class CosyVoice2(TextToSpeech):
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
         """
-        voice = self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(prompt_wav)
+        voice = self.voices.get(zero_shot_spk_id) if zero_shot_spk_id else self.clone(with_rate(prompt_wav))
         yield from self._infer(tts_text, replace(voice, transcript=None), instruct_text, stream, speed, text_frontend)
 
     def inference_sft(
@@ -226,7 +227,7 @@ class CosyVoice2(TextToSpeech):
 
         The other arguments, the result and the errors are those of `inference_zero_shot`.
         """
-        voice, source = self.clone(prompt_wav), _read_source(source_wav)
+        voice, source = self.clone(with_rate(prompt_wav)), _read_source(source_wav)
         tokenize = self.voices._encoder.speech_tokens
 
         def segments(pace: Pace) -> Iterator[Segment]:
@@ -246,7 +247,7 @@ class CosyVoice2(TextToSpeech):
             raise InputError(
                 "zero_shot_spk_id must not be empty: the empty string means no saved voice.", code="voice_name_invalid"
             )
-        voice = self.clone(prompt_wav, prompt_text)
+        voice = self.clone(with_rate(prompt_wav), prompt_text)
         self.frontend.spk2info[zero_shot_spk_id] = self.voices._to_info(voice)
         return True
 
@@ -399,7 +400,7 @@ class Frontend:
     ) -> _Inputs:
         """Return the keywords with which `model.tts` speaks `tts_text` as `inference_zero_shot` does."""
         voices = self._voices
-        voice = voices.get(zero_shot_spk_id) if zero_shot_spk_id else voices.clone(prompt_wav, prompt_text)
+        voice = voices.get(zero_shot_spk_id) if zero_shot_spk_id else voices.clone(with_rate(prompt_wav), prompt_text)
         return self._entries("text", tts_text) | self._voice_entries(voice)
 
     @_older_calls_too()
@@ -432,7 +433,7 @@ class Frontend:
         self, source_wav: AudioSource, prompt_wav: AudioSource, resample_rate: int | None = None
     ) -> _Inputs:
         """Return the keywords with which `model.tts` converts up to 30 s of `source_wav` as `inference_vc` does."""
-        inputs = self._voice_entries(self._voices.clone(prompt_wav))
+        inputs = self._voice_entries(self._voices.clone(with_rate(prompt_wav)))
         tokens, length = self._extract_speech_token(source_wav)
         for_the_flow = {key: value for key, value in inputs.items() if key.startswith(("flow_", "prompt_speech"))}
         return for_the_flow | {"source_speech_token": tokens, "source_speech_token_len": length}
@@ -461,14 +462,12 @@ class Frontend:
     def _extract_speech_feat(self, prompt_wav: AudioSource) -> tuple[Tensor, Tensor]:
         """Mel frames `[1, n, bins]` and their count. Programs resample bare samples to the model's rate for this."""
         mel = self._family.prompt_features.mel
-        clip = _read_source(
-            (prompt_wav, mel.sample_rate) if isinstance(prompt_wav, Tensor | np.ndarray) else prompt_wav
-        )
+        clip = _read_source(with_rate(prompt_wav, mel.sample_rate))
         return _with_length(flow_mel(torch.tensor(resample(clip.samples, clip.rate, mel.sample_rate)), mel)[None])
 
     def _extract_spk_embedding(self, prompt_wav: AudioSource) -> Tensor:
         """The speaker vector, `[1, size]`."""
-        return self._voices.clone(prompt_wav)._prompt.speaker[None].clone()
+        return self._voices.clone(with_rate(prompt_wav))._prompt.speaker[None].clone()
 
     def _entries(self, key: str, text: Text) -> _Inputs:
         return dict(zip((key, f"{key}_len"), self._extract_text_token(text), strict=True))

@@ -194,7 +194,7 @@ class TextToSpeech:
         """Make a voice from a recording. `voices.add` saves it.
 
         Args:
-            audio: 0.3 to 30 s of speech: a path, bytes, a binary file, samples at 16 kHz, or `(samples, rate)`.
+            audio: 0.3 to 30 s of speech: a path, bytes, a binary file, or `(samples, rate)`.
             transcript: Exactly what it says, so that the manner of speaking carries too. A wrong one makes words leak.
             transcribe: Have the listener write the transcript, or warn if the one given does not match. The recording
                 may then be of any length: from one over 30 s, a clean stretch and the words heard in it are taken.

@@ -14,7 +14,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 Samples: TypeAlias = "np.ndarray | torch.Tensor"
 AudioSource: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Samples | tuple[Samples, int] | Clip"
 
-BARE_SAMPLES_RATE = 16_000
 MIN_PROMPT_SECONDS = 0.3
 MAX_PROMPT_SECONDS = 30.0
 
@@ -92,8 +91,13 @@ class Clip:
         return self.samples.size / self.rate
 
 
+def with_rate(source: AudioSource, rate: int = 16_000) -> AudioSource:
+    """For the calls of FunAudioLLM/CosyVoice, in which bare samples have an agreed rate. Other sources pass through."""
+    return (cast(Samples, source), rate) if hasattr(source, "__array__") else source
+
+
 def read_audio(source: AudioSource) -> Clip:
-    """Read a path, bytes, a binary file, samples at 16 kHz or `(samples, rate)`, and mix the channels."""
+    """Read a path, bytes, a binary file or `(samples, rate)`, and mix the channels."""
     return _read(source, None)[0]
 
 
@@ -122,7 +126,7 @@ def _read(source: AudioSource, max_seconds: float | None, cut: bool = False) -> 
         samples, rate = source[::-1] if isinstance(source[0], numbers.Real) else source
         clip = _from_samples(samples, rate, max_seconds, cut)
     elif hasattr(source, "__array__"):
-        clip = _from_samples(source, BARE_SAMPLES_RATE, max_seconds, cut)
+        raise InputError("Samples alone do not tell their rate. Pass (samples, rate), such as (samples, 16000).")
     else:
         with _seekable_file(source, max_seconds) as file:
             clip, is_padded = _from_file(file, max_seconds, cut)
@@ -252,7 +256,7 @@ def _seekable_file(source: Any, max_seconds: float | None) -> Iterator[IO[bytes]
         else:
             raise InputError(
                 f"Audio cannot be read from {type(source).__name__}. "
-                "Pass a path, bytes, a binary file, samples at 16 kHz, or (samples, rate)."
+                "Pass a path, bytes, a binary file or (samples, rate)."
             )
         if getattr(file, "closed", False):
             raise InputError("The audio file is closed. Pass an open file, or its path.")

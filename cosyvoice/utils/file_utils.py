@@ -4,7 +4,7 @@ import logging  # programs import it from here; configuring it is left to them
 
 import torch
 
-from cosyvoice.audio.decode import AudioSource, read_audio
+from cosyvoice.audio.decode import AudioSource, read_audio, with_rate
 from cosyvoice.audio.resample import resample
 from cosyvoice.errors import InputError
 from cosyvoice.utils._lacking import lacking_names
@@ -20,7 +20,7 @@ def load_wav(wav: AudioSource, target_sr: int, min_sr: int = 0) -> torch.Tensor:
     """
     if target_sr <= 0 or target_sr != int(target_sr):
         raise InputError(f"target_sr must be a positive whole number of Hz, not {target_sr}.")
-    clip = read_audio(wav)
+    clip = read_audio(with_rate(wav))
     if target_sr != clip.rate < min_sr:
         raise InputError(f"The audio's sample rate is {clip.rate} Hz, below min_sr={min_sr}.")
     return torch.from_numpy(resample(clip.samples, clip.rate, int(target_sr)))[None]

@@ -12,7 +12,7 @@ import pytest
 import soundfile
 import torch
 
-from cosyvoice.audio.decode import read_audio, read_prompt
+from cosyvoice.audio.decode import read_audio, read_prompt, with_rate
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.utils.file_utils import load_wav
 from tests.support.signals import snr, voice_like
@@ -145,14 +145,14 @@ def test_an_mp3_with_a_cut_off_end_is_read():
     ],
 )
 def test_samples(source, rate, tolerance):
-    clip = read_prompt(source)
+    clip = read_prompt(with_rate(source))
     assert (clip.rate, type(clip.rate), clip.samples.dtype) == (rate, int, np.float32)
     np.testing.assert_allclose(clip.samples, VOICE, rtol=0, atol=tolerance)
 
 
 def test_a_clip_does_not_change_with_the_callers_array():
     samples = VOICE.copy()
-    clip = read_audio(samples)
+    clip = read_audio((samples, 16000))
     samples[:] = 0
     np.testing.assert_array_equal(clip.samples, VOICE)
 
@@ -196,7 +196,7 @@ REFUSALS = {
 def test_refusals(case):
     source, message = REFUSALS[case]
     with pytest.raises(InputError, match=message):
-        read_prompt(source)
+        read_prompt(with_rate(source))
 
 
 @pytest.mark.parametrize("count", [4800, 480000])
@@ -215,13 +215,13 @@ def test_silent_ends_are_trimmed_only_from_a_prompt_over_the_limit():
     long = np.pad(speech, (22 * 16000, 8000))
     long += np.random.default_rng(0).normal(0, 0.002, long.size).astype(np.float32)
     np.testing.assert_array_equal(read_prompt(by_soundfile(long)).samples, long[22 * 16000 - 4000 : -4000])
-    np.testing.assert_array_equal(read_prompt(long[-480000:]).samples, long[-480000:])
+    np.testing.assert_array_equal(read_prompt((long[-480000:], 16000)).samples, long[-480000:])
 
 
 @pytest.mark.parametrize("gain", [1, 0.7])
 def test_channels_that_cancel_are_not_averaged(gain):
     stereo = np.stack([VOICE, -gain * VOICE], 1)
-    for source in (by_soundfile(stereo), stereo):
+    for source in (by_soundfile(stereo), (stereo, 16000)):
         np.testing.assert_array_equal(read_prompt(source).samples, VOICE)
 
 
@@ -232,7 +232,7 @@ def test_channels_that_cancel_are_not_averaged(gain):
 )
 def test_a_prompt_with_almost_no_speech_gives_a_warning(samples, cause):
     with pytest.warns(CosyVoiceWarning, match=f"almost no speech.*{cause}"):
-        assert read_prompt(samples).samples.size == samples.size
+        assert read_prompt((samples, 16000)).samples.size == samples.size
 
 
 @pytest.mark.parametrize(

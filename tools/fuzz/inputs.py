@@ -60,7 +60,7 @@ def yaml(folder: Path) -> Target:
 
 def voices(folder: Path) -> Target:
     known = Voices("demo", folder / "voices")
-    voice = known.clone(np.random.default_rng(0).uniform(-0.3, 0.3, 5000), "Hi.")
+    voice = known.clone((np.random.default_rng(0).uniform(-0.3, 0.3, 5000), 16000), "Hi.")
     known.add("first", voice)
     for name in ("first.voice", "first.pt"):
         known.export_file("first", folder / name)
