@@ -101,7 +101,7 @@ def test_a_runaway_is_reported_and_only_speak_retries_it(endless, monkeypatch):
     lm, seeds = endless._engine.parts.lm, []
     generate = lm.generate
     monkeypatch.setattr(lm, "generate", lambda request: seeds.append(request.sampling.seed) or generate(request))
-    with pytest.warns(CosyVoiceWarning, match="'Hi.' was cut at the length limit"):
+    with pytest.warns(CosyVoiceWarning, match="ends at 2.4 s was cut at the length limit"):
         audio = endless.speak("Hi.", seed=1)
     assert (audio.finish_reason, len(audio.samples), len(set(seeds))) == ("length", 60 * 960, 2)
     seeds.clear()

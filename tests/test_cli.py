@@ -131,9 +131,12 @@ def test_mistakes_get_one_line(cli, tmp_path, arguments, cause):
     assert cause in errors
 
 
-def test_words_outside_a_listed_vocabulary_are_named(cli, model_copy):
+def test_words_outside_a_listed_vocabulary_are_counted(cli, model_copy):
     (model_copy / "words.txt").write_text("it\nis\nseven\n")
-    assert "not trained to say: zebra, time." in cli("say", "It is 7, zebra time.", model=model_copy)[2]
+    assert (
+        "not trained to say 2 word(s) of the segment at 0.0 s"
+        in cli("say", "It is 7, zebra time.", model=model_copy)[2]
+    )
 
 
 def test_batch(cli, tts, tmp_path):

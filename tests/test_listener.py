@@ -105,7 +105,7 @@ def test_verify_changes_nothing_that_is_sound_and_warns_of_what_is_not(demo, ver
     assert (chunk.segments[0].differences, len(clips[0]) / len(plain.samples)) == ((), pytest.approx(3, abs=0.2))
     fitted = demo.speak("Room nine.", duration=2, verify=True)
     assert (fitted.segments[0].tries, fitted.duration) == (2, 2)
-    with pytest.warns(CosyVoiceWarning, match="after 3 tries.*'word' missing"):
+    with pytest.warns(CosyVoiceWarning, match="after 3 tries.* 1 place"):
         demo.speak("Room nine.", verify=True)
 
 
@@ -203,10 +203,10 @@ class TestWithWhisper:
         assert comparable_words(tts.clone(DEFAULT_VOICE_AUDIO, transcribe=True).transcript) == comparable_words(SAID)
         with warnings.catch_warnings(action="error", category=CosyVoiceWarning):
             assert tts.clone(DEFAULT_VOICE_AUDIO, SAID, transcribe=True).transcript == SAID
-        with pytest.warns(CosyVoiceWarning, match="does not match.*'and welcome' added"):
+        with pytest.warns(CosyVoiceWarning, match="does not match.* 1 place"):
             tts.clone(DEFAULT_VOICE_AUDIO, SAID.replace(" and welcome", ""), transcribe=True)
         with pytest.raises(InputError, match="silent"):
-            tts.clone(np.zeros(16000 * 40, np.float32), transcribe=True)
+            tts.clone((np.zeros(16000 * 40, np.float32), 16000), transcribe=True)
 
     def test_a_long_recording_gives_a_clean_stretch_between_words(self, tts):
         text = " ".join(bundled_sentences()[20:32])

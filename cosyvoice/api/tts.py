@@ -493,22 +493,24 @@ class TextToSpeech:
 
     def _chunk(self, output: Output) -> Chunk:
         (samples, offset, segment, reason, timed), rate = output, self.sample_rate
+        # Warnings end up in logs, so they tell a segment by its time and never quote it.
+        speech = f"Speech for the segment that ends at {(offset + len(samples)) / rate:.1f} s"
         if reason == "length":
             _warn(
-                f"Speech for {segment.text!r} was cut at the length limit of {MAX_SPEECH_PER_TEXT} speech tokens per "
-                "text token, and may be wrong. Try another seed, and check the voice's transcript."
+                f"{speech} was cut at the length limit of {MAX_SPEECH_PER_TEXT} speech tokens per text token, and may "
+                "be wrong. Try another seed, and check the voice's transcript."
             )
         elif timed and timed.differences:
-            found = ", ".join(map(str, timed.differences))
             _warn(
-                f"Speech for {segment.text!r} still differs after {timed.tries} tries, to the listener's ear: {found}."
+                f"{speech} still differs from its text after {timed.tries} tries, in {len(timed.differences)} "
+                "place(s). The segment's `differences` has the words."
             )
         texts = {"text": segment.text, "source_text": segment.source}
         return Chunk(samples, rate, reason, start=offset / rate, segments=(timed,) if timed else (), **texts)
 
 
 def _warn(message: str) -> None:
-    """With no registry, which would keep every such text for the life of the program."""
+    """With no registry, which would keep every such message, and show each only once."""
     warnings.warn_explicit(message, CosyVoiceWarning, filename="cosyvoice", lineno=0)
 
 

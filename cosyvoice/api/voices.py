@@ -112,8 +112,8 @@ class Voices:
         preamble, given = self._family.lm.split_preamble(transcript or "")
         if given.strip() and (found := differences(given, heard, in_part=is_long)):
             warnings.warn(
-                f"The transcript does not match the recording, in which the listener heard {heard!r}: "
-                f"{', '.join(map(str, found))}. A wrong one makes words leak or go missing.",
+                f"The transcript does not match the {clip.seconds:.1f} s that were heard, in {len(found)} place(s). A "
+                "wrong one makes words leak or go missing. Leave it out to get the listener's.",
                 CosyVoiceWarning,
                 stacklevel=3,
             )

@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         for piece in held.enter_context(closing(pieces)):
             file.write(piece.samples)
             for segment in piece.segments:
-                check_words(segment.text)
+                check_words(segment)
                 segments.append(segment)
                 progress.update(len(segment.source_text))
         progress.update(total - progress.n if total else 0)
@@ -117,16 +117,19 @@ def _speak(
     return (tts.stream if args.stream else tts.speak_segments)(text, voice, duration=args.duration, **keywords)
 
 
-def _word_checker(model: Path) -> Callable[[str], None]:
-    """For a model that lists its vocabulary, a function that names the words of a text outside it."""
+def _word_checker(model: Path) -> Callable[["TimedSegment"], None]:
+    """For a model that lists its vocabulary, a function that warns of a segment's words outside it."""
     if not (model / _WORD_LIST).is_file():
-        return lambda text: None
+        return lambda segment: None
     known = set((model / _WORD_LIST).read_text(encoding="utf-8").split())
 
-    def check(text: str) -> None:
-        if unknown := [word for word in dict.fromkeys(re.findall(r"\w+(?:'\w+)*", text.lower())) if word not in known]:
-            known.update(unknown)  # each is named once
-            message = f"This model was not trained to say: {', '.join(unknown)}. Its words are in {model / _WORD_LIST}."
+    def check(segment: "TimedSegment") -> None:
+        if unknown := set(re.findall(r"\w+(?:'\w+)*", segment.text.lower())) - known:
+            known.update(unknown)  # each counts once
+            message = (
+                f"This model was not trained to say {len(unknown)} word(s) of the segment at {segment.start:.1f} s. "
+                f"Its words are in {model / _WORD_LIST}."
+            )
             warnings.warn(message, CosyVoiceWarning, stacklevel=1)
 
     return check
@@ -210,7 +213,7 @@ def _dub(
         ahead = _padded(ahead, size) + _padded(audio.samples, size)
         yield replace(audio, samples=ahead[:0])
         if (excess := cue.start + audio.duration - cue.end) > _FRAME_SECONDS:
-            message = f"The cue at {clock(cue.start, ',')} overruns by {excess:.2f} s: {cue.text}"
+            message = f"The cue at {clock(cue.start, ',')} overruns by {excess:.2f} s."
             warnings.warn(message, CosyVoiceWarning, stacklevel=1)
     yield from up_to(max((position + len(ahead)) / rate, *(cue.end for cue in cues)))
 
