@@ -385,9 +385,10 @@ class Frontend:
         """
         if not isinstance(text, str) or not text_frontend:
             return [text] if split else text
+        preamble, text = self._family.lm.split_preamble(text)  # each segment is spoken alone, so each needs it
         if not split:
-            return self._text.normalize(text, language, self._pace)
-        return [segment.text for segment in self._text.segments(text, language, self._pace) if segment.text]
+            return preamble + self._text.normalize(text, language, self._pace)
+        return [preamble + one.text for one in self._text.segments(text, language, self._pace) if one.text]
 
     @_older_calls_too()
     def frontend_zero_shot(

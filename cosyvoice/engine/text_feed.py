@@ -5,7 +5,7 @@ import contextvars
 import queue
 import re
 import threading
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -22,6 +22,7 @@ _RAW_SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[。！？])")
 _RAW_RESTART_TOKENS = 160  # raw interleaved text starts afresh at the first piece past this that ends a sentence
 _MAX_CHARACTERS_PER_TOKEN = 64
 _SLICE = 1024  # characters that are worked on between two looks at whether the request is still wanted
+_MARKER_CHARACTERS = 32  # more than the mark that ends a preamble has
 _END = Segment("", "")
 
 
@@ -48,7 +49,8 @@ class Segmenter:
     ) -> None:
         self._tokenizer, self._frontend, self._options = tokenizer, frontend, options
         spec, speech = family.lm, voice._prompt.tokens
-        in_text, self._text = spec.split_preamble(text) if isinstance(text, str) else ("", text)
+        self._split_preamble = spec.split_preamble
+        in_text, self._text = self._without_preamble(text)
         in_transcript, transcript = spec.split_preamble(voice.transcript or "")
         instruction = spec.instruction_preamble(options.instruction or "")
         if instruction or not speech:
@@ -71,9 +73,27 @@ class Segmenter:
         cut: Callable[[Iterator[str], Pace], Iterator[Segment]] = (
             self._interleave if self.interleaved else self._by_sentence
         )
-        yield from cut(_until_failure(pace(self._text), failures), pace)
+        yield from cut(self._refusing_preamble(_until_failure(pace(self._text), failures)), pace)
         if failures:
             raise failures.pop()
+
+    def _without_preamble(self, text: str | Iterable[str]) -> tuple[str, str | Iterable[str]]:
+        """The preamble at the head of a text that is all here, and the rest."""
+        if isinstance(text, str):
+            return self._split_preamble(text)
+        if isinstance(text, Sequence) and all(isinstance(piece, str) for piece in text):
+            preamble, rest = self._split_preamble("".join(text))
+            if preamble:
+                return preamble, [rest]
+        return "", text
+
+    def _refusing_preamble(self, pieces: Iterator[str]) -> Iterator[str]:
+        """The prompt is made before an iterator is read, so a preamble in it could only be spoken."""
+        tail = ""
+        for piece in pieces:
+            if self._split_preamble(tail := tail[-_MARKER_CHARACTERS:] + piece)[0]:
+                raise InputError("Text that arrives in pieces cannot bring a preamble. Give it as the instruction.")
+            yield piece
 
     def _whole(self, text: str, pace: Pace) -> Iterator[Segment]:
         if (options := self._options).text_frontend:
