@@ -1,15 +1,20 @@
 import json
+import os
+import re
+import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from cosyvoice import CosyVoiceWarning, InputError, Voices
+from cosyvoice import CosyVoiceWarning, InputError, ModelError, Voices
 from cosyvoice.models.registry import open_folder
 from cosyvoice.text import CONTROL_TAGS
 from cosyvoice.text.tokenizer import TextTokenizer
+from cosyvoice.utils.file_utils import load_wav
 from cosyvoice.voices import prompt_encoder
 from cosyvoice.voices.prompt_encoder import flow_mel, speaker_fbank, tokenizer_mel
 from tests.support.signals import snr, voice_like
@@ -36,9 +41,9 @@ def test_a_cloned_voice(tts, prompt_wav, stages):
 def test_prompts_are_cached_by_content(tts, prompt_wav, tmp_path):
     assert tts.clone(Path(prompt_wav).read_bytes())._prompt is tts.clone(prompt_wav)._prompt
     samples = voice_like(1, 16000, 100)
-    first = tts.clone(samples)
+    first = tts.clone((samples, 16000))
     samples[:8000] = 0
-    assert tts.clone(samples)._prompt.key != first._prompt.key
+    assert tts.clone((samples, 16000))._prompt.key != first._prompt.key
 
 
 @pytest.mark.parametrize(
@@ -47,7 +52,7 @@ def test_prompts_are_cached_by_content(tts, prompt_wav, tmp_path):
 )
 def test_a_transcript_that_cannot_fit_warns(tts, seconds, transcript, problem):
     with pytest.warns(CosyVoiceWarning, match=problem):
-        tts.clone(voice_like(seconds, 16000, 120), transcript)
+        tts.clone((voice_like(seconds, 16000, 120), 16000), transcript)
 
 
 @pytest.mark.parametrize(
@@ -55,12 +60,25 @@ def test_a_transcript_that_cannot_fit_warns(tts, seconds, transcript, problem):
 )
 def test_a_plausible_transcript_does_not(tts, transcript):
     with warnings.catch_warnings(action="error"):
-        assert tts.clone(voice_like(3.5, 16000, 120), transcript).transcript == transcript
+        assert tts.clone((voice_like(3.5, 16000, 120), 16000), transcript).transcript == transcript
+
+
+def test_bare_samples_need_their_rate_but_in_the_calls_of_funaudiollm(tts):
+    audio = tts.speak("Hi there.")
+    for clone in (tts.clone, tts.voices.clone, partial(tts.clone, transcribe=True)):
+        for samples in (audio.samples, torch.from_numpy(audio.samples)[None]):
+            with pytest.raises(InputError, match=r"\(samples, rate\)"):
+                clone(samples)
+    narrow, frontend = torch.tensor(voice_like(1, 16000, 120))[None], tts.frontend
+    expected = tts.clone((narrow, 16000))._prompt
+    for inputs in (frontend.frontend_cross_lingual("Hi.", narrow), frontend.frontend_vc(narrow, narrow)):
+        assert torch.equal(inputs["prompt_speech_feat"][0], expected.mel)
+    assert load_wav(narrow, 8000).shape == (1, 8000)
 
 
 def test_a_silent_prompt_is_refused(tts):
     with pytest.raises(InputError, match="silent"):
-        tts.clone(np.zeros(16000, np.float32))
+        tts.clone((np.zeros(16000, np.float32), 16000))
 
 
 def test_text_ids(family, stages):
@@ -103,6 +121,14 @@ def test_the_published_vocabulary(real_data, model_copy):
     assert [tokenizer.encode(v["prompt_text"]) for v in voices] == [v["prompt_text_token"][0].tolist() for v in voices]
     assert tokenizer.encode("<|endofprompt|>[mn]") == [151646, 151662]
     assert [tokenizer.encode(text) for text in SAMPLES] == [witness(model_copy).encode(text) for text in SAMPLES]
+
+
+def test_a_damaged_prompt_model_names_the_model_to_download(small3_model, prompt_wav, tmp_path):
+    folder = shutil.copytree(small3_model, tmp_path / "my model", copy_function=os.symlink)
+    (folder / "campplus.onnx").unlink()
+    (folder / "campplus.onnx").write_bytes(b"damaged")
+    with pytest.raises(ModelError, match=re.escape(f"`cosyvoice download cosyvoice3 -o '{folder}'`")):
+        Voices(folder).clone(prompt_wav)
 
 
 def test_a_full_card_is_not_called_a_damaged_file(family, prompt_wav, monkeypatch):
