@@ -61,7 +61,8 @@ def locked(path: Path) -> Iterator[None]:
         return
     while True:  # FileLock would leave its file in the user's folder here
         with lock.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
             if _identity(lock) == _identity(file.fileno()):  # or else its last holder has removed it
                 try:
                     yield

@@ -218,7 +218,7 @@ class Voices:
                 if digest not in known.get(name, ()) or (name in stored and name not in theirs):
                     ours[name] = written
             merged = self._merged(theirs, ours)
-            return {name: merged[name] for name in [*stored, *ours] if name in merged}  # the first is the default
+            return {name: merged[name] for name in [*digests, *stored] if name in merged}  # the first is the default
 
         digests: dict[str, set[bytes]] = {}
         with self._saving:
