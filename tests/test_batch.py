@@ -115,6 +115,12 @@ def test_resume_makes_what_is_missing_changed_or_damaged_and_no_more(cli, tmp_pa
     assert run("--resume", "--speed", 2, "--options", '{"max_requests": 2}')[::2] == (0, "abcdef")
 
 
+def test_a_row_that_ran_into_the_length_limit_is_named_by_its_line(cli, endless_model, tmp_path):
+    (tmp_path / "rows.txt").write_text("\nA\n")
+    status, _, errors = cli("batch", "rows.txt", "-o", "out", model=endless_model)
+    assert (status, "rows.txt, line 2: The speech may be wrong" in errors) == (0, True)
+
+
 def test_the_manifest_keeps_the_files_of_another_batch(cli, tmp_path):
     out = tmp_path / "out"
     for name in "abc":

@@ -73,6 +73,8 @@ def run(args: argparse.Namespace) -> None:
         for entry, content in tqdm(made, total=len(rows), unit=" lines"):
             if "error" in entry:
                 tqdm.write(f"error: {args.file}, line {entry['line']}: {entry['error']}", file=sys.stderr)
+            elif any(one["finish_reason"] == "length" or one["differences"] for one in entry.get("segments", ())):
+                tqdm.write(f"warning: {args.file}, line {entry['line']}: The speech may be wrong.", file=sys.stderr)
             entries.append(entry if content is None else manifest.publish(entry, content))
     manifest.rewrite(entries)
     if refused := [str(entry["line"]) for entry in entries if "error" in entry]:
