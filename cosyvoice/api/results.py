@@ -50,7 +50,7 @@ class Audio:
         Args:
             path: Where. A file that is there is replaced.
             format: wav, flac, mp3, opus, aac, pcm, mulaw or alaw. By default, what the path's suffix says.
-            sample_rate: Resample to this, in Hz.
+            sample_rate: Resample to this, in Hz. By default its own, or 8000 for mulaw and alaw.
 
         Raises:
             InputError: The format or rate is not possible, or the path cannot be written.

@@ -33,6 +33,7 @@ class _Format:
     max_bit_rate: int = 0  # zero: the codec has no choice
     stream_options: Mapping[str, str] = field(default_factory=dict)
     file_options: Mapping[str, str] = field(default_factory=dict)
+    default_rate: int = 0  # zero: the source's
 
 
 _FORMATS = {
@@ -51,8 +52,9 @@ _FORMATS = {
     ),
     "aac": _Format("audio/aac", (".aac",), "adts", "aac", "fltp", (*_MPEG_RATES, 64_000, 88_200, 96_000), 96_000),
     "pcm": _Format("audio/pcm", (".pcm", ".raw"), "s16le", "pcm_s16le"),
-    "mulaw": _Format("audio/x-mulaw", (".mulaw", ".ulaw"), "mulaw", "pcm_mulaw"),
-    "alaw": _Format("audio/x-alaw", (".alaw",), "alaw", "pcm_alaw"),
+    # These have no header, and telephones and players take them for 8 kHz.
+    "mulaw": _Format("audio/x-mulaw", (".mulaw", ".ulaw"), "mulaw", "pcm_mulaw", default_rate=8_000),
+    "alaw": _Format("audio/x-alaw", (".alaw",), "alaw", "pcm_alaw", default_rate=8_000),
 }
 FORMATS = tuple(_FORMATS)
 
@@ -166,7 +168,7 @@ def _format(name: str) -> _Format:
 
 
 def _output_rate(format: str, source_rate: int, sample_rate: int | None) -> int:
-    rate = source_rate if sample_rate is None else sample_rate
+    rate = (_format(format).default_rate or source_rate) if sample_rate is None else sample_rate
     rates = _format(format).rates
     if not isinstance(rate, numbers.Integral) or int(rate) not in (rates or range(_MIN_RATE, _MAX_RATE + 1)):
         choice = f"one of {', '.join(map(str, rates))}" if rates else f"a whole number from {_MIN_RATE} to {_MAX_RATE}"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from cosyvoice import Audio
 from cosyvoice.audio.decode import read_audio
 from cosyvoice.audio.encode import FORMATS, StreamEncoder, audio_file, format_for, media_type
 from cosyvoice.audio.resample import resample
@@ -41,7 +42,7 @@ def after_codec_delay(samples, expected):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_stream_holds_the_audio(format):
-    samples, rate = heard(streamed(format, PIECES), format, stream=True)
+    samples, rate = heard(streamed(format, PIECES, RATE), format, stream=True)
     assert rate == RATE
     assert 0 <= samples.size - VOICE.size <= (2048 if format in ("mp3", "aac") else 0)
     assert snr(after_codec_delay(samples, VOICE), VOICE) > FIDELITY[format]
@@ -56,7 +57,7 @@ def test_cuts_between_pieces_leave_no_trace(format, rate):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_bytes_leave_without_waiting_for_the_end(format):
-    samples, rate = heard(StreamEncoder(format, RATE).encode(VOICE[: RATE // 2]), format, stream=True)
+    samples, rate = heard(StreamEncoder(format, RATE, RATE).encode(VOICE[: RATE // 2]), format, stream=True)
     assert samples.size / rate >= (0.5 if format in ("wav", *RAW) else 0.35)
 
 
@@ -111,6 +112,12 @@ def test_every_rate_that_is_accepted_works(format):
         assert 0.499 < samples.size / rate < 0.76
         worked += 1
     assert worked >= 4
+
+
+@pytest.mark.parametrize("format", ["mulaw", "alaw"])
+def test_telephone_formats_have_the_telephones_rate(tmp_path, format):
+    Audio(VOICE, RATE).save(path := tmp_path / f"out.{format}")
+    assert path.read_bytes() == streamed(format, [VOICE]) == streamed(format, [VOICE], 8000)
 
 
 def test_unfinished_streams_can_be_dropped():
