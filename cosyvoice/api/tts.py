@@ -369,7 +369,7 @@ class TextToSpeech:
             text_frontend: False leaves the text as it is, and refuses one that is too long for a single segment.
             duration, paragraph_pause, verify, timestamps: As in `speak`. With `verify`, a segment comes whole, once it
                 has been checked. With `duration`, nothing comes until all is made.
-            interleave: Start on an iterator's text within a few words, at some cost in accuracy.
+            interleave: Start on an iterator's text before a sentence ends, at some cost in accuracy.
 
         Returns:
             A generator of `Chunk`. The work starts at the first `next`, and stops when it is closed or dropped.
