@@ -130,9 +130,11 @@ def _import_voices(args: argparse.Namespace) -> None:
 
 
 def _export_voice(args: argparse.Namespace) -> None:
+    from cosyvoice import VoiceStore
+
     voices = _voices(args, _is_spk2info(args.file))
     if not _is_spk2info(args.file):  # which is added to, not replaced
-        saved = getattr(voices, "saved", voices)
+        saved = voices if isinstance(voices, VoiceStore) else voices.saved
         own = saved.path(args.name) if args.name in saved else None
         check_distinct([args.file], [own, *(model_files(args.model) if args.model else [])])
     voices.export_file(args.name, args.file)
