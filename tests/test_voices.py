@@ -233,6 +233,9 @@ def test_save_spkinfo_keeps_what_another_instance_saved_changed_or_removed(model
         for tts in (other, one, other):
             tts.save_spkinfo()
             assert saved() == {"first": 1, "replaced": 1, "contested": 1, "second": 2, "edited": 2}
+        other.add_spk_info("removed", speaker(0))
+        other.save_spkinfo()
+        assert saved()["removed"] == 0
 
 
 def test_save_spkinfo_elsewhere_adds_to_voices_and_spares_any_other_file(tts, voice, small_model, tmp_path):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -49,6 +49,13 @@ _MOST_CHARACTERS_A_SECOND = 100  # of a transcript; fast speech has 25
 # How a transcript starts in a spk2info.pt of a generation that has a preamble. Its closing tag alone would not tell,
 # since the others' entries may hold an instruction that ends in the same.
 _PREAMBLE = re.compile(r"You are a helpful assistant\.[^<]*<\|endofprompt\|>")
+
+
+class _Known(NamedTuple):
+    """An entry in memory, when a spk2info.pt was last read or written."""
+
+    info: SpeakerInfo
+    digests: set[bytes]  # of it then, and of its form in the file
 
 
 class Voices:
@@ -92,8 +99,9 @@ class Voices:
         self._tokenizer, self._encoder = TextTokenizer(family.folder, family.tags), PromptEncoder(family, device)
         path = family.folder.speakers
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
-        # For each spk2info.pt, the digests of our entries when it was last read or written.
-        self._known = {path.resolve(): {name: {info_digest(info)} for name, info in self._in_memory.items()}}
+        self._known = {
+            path.resolve(): {name: _Known(info, {info_digest(info)}) for name, info in self._in_memory.items()}
+        }
         self._saving = threading.Lock()
         self._first_own_name = next(iter(self._in_memory), None)
 
@@ -209,21 +217,22 @@ class Voices:
 
         def change(stored: dict[str, SpeakerInfo] | None) -> dict[str, SpeakerInfo]:
             known, stored = ({}, {}) if stored is None else (self._known.get(path.resolve(), {}), stored)
-            theirs = {name: info for name, info in stored.items() if info_digest(info) not in known.get(name, ())}
-            ours = {}
+            untouched = {name for name in stored.keys() & known if info_digest(stored[name]) in known[name].digests}
+            theirs, ours = {name: info for name, info in stored.items() if name not in untouched}, {}
             for name, info in dict(self._in_memory).items():
                 is_readable = not isinstance(info.get("prompt_text"), str)  # by FunAudioLLM/CosyVoice
                 written = info if is_readable else self._to_info(self._from_info(name, info))
-                digests[name] = {digest := info_digest(info), info_digest(written)}
-                if digest not in known.get(name, ()) or (name in stored and name not in theirs):
+                now[name] = _Known(info, {digest := info_digest(info), info_digest(written)})
+                is_changed = name not in known or info is not known[name].info or digest not in known[name].digests
+                if is_changed or name in untouched:
                     ours[name] = written
             merged = self._merged(theirs, ours)
-            return {name: merged[name] for name in [*digests, *stored] if name in merged}  # the first is the default
+            return {name: merged[name] for name in [*now, *stored] if name in merged}  # the first is the default
 
-        digests: dict[str, set[bytes]] = {}
+        now: dict[str, _Known] = {}
         with self._saving:
             update_spk2info(path, change)
-            self._known[path.resolve()] = digests
+            self._known[path.resolve()] = now
 
     def _merged(self, theirs: dict[str, SpeakerInfo], ours: dict[str, SpeakerInfo]) -> dict[str, SpeakerInfo]:
         """One spk2info.pt serves one generation."""
