@@ -177,6 +177,12 @@ def test_download_goes_into_pretrained_models(cli, monkeypatch):
     assert cli("download", model=None)[1] == "FunAudioLLM/CosyVoice2-0.5B pretrained_models/CosyVoice2-0.5B None\n"
 
 
+@pytest.mark.parametrize("flags", [[], ["--allow-open"]])
+def test_an_open_server_is_asked_for_by_a_flag(cli, monkeypatch, flags):
+    monkeypatch.setattr("cosyvoice.server.process.serve", lambda _, settings, *__, **___: print(settings.allow_open))
+    assert cli("serve", *flags)[:2] == (0, f"{bool(flags)}\n")
+
+
 def test_doctor(cli, model_copy):
     status, report, _ = cli("doctor")
     assert status == 0

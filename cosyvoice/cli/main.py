@@ -167,6 +167,7 @@ def _add_serve_parser(commands: Any) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"require this key (default: ${API_KEY_VARIABLE}, or none)")
+    add("--allow-open", action="store_true", help="serve other machines without a key, so that anyone can use it")
     add("--open-listings", action="store_true", help="list models and voices without the key, for Open WebUI")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="let its pages in; may be repeated")
     add("--alias", action="append", default=[], type=_alias, metavar="NAME=VOICE", help="such as nova=me; likewise")
@@ -183,6 +184,7 @@ def _add_serve_parser(commands: Any) -> None:
 def _serve(args: argparse.Namespace) -> None:
     settings = Settings(
         api_key=os.environ.get(API_KEY_VARIABLE) if args.api_key is None else args.api_key,
+        allow_open=args.allow_open,
         open_listings=args.open_listings,
         allow_origins=args.allow_origin,
         aliases=dict(args.alias),
