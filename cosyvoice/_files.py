@@ -4,15 +4,21 @@ import errno
 import os
 import stat
 import sys
+import unicodedata
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-if sys.platform != "win32":
+from cosyvoice.errors import InputError
+
+if sys.platform == "win32":
+    from filelock import FileLock
+else:
     import fcntl
 
 _SCRATCH = ".cosyvoice-{}.part"
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
 @contextmanager
@@ -42,6 +48,40 @@ def atomic_path(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
         if sys.platform != "win32":
             os.close(claim)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold this from reading a file until it is rewritten, so that no other thread's or process's change is lost."""
+    path = path.resolve()
+    lock = path.with_name(f".{path.name}.lock")
+    if sys.platform == "win32":
+        with FileLock(lock):
+            yield
+        return
+    while True:  # FileLock would leave its file in the user's folder here
+        with lock.open("a") as file:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if _identity(lock) == _identity(file.fileno()):  # or else its last holder has removed it
+                try:
+                    yield
+                finally:
+                    lock.unlink(missing_ok=True)
+                return
+
+
+def _identity(file: str | Path | int) -> tuple[int, int] | None:
+    """The same for all names, links and descriptors of one plain file, and None for anything else."""
+    with suppress(OSError, ValueError):
+        found = os.stat(file if isinstance(file, int) else _resolved(file))
+        if stat.S_ISREG(found.st_mode):
+            return found.st_dev, found.st_ino
+    return None
+
+
+def _resolved(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _claim_scratch(folder: Path, mode: int) -> tuple[Path, int]:
@@ -75,3 +115,37 @@ def _inherit(earlier: os.stat_result, path: Path) -> None:
                 os.chown(path, *owner)
     with suppress(OSError):  # FAT and some shares have no modes
         path.chmod(stat.S_IMODE(earlier.st_mode))
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a device, a pipe or an open descriptor, which must be written to and never replaced."""
+    # A descriptor that the shell redirected to a file looks like that file.
+    if os.path.abspath(path).startswith(_DESCRIPTORS):
+        return True
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a path that cannot be written, before any work is spent on its content."""
+    if is_stream(path):
+        return
+    folder = Path(os.path.realpath(path)).parent
+    if os.path.isdir(path):
+        raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not os.path.isdir(folder):
+        raise InputError(f"Cannot write {path}: the folder {folder} does not exist. Create it first.")
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write {path}: the folder {folder} is read-only. Choose another.")
+
+
+def check_distinct(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | int | None]) -> None:
+    """Refuse an output that is an input or another output, by any name or link. An input may be a descriptor."""
+    read = {_identity(file): "standard input" if isinstance(file, int) else file for file in inputs if file is not None}
+    written: dict[str, str | Path] = {}
+    for path in filter(None, outputs):
+        if (identity := _identity(path)) and identity in read:
+            raise InputError(f"Writing {path} would replace {read[identity]}, which is an input. Write elsewhere.")
+        # These may not exist yet, and some file systems ignore case and the form of accents.
+        if (name := unicodedata.normalize("NFC", _resolved(path)).casefold()) in written:
+            raise InputError(f"Writing {path} would replace {written[name]}, which is written too. Name them apart.")
+        written[name] = path

@@ -10,9 +10,10 @@ import soundfile
 
 from cosyvoice import CosyVoiceWarning, InputError
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
-from cosyvoice.cli.manifest import NAME
-from cosyvoice.cli.rows import read_rows
+from cosyvoice.cli.batch import MANIFEST_NAME
+from cosyvoice.cli.text_input import read_rows
 from cosyvoice.listener.scoring import bundled_sentences
+from tests.support.speech import rewrite
 
 ROWS = [
     {"text": "Hello.", "name": "greeting", "voice": "john", "seed": 3},
@@ -27,7 +28,7 @@ def write_rows(path, rows):
 
 
 def manifest(folder):
-    return [json.loads(line) for line in (folder / NAME).read_text().splitlines()]
+    return [json.loads(line) for line in (folder / MANIFEST_NAME).read_text().splitlines()]
 
 
 def identities(folder):
@@ -114,6 +115,37 @@ def test_resume_makes_what_is_missing_changed_or_damaged_and_no_more(cli, tmp_pa
     assert run("--resume", "--speed", 2, "--options", '{"max_requests": 2}')[::2] == (0, "abcdef")
 
 
+def test_a_row_that_ran_into_the_length_limit_is_named_by_its_line(cli, endless_model, tmp_path):
+    (tmp_path / "rows.txt").write_text("\nA\n")
+    status, _, errors = cli("batch", "rows.txt", "-o", "out", model=endless_model)
+    assert (status, "rows.txt, line 2: The speech may be wrong" in errors) == (0, True)
+
+
+def test_the_manifest_keeps_the_files_of_another_batch(cli, tmp_path):
+    out = tmp_path / "out"
+    for name in "abc":
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": "Hello.", "name": name}])
+        assert cli("batch", f"{name}.jsonl", "-o", out, model="demo")[0] == 0
+    (out / "b.wav").unlink()
+    before = identities(out)
+    assert cli("batch", "a.jsonl", "-o", out, "--resume", model="demo")[0] == 0
+    assert ([entry["file"] for entry in manifest(out)], identities(out)) == (["a.wav", "c.wav"], before)
+
+
+def test_resume_notices_new_weights_but_not_new_voices(cli, model_copy, tmp_path):
+    (tmp_path / "rows.txt").write_text("Hi.")
+
+    def run():
+        assert cli("batch", "rows.txt", "-o", "out", "--resume", "--speed", 4, model=model_copy)[0] == 0
+        return identities(tmp_path / "out")
+
+    first = run()
+    rewrite(model_copy / "spk2info.pt", lambda voices: voices | {"other": voices["preset"]})
+    assert run() == first
+    rewrite(model_copy / "llm.pt", lambda state: {key: value * 1.01 for key, value in state.items()})
+    assert run() != first
+
+
 def test_a_batch_that_is_killed_and_resumed_equals_one_that_ran_through(cli, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"text": text} for text in bundled_sentences()[:10]])
     broken, whole, flags = tmp_path / "broken", tmp_path / "whole", ["rows.jsonl", "--seed", "1"]
@@ -124,7 +156,7 @@ def test_a_batch_that_is_killed_and_resumed_equals_one_that_ran_through(cli, tmp
         process.kill()
     finished = identities(broken)
     assert 4 <= len(finished) < 10
-    with (broken / NAME).open("a") as journal:
+    with (broken / MANIFEST_NAME).open("a") as journal:
         journal.write('{"line": 9, "fi')
     assert cli("batch", *flags, "-o", broken, "--resume", model="demo")[0] == 0
     assert cli("batch", *flags, "-o", whole, model="demo")[0] == 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from cosyvoice.cli.manifest import NAME
+from cosyvoice.cli.batch import MANIFEST_NAME
 from tests.support.signals import snr
 from tests.support.speech import PROMPT_TEXT, wait_until
 
@@ -73,7 +73,7 @@ def test_a_marked_up_file_is_read_for_its_words(cli, tmp_path, name, content):
     assert cli("say", "-f", name, "--subtitles", "a.vtt", "--speed", 4)[0] == 0
     assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["One", "Two go."]
     assert cli("batch", name, "-o", "out", "--speed", 4)[0] == 0
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav", NAME]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav", MANIFEST_NAME]
 
 
 def test_the_audio_is_kept_when_the_subtitles_cannot_be_written(cli, tmp_path):
@@ -131,9 +131,12 @@ def test_mistakes_get_one_line(cli, tmp_path, arguments, cause):
     assert cause in errors
 
 
-def test_words_outside_a_listed_vocabulary_are_named(cli, model_copy):
+def test_words_outside_a_listed_vocabulary_are_counted(cli, model_copy):
     (model_copy / "words.txt").write_text("it\nis\nseven\n")
-    assert "not trained to say: zebra, time." in cli("say", "It is 7, zebra time.", model=model_copy)[2]
+    assert (
+        "not trained to say 2 word(s) of the segment at 0.0 s"
+        in cli("say", "It is 7, zebra time.", model=model_copy)[2]
+    )
 
 
 def test_batch(cli, tts, tmp_path):
@@ -141,7 +144,7 @@ def test_batch(cli, tts, tmp_path):
     status, _, errors = cli("batch", "lines.txt", "-o", "out", "--format", "flac")
     assert (status, sorted(path.name for path in (tmp_path / "out").iterdir())) == (
         0,
-        ["00001.flac", "00003.flac", NAME],
+        ["00001.flac", "00003.flac", MANIFEST_NAME],
     )
     assert "2/2" in errors
     assert np.allclose(soundfile.read("out/00003.flac")[0], tts.speak("Three.").samples, atol=0.01)
@@ -172,6 +175,12 @@ def test_voices(cli, prompt_wav):
 def test_download_goes_into_pretrained_models(cli, monkeypatch):
     monkeypatch.setattr("cosyvoice.checkpoint.hub.download", lambda _, *arguments: " ".join(map(str, arguments)))
     assert cli("download", model=None)[1] == "FunAudioLLM/CosyVoice2-0.5B pretrained_models/CosyVoice2-0.5B None\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--allow-open"]])
+def test_an_open_server_is_asked_for_by_a_flag(cli, monkeypatch, flags):
+    monkeypatch.setattr("cosyvoice.server.process.serve", lambda _, settings, *__, **___: print(settings.allow_open))
+    assert cli("serve", *flags)[:2] == (0, f"{bool(flags)}\n")
 
 
 def test_doctor(cli, model_copy):

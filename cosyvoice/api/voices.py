@@ -2,13 +2,14 @@
 
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -16,7 +17,7 @@ from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT, DEF
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, read_beginning, read_prompt
 from cosyvoice.checkpoint.derived import file_identity
-from cosyvoice.errors import CosyVoiceWarning, InputError, ModelError
+from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.listener.compare import differences
 from cosyvoice.listener.listener import Listener, to_end
 from cosyvoice.listener.whisper import Steps
@@ -26,8 +27,21 @@ from cosyvoice.models.registry import MANIFESTS, open_model
 from cosyvoice.text import MAX_TOKENS, TextFrontend
 from cosyvoice.text.tokenizer import TextTokenizer
 from cosyvoice.voices.prompt_encoder import PromptEncoder
-from cosyvoice.voices.spk2info import SpeakerInfo, info_from_voice, read_spk2info, voice_from_info, write_spk2info
-from cosyvoice.voices.store import SPK2INFO_SUFFIX, Names, VoiceStore, read_voice, unknown_voice, write_voice
+from cosyvoice.voices.store import (
+    SPK2INFO_SUFFIX,
+    Names,
+    SpeakerInfo,
+    VoiceStore,
+    info_digest,
+    info_from_voice,
+    read_given_spk2info,
+    read_spk2info,
+    read_voice,
+    unknown_voice,
+    update_spk2info,
+    voice_from_info,
+    write_voice,
+)
 from cosyvoice.voices.voice import Voice
 
 _DEFAULT_NAME = "default"
@@ -35,6 +49,13 @@ _MOST_CHARACTERS_A_SECOND = 100  # of a transcript; fast speech has 25
 # How a transcript starts in a spk2info.pt of a generation that has a preamble. Its closing tag alone would not tell,
 # since the others' entries may hold an instruction that ends in the same.
 _PREAMBLE = re.compile(r"You are a helpful assistant\.[^<]*<\|endofprompt\|>")
+
+
+class _Known(NamedTuple):
+    """An entry in memory, when a spk2info.pt was last read or written."""
+
+    info: SpeakerInfo
+    digests: set[bytes]  # of it then, and of its form in the file
 
 
 class Voices:
@@ -78,7 +99,11 @@ class Voices:
         self._tokenizer, self._encoder = TextTokenizer(family.folder, family.tags), PromptEncoder(family, device)
         path = family.folder.speakers
         self._in_memory: dict[str, SpeakerInfo] = read_spk2info(path) if path.exists() else {}
-        self._models_first = next(iter(self._in_memory), None)
+        self._known = {
+            path.resolve(): {name: _Known(info, {info_digest(info)}) for name, info in self._in_memory.items()}
+        }
+        self._saving = threading.Lock()
+        self._first_own_name = next(iter(self._in_memory), None)
 
     def clone(self, audio: AudioSource, transcript: str | None = None, *, transcribe: bool = False) -> Voice:
         """Make a voice from a recording, without saving it. See `CosyVoice2.clone`, which is the same call."""
@@ -95,8 +120,8 @@ class Voices:
         preamble, given = self._family.lm.split_preamble(transcript or "")
         if given.strip() and (found := differences(given, heard, in_part=is_long)):
             warnings.warn(
-                f"The transcript does not match the recording, in which the listener heard {heard!r}: "
-                f"{', '.join(map(str, found))}. A wrong one makes words leak or go missing.",
+                f"The transcript does not match the {clip.seconds:.1f} s that were heard, in {len(found)} place(s). A "
+                "wrong one makes words leak or go missing. Leave it out to get the listener's.",
                 CosyVoiceWarning,
                 stacklevel=3,
             )
@@ -128,7 +153,7 @@ class Voices:
             if others := VoiceStore(self.saved.folder)._files(name):
                 return self._usable(read_voice(others[0]), name)
             raise unknown_voice(name, self._with_own(self.saved.list()))
-        return self.get(self._models_first) if self._models_first in self._in_memory else self._bundled
+        return self.get(self._first_own_name) if self._first_own_name in self._in_memory else self._bundled
 
     def add(self, name: str, voice: Voice, *, overwrite: bool = False) -> None:
         """Save a voice, for this and every later program.
@@ -167,7 +192,7 @@ class Voices:
         if path.suffix != SPK2INFO_SUFFIX:
             voices = {name or path.stem: read_voice(path)}
         else:
-            infos = {str(key): info for key, info in _read_infos(path).items()}
+            infos = {str(key): info for key, info in read_given_spk2info(path).items()}
             if name is not None and name not in infos:
                 raise unknown_voice(name, [*infos])
             voices = {key: self._from_info(key, info) for key, info in infos.items() if name in (None, key)}
@@ -185,14 +210,38 @@ class Voices:
         path, voice = Path(path), self.get(name)
         if path.suffix != SPK2INFO_SUFFIX:
             return write_voice(path, voice)
-        with self.saved._locked():
-            infos = _read_infos(path) if os.path.isfile(path) and path.stat().st_size else {}
-            for other in infos.keys() - {name}:
-                self._require_generation(self._from_info(other, infos[other]), other)
-            return write_spk2info(path, infos | {name: self._to_info(voice)})
+        return update_spk2info(path, lambda stored: self._merged(stored or {}, {name: self._to_info(voice)}))
+
+    def _save_in_memory(self, path: Path) -> None:
+        """Write this instance's changes since it last read or wrote the file, and keep those of others."""
+
+        def change(stored: dict[str, SpeakerInfo] | None) -> dict[str, SpeakerInfo]:
+            known, stored = ({}, {}) if stored is None else (self._known.get(path.resolve(), {}), stored)
+            untouched = {name for name in stored.keys() & known if info_digest(stored[name]) in known[name].digests}
+            theirs, ours = {name: info for name, info in stored.items() if name not in untouched}, {}
+            for name, info in dict(self._in_memory).items():
+                is_readable = not isinstance(info.get("prompt_text"), str)  # by FunAudioLLM/CosyVoice
+                written = info if is_readable else self._to_info(self._from_info(name, info))
+                now[name] = _Known(info, {digest := info_digest(info), info_digest(written)})
+                is_changed = name not in known or info is not known[name].info or digest not in known[name].digests
+                if is_changed or name in untouched:
+                    ours[name] = written
+            merged = self._merged(theirs, ours)
+            return {name: merged[name] for name in [*now, *stored] if name in merged}  # the first is the default
+
+        now: dict[str, _Known] = {}
+        with self._saving:
+            update_spk2info(path, change)
+            self._known[path.resolve()] = now
+
+    def _merged(self, theirs: dict[str, SpeakerInfo], ours: dict[str, SpeakerInfo]) -> dict[str, SpeakerInfo]:
+        """One spk2info.pt serves one generation."""
+        for name in theirs.keys() - ours.keys():
+            self._require_generation(self._from_info(name, theirs[name]), name)
+        return theirs | ours
 
     def _with_own(self, saved: Names) -> Names:
-        bundled = [_DEFAULT_NAME] if self._models_first is None else []
+        bundled = [_DEFAULT_NAME] if self._first_own_name is None else []
         return [*dict.fromkeys([*self._in_memory, *saved, *bundled])]
 
     def _from_info(self, name: str, info: SpeakerInfo) -> Voice:
@@ -214,16 +263,17 @@ class Voices:
     def _save(self, voices: dict[str, Voice], overwrite: bool) -> None:
         if hidden := [name for name in voices if name in self._in_memory]:
             raise InputError(
-                f"The loaded model has a voice named {hidden[0]!r}, which would hide it. Use another name."
+                f"The loaded model has a voice named {hidden[0]!r}, which would hide it. Use another name.",
+                code="voice_exists",
             )
         stamped = {}
         for name, voice in voices.items():
             self._require_generation(voice, name)
-            self._require_sound_transcript(voice, name)
+            self._require_usable_transcript(voice, name)
             stamped[name] = replace(voice, _prompt=replace(voice._prompt, generation=self._generation))
         self.saved._save(stamped, overwrite=overwrite)
 
-    def _require_sound_transcript(self, voice: Voice, name: str) -> None:
+    def _require_usable_transcript(self, voice: Voice, name: str) -> None:
         """Otherwise the fault would surface in others' requests, and in all of them if the voice is the default."""
         encode, lm, geometry = self._tokenizer.encode, self._family.lm, self._family.geometry
         (preamble, transcript), speech = lm.split_preamble(voice.transcript or ""), voice._prompt.tokens
@@ -275,12 +325,3 @@ class Voices:
 
 def _listen_alone(steps: Callable[[], Steps[Any]]) -> Any:
     return run_in_thread(lambda: to_end(steps()))
-
-
-def _read_infos(path: Path) -> dict[str, SpeakerInfo]:
-    if not os.path.isfile(path):
-        raise InputError(f"There is no file at {path}.")
-    try:
-        return read_spk2info(path)
-    except ModelError as error:
-        raise InputError(f"{path} is damaged, or is not a spk2info.pt that holds only tensors and text.") from error

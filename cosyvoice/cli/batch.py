@@ -1,26 +1,35 @@
-"""`cosyvoice batch`."""
+"""`cosyvoice batch`: each row to a file, with a manifest from which a killed run can go on."""
 
 import argparse
 import hashlib
 import json
+import os
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosyvoice.cli.manifest import Entry, Manifest
-from cosyvoice.cli.model_options import (
+import numpy as np
+from tqdm import tqdm
+
+from cosyvoice._files import atomic_path, check_destination, check_distinct, locked
+from cosyvoice.audio.decode import read_audio
+from cosyvoice.audio.encode import FileEncoder, audio_file, format_for, media_type
+from cosyvoice.audio.resample import resample
+from cosyvoice.cli.options import (
     add_model_options,
     add_speech_options,
     chosen_voice,
     find_voice,
+    input_files,
     load_model,
-    side_by_side,
+    parallel_map,
     speech_keywords,
+    voice_file,
 )
-from cosyvoice.cli.rows import Row, read_rows
-from cosyvoice.cli.text_input import MARKED_UP, add_encoding_flag
+from cosyvoice.cli.text_input import MARKED_UP, Row, add_encoding_flag, read_rows
 from cosyvoice.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,6 +38,8 @@ if TYPE_CHECKING:
 _HEADERLESS = ("pcm", "mulaw", "alaw")
 _AUDIBLE_OPTIONS = ("pronunciations", "lm_file", "flow_steps", "quantize")  # the others change only rounding
 _MAX_GAP_SECONDS = 10
+MANIFEST_NAME = "batch-manifest.jsonl"
+Entry = dict[str, Any]
 
 
 def add_parser(commands: Any) -> None:
@@ -47,22 +58,23 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
-    from cosyvoice.audio.encode import media_type
-
     format, folder = args.format or "wav", args.output.expanduser()
     media_type(format)  # refuses an unknown one
     rows = read_rows(args.file, args.encoding, format)
     folder.mkdir(parents=True, exist_ok=True)
     if args.join:
-        _check_join(args, format, [folder / f"{row.name}.{format}" for row in rows])
+        _check_join(args, format)
     manifest, entries = Manifest(folder), []
     with load_model(args) as tts:
-        made = side_by_side(_Maker(tts, args, format, manifest, rows).make, rows, args)
+        outputs = [*(folder / f"{row.name}.{format}" for row in rows), folder / MANIFEST_NAME, args.join]
+        voices = [voice_file(tts, name, _voices_folder(args)) for name in {row.voice for row in rows}]
+        check_distinct(outputs, [*input_files(tts, args), *voices])
+        made = parallel_map(_RowSpeaker(tts, args, format, manifest, rows).make, rows, args)
         for entry, content in tqdm(made, total=len(rows), unit=" lines"):
             if "error" in entry:
                 tqdm.write(f"error: {args.file}, line {entry['line']}: {entry['error']}", file=sys.stderr)
+            elif any(one["finish_reason"] == "length" or one["differences"] for one in entry.get("segments", ())):
+                tqdm.write(f"warning: {args.file}, line {entry['line']}: The speech may be wrong.", file=sys.stderr)
             entries.append(entry if content is None else manifest.publish(entry, content))
     manifest.rewrite(entries)
     if refused := [str(entry["line"]) for entry in entries if "error" in entry]:
@@ -72,24 +84,35 @@ def run(args: argparse.Namespace) -> None:
         manifest.rewrite(_join(entries, folder, args.join, args.gap, args.sample_rate or tts.sample_rate))
 
 
-class _Maker:
+def _voices_folder(args: argparse.Namespace) -> Path:
+    """A row names its recording from there."""
+    return Path(args.file).expanduser().parent
+
+
+class _RowSpeaker:
     def __init__(
-        self, tts: "CosyVoice2", args: argparse.Namespace, format: str, manifest: Manifest, rows: list[Row]
+        self, tts: "CosyVoice2", args: argparse.Namespace, format: str, manifest: "Manifest", rows: list[Row]
     ) -> None:
         self._tts, self._args, self._format, self._manifest = tts, args, format, manifest
         self._keywords, self._usual = speech_keywords(args), chosen_voice(tts, args)
         self._encode(tts.speak("", self._usual, **self._keywords).samples)  # a bad option is no row's fault
         self._voices = {key: self._find(*key) for key in {(row.voice, row.transcript) for row in rows}}
         options = [args.options.get(name) for name in _AUDIBLE_OPTIONS]
-        self._setup = [str(Path(tts.model_dir).resolve()), options, format, args.sample_rate]
+        model = Path(tts.model_dir).resolve()
+        weights = [(model / name).stat() for name in (args.options.get("lm_file") or "llm.pt", "flow.pt", "hift.pt")]
+        self._setup = [
+            str(model),
+            [(file.st_size, file.st_mtime_ns) for file in weights],
+            options,
+            format,
+            args.sample_rate,
+        ]
 
     def _find(self, name: str | None, transcript: str | None) -> "Voice | InputError":
         try:
             if not (name or transcript):
                 return self._usual
-            return find_voice(
-                self._tts, name, transcript, self._args.transcribe, Path(self._args.file).expanduser().parent
-            )
+            return find_voice(self._tts, name, transcript, self._args.transcribe, _voices_folder(self._args))
         except InputError as error:
             return error
 
@@ -116,21 +139,14 @@ class _Maker:
         return entry | {"request": request.hexdigest()}, self._encode(audio.samples)
 
     def _encode(self, samples: Any) -> bytes:
-        from cosyvoice.audio.encode import FileEncoder
-
         with closing(FileEncoder(self._format, self._tts.sample_rate, self._args.sample_rate)) as file:
             file.encode(samples)
             return file.read(file.finish())
 
 
-def _check_join(args: argparse.Namespace, format: str, files: list[Path]) -> None:
-    from cosyvoice.audio.destination import check_destination
-    from cosyvoice.audio.encode import format_for
-
+def _check_join(args: argparse.Namespace, format: str) -> None:
     check_destination(path := args.join.expanduser())
     format_for(path)
-    if path.resolve() in map(Path.resolve, files):
-        raise InputError(f"--join would replace the row {path}. Choose another name.")
     if format in _HEADERLESS:
         raise InputError(f"--join reads the rows' files, which in {format} have no header. Use --format wav or flac.")
     if not 0 <= args.gap <= _MAX_GAP_SECONDS:
@@ -139,12 +155,6 @@ def _check_join(args: argparse.Namespace, format: str, files: list[Path]) -> Non
 
 def _join(entries: list[Entry], folder: Path, path: Path, gap: float, rate: int) -> list[Entry]:
     """The entries, each with its start in the joined file."""
-    import numpy as np
-
-    from cosyvoice.audio.decode import read_audio
-    from cosyvoice.audio.encode import audio_file
-    from cosyvoice.audio.resample import resample
-
     placed, position = [], 0
     with audio_file(path, rate) as file:
         for entry in entries:
@@ -154,3 +164,47 @@ def _join(entries: list[Entry], folder: Path, path: Path, gap: float, rate: int)
                 entry, position = entry | {"start": (position + len(silence)) / rate}, position + len(samples)
             placed.append(entry)
     return placed
+
+
+class Manifest:
+    """What has been made in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / MANIFEST_NAME
+        self._earlier = dict(self._read())
+
+    def _read(self) -> Iterator[tuple[tuple[str, ...], Entry]]:
+        for line in self._path.read_bytes().splitlines() if self._path.is_file() else []:
+            with suppress(ValueError, LookupError, TypeError):  # cut short by a kill, or of a row with no file
+                entry = json.loads(line)
+                yield tuple(str(entry[key]) for key in ("file", "request", "sha256")), entry
+
+    def finished(self, file: str, request: str) -> Entry | None:
+        """The entry of a file that was made for this very request, and has not changed since."""
+        if not (path := self._folder / file).is_file():
+            return None
+        return self._earlier.get((file, request, hashlib.sha256(path.read_bytes()).hexdigest()))
+
+    def publish(self, entry: Entry, content: bytes) -> Entry:
+        """The entry is written before its file appears, so no file that was finished lacks one."""
+        entry = entry | {"sha256": hashlib.sha256(content).hexdigest()}
+        file = self._folder / entry["file"]
+        with locked(self._path), atomic_path(file) as scratch, self._path.open("ab+") as journal:
+            scratch.write_bytes(content)
+            if journal.tell() and journal.seek(-1, 2) >= 0 and journal.read(1) != b"\n":
+                journal.write(b"\n")
+            journal.write(_line(entry))
+        return entry
+
+    def rewrite(self, entries: list[Entry]) -> None:
+        """This run's entries, and then those of the folder's other files, which another run made."""
+        ours = {entry["file"] for entry in entries}
+        with locked(self._path), atomic_path(self._path) as scratch:
+            others = [
+                entry for (file, *_), entry in self._read() if file not in ours and os.path.isfile(self._folder / file)
+            ]
+            scratch.write_bytes(b"".join(map(_line, [*entries, *others])))
+
+
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

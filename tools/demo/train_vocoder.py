@@ -15,7 +15,7 @@ from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.cosyvoice2.source import build_vocoder
 from cosyvoice.models.hift import Vocoder, VocoderConfig
 from cosyvoice.models.ops import Ops
-from cosyvoice.voices.features import flow_mel
+from cosyvoice.voices.prompt_encoder import flow_mel
 from tools.demo.blueprint import read_blueprint
 from tools.demo.corpus import FRAME, Take, load_takes
 from tools.demo.training import Losses, Parameters, train
