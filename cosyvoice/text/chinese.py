@@ -2,14 +2,32 @@
 
 import re
 
-from cosyvoice.text import addresses, signs
-from cosyvoice.text.characters import HAN
-from cosyvoice.text.numerals import Numerals
-from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
-from cosyvoice.text.tags import STAND_IN
-from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
+from cosyvoice.text.characters import HAN, STAND_IN
+from cosyvoice.text.rules import (
+    ADDRESS_RULES,
+    CURRENCIES,
+    CURRENCY,
+    NUMBER,
+    SIGN_RULES,
+    UNIT,
+    UNITS,
+    WORD_END,
+    WORD_START,
+    Match,
+    Numerals,
+    Rules,
+    dash_at,
+    follows,
+    holds_minus,
+    in_sum,
+    is_fraction,
+    is_score,
+    is_unit,
+    month_and_day,
+    precedes,
+)
 
-RULES = Rules(addresses.RULES)
+RULES = Rules(ADDRESS_RULES)
 
 _GAP = f"[ {STAND_IN}]*"
 # After these, 2 is 两.
@@ -50,7 +68,7 @@ def _minutes(written: str, name: str, say: Numerals) -> str:
 
 @RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)[日号]?")
 def _date(found: Match, say: Numerals) -> str | None:
-    if signs.holds_minus(found):
+    if holds_minus(found):
         return None
     return f"{say.digits(found[1])}年{say.number(found[3])}月{say.number(found[4])}日"
 
@@ -60,21 +78,19 @@ def _date(found: Match, say: Numerals) -> str | None:
 def _years(found: Match, say: Numerals) -> str | None:
     is_counted = precedes(found, _COUNTED) and not precedes(found, " ?年")
     is_round = found[1][-1] == found[2][-1] == "0" and not (precedes(found, " ?年") or 1900 < int(found[2]) < 2100)
-    if is_counted or is_round or signs.holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
+    if is_counted or is_round or holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
         return None
     return f"{say.digits(found[1])}到{say.digits(found[2])}"
 
 
 @RULES.reads(r"((?:19|20)\d\d)[-/](1[0-2]|0?[1-9])(?![-/\d])月?")
 def _year_and_month(found: Match, say: Numerals) -> str | None:
-    return (
-        None if signs.in_sum(found) or signs.holds_minus(found) else f"{say.digits(found[1])}年{say.number(found[2])}月"
-    )
+    return None if in_sum(found) or holds_minus(found) else f"{say.digits(found[1])}年{say.number(found[2])}月"
 
 
 @RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])[日号]?")
 def _month_and_day(found: Match, say: Numerals) -> str | None:
-    is_date = found[0][-1] == "日" or (signs.month_and_day(found) and not precedes(found, "线"))
+    is_date = found[0][-1] == "日" or (month_and_day(found) and not precedes(found, "线"))
     return f"{say.number(found[1])}月{say.number(found[2])}日" if is_date else None
 
 
@@ -119,7 +135,7 @@ def _duration(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?![:\d])分?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
-    if signs.is_score(found) or follows(found, "[章音记书篇] ?"):
+    if is_score(found) or follows(found, "[章音记书篇] ?"):
         return None
     hours, minutes, seconds, half_day = found.groups()
     words = {"a": "上午", "p": "下午", "": ""}[(half_day or "").lower()] + _count(str(int(hours)), say) + "点"
@@ -133,7 +149,7 @@ def _time(found: Match, say: Numerals) -> str | None:
     r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?)\d{3,4}[- ]?\d{4}(?:-\d+)?|\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}"
 )
 def _telephone(found: Match, say: Numerals) -> str | None:
-    if (found[0].isdigit() and precedes(found, r"[元人]")) or signs.holds_minus(found):
+    if (found[0].isdigit() and precedes(found, r"[元人]")) or holds_minus(found):
         return None
     return "加" * found[0].startswith("+") + "，".join(_code(group, say) for group in re.findall(r"\d+", found[0]))
 
@@ -165,14 +181,14 @@ _PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
 @RULES.reads(rf"{_PRICE}{_RANGE}(?:\1)?({NUMBER}) ?({_SCALE})?(?:[美欧日]?元)?")  # tried first
 def _money(found: Match, say: Numerals) -> str | None:
     amounts = (re.sub(r"\.0*$|(?<=\.\d)0$", "", amount) for amount in (found[2], found[4]) if amount)
-    if found[3] and signs.dash_at(found, 3) != "to":
+    if found[3] and dash_at(found, 3) != "to":
         return None
     return "到".join(_count(amount, say) for amount in amounts) + (found[5] or "") + CURRENCIES[found[1]].zh
 
 
 @RULES.reads(rf"({NUMBER})(?:{_RANGE}({NUMBER}))? ?([%‰])")
 def _percentage(found: Match, say: Numerals) -> str | None:
-    if found[2] and signs.dash_at(found, 2) != "to":
+    if found[2] and dash_at(found, 2) != "to":
         return None
     prefix = "百分之" if found[4] == "%" else "千分之"
     amounts = (
@@ -185,8 +201,8 @@ def _percentage(found: Match, say: Numerals) -> str | None:
 def _fraction(found: Match, say: Numerals) -> str | None:
     if found[0] in ("7/24", "24/7") or found[3]:
         return f"{say.number(found[1])}，{say.number(found[2])}{UNITS['mmHg'].zh if found[3] else ''}"
-    is_fraction = signs.is_fraction(found, int(found[1]), int(found[2]))
-    return f"{say.number(found[2])}分之{say.number(found[1])}" if is_fraction else None
+    is_one = is_fraction(found, int(found[1]), int(found[2]))
+    return f"{say.number(found[2])}分之{say.number(found[1])}" if is_one else None
 
 
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
@@ -202,7 +218,7 @@ def _short_scale(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if not signs.is_unit(found, symbol):
+    if not is_unit(found, symbol):
         return None
     name = UNITS.get(symbol) or CURRENCIES[symbol]
     return (
@@ -245,5 +261,5 @@ def _number(found: Match, say: Numerals) -> str:
 RULES.replace(r"(?<=[元块次米里克转])/(?=[个人天日月年斤件次份晚秒分]|小时|平方|公斤)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"°C", "摄氏度")
-RULES.include(signs.RULES)
+RULES.include(SIGN_RULES)
 RULES.replace(rf"#(?=[{HAN}])|(?<=[{HAN}])#", " ")  # around a topic

@@ -1,15 +1,228 @@
-"""English numbers, money, measures, codes and signs."""
+"""English dates, times, abbreviations, numbers, money, measures and codes."""
 
 import re
 
-from cosyvoice.text import addresses, english_abbreviations, english_dates, signs
-from cosyvoice.text.english_abbreviations import STREET
-from cosyvoice.text.english_dates import MONTH, keep_final_stop, plural, year
-from cosyvoice.text.numerals import Numerals
-from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
-from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
+from cosyvoice.text.language import MONTHS, SHORT_MONTHS
+from cosyvoice.text.rules import (
+    ADDRESS_RULES,
+    CURRENCIES,
+    CURRENCY,
+    LABEL,
+    NUMBER,
+    SIGN_RULES,
+    UNIT,
+    UNITS,
+    WORD_END,
+    WORD_START,
+    Match,
+    Numerals,
+    Rules,
+    any_of,
+    dash_at,
+    follows,
+    holds_minus,
+    in_sum,
+    is_fraction,
+    is_score,
+    is_unit,
+    month_and_day,
+    precedes,
+)
 
-RULES = Rules(addresses.RULES, english_dates.RULES, english_abbreviations.RULES)
+RULES = Rules(ADDRESS_RULES)
+
+MONTH = rf"(?:{any_of(MONTHS)}|{any_of(SHORT_MONTHS)}){WORD_END}"
+_DAY = r"(?:3[01]|[12]\d|0?[1-9])"
+_HALF_DAY = rf"(?: ?([AaPp])(?:\.[Mm]\.?|[Mm]){WORD_END})"
+_DURATION_CUE = r"(?i:time of|record of|finished in|ran it in|lasted|took|lasts|duration\W*(?:is|of)?) "
+
+
+def year(value: int, say: Numerals) -> str:
+    """In pairs, as house and room numbers are read too."""
+    high, low = divmod(value, 100)
+    if not high or (high % 10 == 0 and low < 10):
+        return say.cardinal(value)
+    return f"{say.cardinal(high)} {_pair(low, say) or 'hundred'}"
+
+
+def plural(number: str) -> str:
+    return re.sub("x$", "xe", re.sub("y$", "ie", number)) + "s"
+
+
+def keep_final_stop(found: Match) -> str:
+    """An abbreviation's full stop is also the sentence's when it comes last."""
+    return "." if found[0].endswith(".") and found.end() == len(found.string) else ""
+
+
+def _pair(value: int, say: Numerals) -> str:
+    return "" if not value else f"oh {say.cardinal(value)}" if value < 10 else say.cardinal(value)
+
+
+def _month(written: str) -> str:
+    return next(month for month in MONTHS if month.startswith(written[:3]))
+
+
+def _date(year_written: str, month: int, day: int, say: Numerals) -> str | None:
+    if not (1 <= month <= 12 and 1 <= day <= 31):
+        return None
+    spoken_year = year(int(year_written), say) if len(year_written) == 4 else _pair(int(year_written), say)
+    return f"{MONTHS[month - 1]} {say.ordinal(day)}, {spoken_year or 'two thousand'}"
+
+
+@RULES.reads(r"([12]\d{3})([-/.])(\d\d?)\2(\d\d?)(?!\.?\d)(T(?=\d))?")
+def _year_first_date(found: Match, say: Numerals) -> str | None:
+    date = _date(found[1], int(found[3]), int(found[4]), say)
+    return date + " at" * bool(found[5]) if date and not holds_minus(found) else None
+
+
+@RULES.reads(r"(\d\d?)([-/.])(\d\d?)\2([12]\d{3}|(?<=/)\d\d)(?![./]?\d)")
+def _year_last_date(found: Match, say: Numerals) -> str | None:
+    if holds_minus(found):
+        return None
+    month, day = int(found[1]), int(found[3])
+    if month > 12 or (found[2] == "." and day <= 12):
+        month, day = day, month
+    return _date(found[4], month, day, say)
+
+
+@RULES.reads(r"(1[0-2]|0?[1-9])/(" + _DAY + r")(?![/\d])")
+def _month_and_day(found: Match, say: Numerals) -> str | None:
+    if not month_and_day(found):
+        return None
+    return f"{MONTHS[int(found[1]) - 1]} {say.ordinal(int(found[2]))}"
+
+
+@RULES.reads(rf"{WORD_START}({any_of(SHORT_MONTHS)})\.?(?= \d)")
+def _short_month(found: Match, say: Numerals) -> str:
+    return _month(found[1])
+
+
+@RULES.reads(rf"({_DAY})(?:st|nd|rd|th)?(?: of)? ({MONTH})(?:\.(?= \d))?")
+def _day_before_month(found: Match, say: Numerals) -> str | None:
+    if follows(found, rf"{MONTH}\.? "):
+        return None
+    return f"{'' if follows(found, '[Tt]he ') else 'the '}{say.ordinal(int(found[1]))} of {_month(found[2])}"
+
+
+@RULES.reads(rf"({_DAY})(?: ?[-–] ?({_DAY}))?{WORD_END}(?![.,:]\d| ?{UNIT}{WORD_END})")
+def _day_after_month(found: Match, say: Numerals) -> str | None:
+    if not follows(found, rf"\b{MONTH}\.? "):
+        return None
+    return " to ".join(say.ordinal(int(day)) for day in found.groups() if day)
+
+
+@RULES.reads(rf"(?:(1\d|20)|{WORD_START}['’])?(\d0)['’]?s{WORD_END}")
+def _decade(found: Match, say: Numerals) -> str | None:
+    cue = r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|low(?:er)?|upper|high|\d0s(?:,| and| or| to)?)[ -])"
+    is_bare = found[0][0].isdigit() and not found[1]
+    is_usual = found[2] in ("70", "80", "90") and not follows(found, r"\b(?:wait\w*|took|takes|in|after|for|every|of) ")
+    if is_bare and not (is_usual or follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|band|kid)")):
+        return None
+    if found[0] == "1000s" and precedes(found, " of "):
+        return "thousands"
+    return plural(year(int((found[1] or "") + found[2]), say))
+
+
+@RULES.reads(r"(1\d{3}|20\d\d) ?[-–—/] ?(1\d{3}|20\d\d|\d\d)(?![-\d])")
+def _years(found: Match, say: Numerals) -> str | None:
+    if (
+        int(found[1][-len(found[2]) :]) >= int(found[2])
+        or holds_minus(found)
+        or precedes(found, rf" ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)")
+    ):
+        return None
+    return f"{year(int(found[1]), say)} to {year(int(found[2]), say)}"
+
+
+@RULES.reads(r"(\d{1,3}):([0-5]\d):([0-5]\d)(?![:\d])" + _HALF_DAY + "?")
+def _time_with_seconds(found: Match, say: Numerals) -> str:
+    hours, minutes, seconds = (int(part) for part in found.groups()[:3])
+    if follows(found, _DURATION_CUE) or hours > 24:
+        amounts = zip((hours, minutes, seconds), ("hour", "minute", "second"), strict=True)
+        return " ".join(f"{say.cardinal(value)} {name}{'s' * (value != 1)}" for value, name in amounts if value)
+    words = _clock(hours, minutes, found[4], say)
+    return words + (f" and {say.cardinal(seconds)} second{'s' * (seconds != 1)}" if seconds else "")
+
+
+@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?![:\d])" + _HALF_DAY + "?")
+@RULES.reads(r"(1[0-2]|0?[1-9])(?:\.([0-5]\d))?" + _HALF_DAY)
+def _time(found: Match, say: Numerals) -> str | None:
+    if not found[3] and is_score(found) and not follows(found, " (?:at|by) "):
+        return None
+    if found[0] == "0:00":  # more often the start of a recording than midnight
+        return "zero"
+    return _clock(int(found[1]), int(found[2] or 0), found[3], say) + keep_final_stop(found)
+
+
+def _clock(hours: int, minutes: int, half_day: str | None, say: Numerals) -> str:
+    if half_day:
+        return " ".join(filter(None, (say.cardinal(hours), _pair(minutes, say), f"{half_day.upper()}M")))
+    if minutes:
+        return f"{say.cardinal(hours)} {_pair(minutes, say)}"
+    return "midnight" if hours % 24 == 0 else say.cardinal(hours) + (" o'clock" if hours <= 12 else " hundred")
+
+
+def _table(text: str) -> dict[str, str]:
+    return {short: full for short, _, full in (entry.strip().partition(" ") for entry in text.split(","))}
+
+
+_BEFORE_NAME = _table("""
+    Dr Doctor, Mr Mister, Mrs Missus, Prof Professor, St Saint, Mt Mount, Capt Captain, Lt Lieutenant, Sgt Sergeant,
+    Gov Governor, Sen Senator
+""")
+_AFTER_NAME = _table("St Street, Dr Drive, Ave Avenue, Rd Road, Blvd Boulevard, Ln Lane")
+_BEFORE_NUMBER = _table("""
+    No number, Nos numbers, Fig figure, Vol volume, Ch chapter, Apt apartment, Ext extension, ext extension, pp pages,
+    p page, Eq equation, Sec section
+""")
+_ANYWHERE = _table("""
+    e.g. for example, E.g. For example, i.e. that is, I.e. That is, etc. et cetera, vs. versus, vs versus,
+    approx. approximately, Approx. Approximately, Jr. Junior, Dept. Department, Ltd. Limited
+""")
+_ROMAN_VALUES = {"I": 1, "V": 5, "X": 10}
+_NUMBERED = r"\b(?i:chapter|part|act|scene|volume|book|war|phase|stage|type|section|level|class|episode|title) "
+_MONARCH = r"\b(?:Henry|Louis|George|Edward|Charles|Elizabeth|Richard|James|William|Philip|Paul|Pius|Leo|Benedict) "
+STREET = rf"(?:{any_of(_AFTER_NAME)}|{any_of(_AFTER_NAME.values())}|Way|Court|Place|Terrace)\b"
+
+
+@RULES.reads(rf"{WORD_START}({any_of(_AFTER_NAME)})\.")
+def _street(found: Match, say: Numerals) -> str | None:
+    is_title = found[1] in _BEFORE_NAME and precedes(found, " [A-Z]")
+    if is_title and found[1] == "Dr":
+        return "Drive." if follows(found, r"(?<![\d:])(?<![Ii]n )(?<![Aa]t )\d+ (?:[A-Z][a-z]+ ){1,2}") else None
+    is_numbered = follows(found, r"\d\w* (?:[NSEW]\. )?(?:[A-Z]\w* ){1,3}|\d(?:st|nd|rd|th) ")
+    is_named = follows(found, r"\w,? [A-Z][a-z]+ ") and not is_title
+    return _AFTER_NAME[found[1]] + keep_final_stop(found) if is_numbered or is_named else None
+
+
+@RULES.reads(rf"{WORD_START}({any_of(_BEFORE_NAME)})\.(?= ?[A-Z]| and Mrs)")
+def _title(found: Match, say: Numerals) -> str:
+    return _BEFORE_NAME[found[1]]
+
+
+@RULES.reads(rf"{WORD_START}(?<!\.)({any_of(_BEFORE_NUMBER)})\.(?= ?\d)")
+def _label(found: Match, say: Numerals) -> str | None:
+    is_answer = (
+        found[1] == "No"
+        and follows(found, r"^\W*")
+        and precedes(found, r" \d+(?: (?:more|of|people|[a-z]{2,}[^s ]s)\b|%)")
+    )
+    return None if is_answer else _BEFORE_NUMBER[found[1]]
+
+
+@RULES.reads(rf"{WORD_START}{any_of(_ANYWHERE)}{WORD_END}")
+def _anywhere(found: Match, say: Numerals) -> str:
+    return _ANYWHERE[found[0]] + keep_final_stop(found)
+
+
+@RULES.reads(rf"{WORD_START}(?=[IVX]{{2}})X{{0,3}}(?:IX|IV|V?I{{0,3}}){WORD_END}")
+def _roman_numeral(found: Match, say: Numerals) -> str | None:
+    values = [_ROMAN_VALUES[letter] for letter in found[0]]
+    value = sum(-this if this < after else this for this, after in zip(values, [*values[1:], 0], strict=True))
+    if follows(found, _MONARCH):
+        return f"the {say.ordinal(value)}"
+    return say.cardinal(value) if follows(found, _NUMBERED) else None
+
 
 _SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion", "t": "trillion"}
 _SCALE = rf"(?:(?: (?:thousand|million|billion|trillion)|[kKmMB]|bn|T){WORD_END})"
@@ -63,7 +276,7 @@ _PER = rf"(?:/({UNIT}|{'|'.join(_PERIODS)}){WORD_END})?"
     r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}(?:-(?!\d\d00)| (?=0))\d{4}(?!\d)"
 )
 def _digit_groups(found: Match, say: Numerals) -> str | None:
-    if signs.holds_minus(found) or (len(found[0]) == 8 and precedes(found, rf"{_MEASURED}| ?{UNIT}{WORD_END}")):
+    if holds_minus(found) or (len(found[0]) == 8 and precedes(found, rf"{_MEASURED}| ?{UNIT}{WORD_END}")):
         return None
     return "plus " * found[0].startswith("+") + ", ".join(map(say.digits, re.findall(r"\d+", found[0])))
 
@@ -89,7 +302,7 @@ _PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
 @RULES.reads(rf"{_PRICE} ?([-–]) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}(?: (?:dollars|USD)\b)?")
 def _price_range(found: Match, say: Numerals) -> str | None:
     symbol, amount, scale, _, upper, upper_scale, per = found.groups()
-    if signs.dash_at(found, 4) != "to":
+    if dash_at(found, 4) != "to":
         return None
     return f"{_scaled(amount, scale, say)} to {_scaled(upper, upper_scale, say)} {CURRENCIES[symbol].many}{_per(per)}"
 
@@ -136,10 +349,10 @@ def _fraction(found: Match, say: Numerals) -> str | None:
     is_rating = follows(found, r"(?i:scor\w+|rat\w+|got|gave it|give it|page|step)(?: of| is| it| this| a)*:? ")
     if found[0] in ("24/7", "50/50", "20/20", "9/11"):
         return f"{say.cardinal(top)} {say.cardinal(bottom)}"
-    if not found[1] and (is_rating or (top == bottom and bottom in (5, 10, 100) and not signs.in_sum(found))):
+    if not found[1] and (is_rating or (top == bottom and bottom in (5, 10, 100) and not in_sum(found))):
         return f"{say.cardinal(top)} out of {say.cardinal(bottom)}"
-    if not signs.is_fraction(found, top, bottom) or (
-        found[1] and (top >= bottom or (found[0][len(found[1])] == "-" and signs.holds_minus(found)))
+    if not is_fraction(found, top, bottom) or (
+        found[1] and (top >= bottom or (found[0][len(found[1])] == "-" and holds_minus(found)))
     ):
         return None
     if bottom > 100 and top > 1:
@@ -188,7 +401,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
     is_letter = len(symbol) == 1 and symbol.isalpha()
     if gap and symbol == "%" and precedes(found, r" \d"):
         return f"{say.number(amount)} modulo"
-    if not signs.is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
+    if not is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
         return None
     if symbol in _LETTER_CUES and not (gap or per):
         before, after = _LETTER_CUES[symbol]
@@ -214,10 +427,10 @@ def _unit_after_words(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([kKMB]|bn){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    is_name = follows(found, rf"[A-Za-z]|{signs.LABEL}") or found[0] in ("4K", "8K", "4k", "401k")
+    is_name = follows(found, rf"[A-Za-z]|{LABEL}") or found[0] in ("4K", "8K", "4k", "401k")
     if (
         is_name
-        or not signs.is_unit(found, found[2])
+        or not is_unit(found, found[2])
         or (found[2] in "KMB" and "." not in found[1] and not precedes(found, _COUNTED))
     ):
         return None
@@ -243,7 +456,7 @@ def _number(found: Match, say: Numerals) -> str:
         return say.digits(written)
     if size in (3, 4):
         is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
-        if is_house or (in_name and not signs.in_sum(found)) or follows(found, _PAIRS_CUE) or _is_year(found):
+        if is_house or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE) or _is_year(found):
             return year(int(written), say)
     return say.number(written)
 
@@ -276,7 +489,7 @@ def _multiple(found: Match, say: Numerals) -> str | None:
     return " times " if is_compared else None
 
 
-RULES.include(signs.RULES)
+RULES.include(SIGN_RULES)
 for _pattern, _words in (
     (r"#(?=\d)", " number "),
     (r"(?<=\b[A-G])#", " sharp "),

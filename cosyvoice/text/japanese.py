@@ -2,12 +2,30 @@
 
 import re
 
-from cosyvoice.text import addresses, signs
-from cosyvoice.text.numerals import Numerals
-from cosyvoice.text.rule import NUMBER, WORD_END, WORD_START, Match, Rules, follows, precedes
-from cosyvoice.text.units import CURRENCIES, CURRENCY, UNIT, UNITS
+from cosyvoice.text.rules import (
+    ADDRESS_RULES,
+    CURRENCIES,
+    CURRENCY,
+    NUMBER,
+    SIGN_RULES,
+    UNIT,
+    UNITS,
+    WORD_END,
+    WORD_START,
+    Match,
+    Numerals,
+    Rules,
+    follows,
+    holds_minus,
+    in_sum,
+    is_fraction,
+    is_score,
+    is_unit,
+    month_and_day,
+    precedes,
+)
 
-RULES = Rules(addresses.RULES)
+RULES = Rules(ADDRESS_RULES)
 
 _CODE_CUE = r"(?:番号|コード|パスワード|電話|内線|〒|ID|PIN|TEL)[はがを:：、 「]*"
 
@@ -19,17 +37,17 @@ def _date(found: Match, say: Numerals) -> str:
 
 @RULES.reads(r"((?:19|20)\d\d)/(1[0-2]|0?[1-9])(?![/\d])")
 def _year_and_month(found: Match, say: Numerals) -> str | None:
-    return None if signs.in_sum(found) else f"{say.number(found[1])}年{say.number(found[2])}月"
+    return None if in_sum(found) else f"{say.number(found[1])}年{say.number(found[2])}月"
 
 
 @RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])")
 def _month_and_day(found: Match, say: Numerals) -> str | None:
-    return f"{say.number(found[1])}月{say.number(found[2])}日" if signs.month_and_day(found) else None
+    return f"{say.number(found[1])}月{say.number(found[2])}日" if month_and_day(found) else None
 
 
 @RULES.reads(r"(2\d|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?![:\d])")
 def _time(found: Match, say: Numerals) -> str | None:
-    if signs.is_score(found):
+    if is_score(found):
         return None
     rest = (say.number(part) + name for part, name in zip(found.groups()[1:], "分秒", strict=True) if int(part or 0))
     return (say.number(found[1]) if int(found[1]) else "零") + "時" + "".join(rest)
@@ -49,7 +67,7 @@ def _code(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"\d+(?:-\d+)+")
 def _street_address(found: Match, say: Numerals) -> str | None:
     is_address = found[0].count("-") > 1 or follows(found, r"(?:丁目|[区町市])[^\d]{0,4}")
-    return "の".join(map(say.number, found[0].split("-"))) if is_address and not signs.holds_minus(found) else None
+    return "の".join(map(say.number, found[0].split("-"))) if is_address and not holds_minus(found) else None
 
 
 @RULES.reads(r"\d+(?:\.\d+){2,}")
@@ -64,14 +82,14 @@ def _money(found: Match, say: Numerals) -> str:
 
 @RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)")
 def _fraction(found: Match, say: Numerals) -> str | None:
-    is_fraction = signs.is_fraction(found, int(found[1]), int(found[2]))
-    return f"{say.number(found[2])}分の{say.number(found[1])}" if is_fraction else None
+    is_one = is_fraction(found, int(found[1]), int(found[2]))
+    return f"{say.number(found[2])}分の{say.number(found[1])}" if is_one else None
 
 
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if not signs.is_unit(found, symbol):
+    if not is_unit(found, symbol):
         return None
     words = say.number(amount) + (UNITS.get(symbol) or CURRENCIES[symbol]).ja
     if per in ("h", "s"):
@@ -100,6 +118,6 @@ def _number(found: Match, say: Numerals) -> str:
     return say.number(written)
 
 
-RULES.include(signs.RULES)
+RULES.include(SIGN_RULES)
 RULES.replace("〒", "郵便番号")
 RULES.replace("%", "パーセント")

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from cosyvoice.text import TextFrontend
-from cosyvoice.text.numerals import Numerals
+from cosyvoice.text.rules import Numerals
 from tests.text.readings import CHINESE, ENGLISH, UNCHANGED
 from tests.text.support import assert_cutting_changes_nothing, count_words, cut_up, spoken_words
 

@@ -1,18 +1,270 @@
-"""What a sign between or beside numbers means, in all three languages.
+"""What the three languages' reading rules share: numerals, units, and the meanings of signs and addresses.
 
-A sign gets a reading such as "to" or "minus" only on evidence. Without any it is a pause, its name, or left as it is.
+A guess needs evidence. A sign gets a reading such as "to" or "minus" only if the words nearby show it. Otherwise it is
+a pause, its name, or left as it is.
 """
 
+import functools
 import math
 import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from cosyvoice.text.characters import CJK, HAN
-from cosyvoice.text.numerals import Numerals
-from cosyvoice.text.rule import NUMBER, Match, Rules, follows, precedes
-from cosyvoice.text.tags import STAND_IN
-from cosyvoice.text.units import CURRENCY, UNIT
+from cosyvoice.text.characters import CJK, HAN, LATIN, STAND_IN
 
-RULES = Rules()
+_DIGITS = {
+    "en": ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
+    "zh": tuple("零一二三四五六七八九"),
+    "ja": ("ゼロ", *"一二三四五六七八九"),
+}
+_SCALES = {
+    "en": ("", " thousand", " million", " billion", " trillion"),
+    "zh": ("", "万", "亿", "万亿"),
+    "ja": ("", "万", "億", "兆"),
+}
+_POINT = {"en": " point ", "zh": "点", "ja": "点"}
+_MOST_DIGITS = 15
+_TEENS = ("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_ORDINALS = {"one": "first", "two": "second", "three": "third", "five": "fifth", "eight": "eighth", "nine": "ninth"}
+_PLACES = ("千", "百", "十", "")
+
+
+class Numerals:
+    """One language's numbers."""
+
+    def __init__(self, language: str) -> None:
+        self.language = language
+        self._space = " " if language == "en" else ""
+
+    def digits(self, written: str) -> str:
+        """Digit by digit; whatever else is in `written` is passed over."""
+        return self._space.join(_DIGITS[self.language][int(digit)] for digit in written if digit.isdecimal())
+
+    def number(self, written: str) -> str:
+        """A whole or decimal number, with or without commas."""
+        whole, _, decimals = written.replace(",", "").partition(".")
+        words = self.digits(whole) if len(whole) > _MOST_DIGITS else self.cardinal(int(whole)) if whole else ""
+        return (words + _POINT[self.language] + self.digits(decimals)).strip() if decimals else words
+
+    def cardinal(self, value: int) -> str:
+        if not value:
+            return _DIGITS[self.language][0]
+        base = 1000 if self.language == "en" else 10000
+        groups = [(value // base**power % base, scale) for power, scale in enumerate(_SCALES[self.language])][::-1]
+        if self.language == "zh":
+            return _chinese(groups)
+        spell = _english if self.language == "en" else _japanese
+        return self._space.join(spell(group) + scale for group, scale in groups if group)
+
+    def ordinal(self, value: int) -> str:
+        """In English; the other languages only put a character before the cardinal."""
+        last = value % 100
+        words = f"{self.cardinal(value - last)} and {_english(last)}" if value > last > 0 else self.cardinal(value)
+        start, space, word = words.rpartition(" ")
+        return start + space + (_ORDINALS.get(word) or re.sub("ve$", "f", re.sub("y$", "ie", word)) + "th")
+
+
+def _english(group: int) -> str:
+    hundreds, tens, ones = map(int, f"{group:03}")
+    words = [_DIGITS["en"][hundreds], "hundred", "and" * bool(tens or ones)] if hundreds else []
+    words += [_TEENS[ones]] if tens == 1 else [_TENS[tens - 2] * bool(tens), _DIGITS["en"][ones] * bool(ones)]
+    return " ".join(filter(None, words))
+
+
+def _japanese(group: int) -> str:
+    places = zip(map(int, f"{group:04}"), _PLACES, strict=True)
+    return "".join(_DIGITS["ja"][digit] * (digit > 1 or not place) + place for digit, place in places if digit)
+
+
+def _chinese(groups: list[tuple[int, str]]) -> str:
+    words = ""
+    for group, scale in groups:
+        places = zip(map(int, f"{group:04}"), _PLACES, strict=True)
+        spelled = "".join(_DIGITS["zh"][digit] + place * bool(digit) for digit, place in places)
+        words += spelled.rstrip("零") + scale if group else "零"
+    words = re.sub("零+", "零", words).strip("零")
+    return re.sub("^一十", "十", re.sub("^二(?=[百千万亿])", "两", re.sub("万亿(?=.*亿)", "万", words)))
+
+
+Match = re.Match[str]
+Reading = Callable[[Match, Numerals], str | None]
+
+NUMBER = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
+WORD_START = rf"(?<![{LATIN}\d])"
+WORD_END = rf"(?![{LATIN}\d])"
+
+
+class Rules:
+    """Patterns with their readings, tried in the order given. A reading may decline by returning None.
+
+    So that streamed text can be released early, a rule looks at most three words past what it matches, or
+    past the last operator of a sum.
+    """
+
+    def __init__(self, *earlier: "Rules") -> None:
+        self._rules: list[tuple[re.Pattern[str], Reading]] = []
+        self.include(*earlier)
+
+    def include(self, *others: "Rules") -> None:
+        self._rules += [rule for rules in others for rule in rules._rules]
+
+    def reads(self, pattern: str) -> Callable[[Reading], Reading]:
+        def register(reading: Reading) -> Reading:
+            self._rules.append((re.compile(pattern, re.ASCII), reading))
+            return reading
+
+        return register
+
+    def replace(self, pattern: str, words: str) -> None:
+        self.reads(pattern)(lambda found, say: words)
+
+    def read(self, text: str, position: int, say: Numerals) -> tuple[str, int] | None:
+        """The words for what starts at `position`, and where it ends."""
+        for pattern, reading in self._rules:
+            if (found := pattern.match(text, position)) and (words := reading(found, say)) is not None:
+                return words, found.end()
+        return None
+
+
+def any_of(choices: Iterable[str]) -> str:
+    return "(?:" + "|".join(map(re.escape, sorted(choices, key=len, reverse=True))) + ")"
+
+
+def follows(found: Match, pattern: str) -> Match | None:
+    """Whether the text before the match ends in `pattern`."""
+    return _compiled(f"(?:{pattern})$").search(found.string, max(found.start() - 48, 0), found.start())
+
+
+def precedes(found: Match, pattern: str) -> Match | None:
+    """Whether the text after the match starts with `pattern`."""
+    return _compiled(pattern).match(found.string, found.end(), found.end() + 48)
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII)
+
+
+class Name(NamedTuple):
+    one: str
+    many: str
+    zh: str
+    ja: str
+
+
+def _table(text: str) -> dict[str, Name]:
+    """Rows are `symbols | English | Chinese | Japanese`. The plural adds an s, unless it follows a slash."""
+    names: dict[str, Name] = {}
+    for row in text.strip().splitlines():
+        symbols, english, chinese, japanese = (cell.strip() for cell in row.split("|"))
+        one, _, many = english.partition("/")
+        names |= dict.fromkeys(symbols.split(), Name(one, many or one + "s", chinese, japanese))
+    return names
+
+
+UNITS = _table("""
+    km KM | kilometer | 公里 | キロメートル
+    m | meter | 米 | メートル
+    cm | centimeter | 厘米 | センチメートル
+    mm | millimeter | 毫米 | ミリメートル
+    μm µm | micrometer | 微米 | マイクロメートル
+    nm | nanometer | 纳米 | ナノメートル
+    mi | mile | 英里 | マイル
+    yd | yard | 码 | ヤード
+    ft | foot/feet | 英尺 | フィート
+    km² km2 | square kilometer | 平方公里 | 平方キロメートル
+    m² m2 sqm | square meter | 平方米 | 平方メートル
+    cm² cm2 | square centimeter | 平方厘米 | 平方センチメートル
+    ft² sqft | square foot/square feet | 平方英尺 | 平方フィート
+    m³ m3 | cubic meter | 立方米 | 立方メートル
+    cm³ cm3 | cubic centimeter | 立方厘米 | 立方センチメートル
+    L l | liter | 升 | リットル
+    ml mL | milliliter | 毫升 | ミリリットル
+    dL dl | deciliter | 分升 | デシリットル
+    gal | gallon | 加仑 | ガロン
+    tsp | teaspoon | 茶匙 | ティースプーン
+    tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン
+    t | ton | 吨 | トン
+    kg Kg KG kgs | kilogram | 千克 | キログラム
+    g | gram | 克 | グラム
+    mg | milligram | 毫克 | ミリグラム
+    μg µg mcg | microgram | 微克 | マイクログラム
+    lb lbs | pound | 磅 | ポンド
+    oz | ounce | 盎司 | オンス
+    mmol | millimole | 毫摩尔 | ミリモル
+    yr yrs | year | 年 | 年
+    h hr hrs | hour | 小时 | 時間
+    min mins | minute | 分钟 | 分
+    s sec secs | second | 秒 | 秒
+    ms | millisecond | 毫秒 | ミリ秒
+    μs µs | microsecond | 微秒 | マイクロ秒
+    ns | nanosecond | 纳秒 | ナノ秒
+    mph | mile per hour/miles per hour | 英里每小时 | マイル毎時
+    kph kmh | kilometer per hour/kilometers per hour | 公里每小时 | キロメートル毎時
+    rpm | revolution per minute/revolutions per minute | 转每分钟 | 回転毎分
+    bpm | beat per minute/beats per minute | 次每分钟 | 拍毎分
+    fps | frame per second/frames per second | 帧每秒 | フレーム毎秒
+    °C ºC | degree Celsius/degrees Celsius | 摄氏度 | 度
+    °F ºF | degree Fahrenheit/degrees Fahrenheit | 华氏度 | 度ファーレンハイト
+    ° | degree | 度 | 度
+    Hz | hertz/hertz | 赫兹 | ヘルツ
+    kHz KHz | kilohertz/kilohertz | 千赫兹 | キロヘルツ
+    MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ
+    GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
+    V | volt | 伏 | ボルト
+    kV | kilovolt | 千伏 | キロボルト
+    mA | milliamp | 毫安 | ミリアンペア
+    mAh | milliamp hour | 毫安时 | ミリアンペアアワー
+    W | watt | 瓦 | ワット
+    kW KW kw | kilowatt | 千瓦 | キロワット
+    MW | megawatt | 兆瓦 | メガワット
+    GW | gigawatt | 吉瓦 | ギガワット
+    Wh | watt hour | 瓦时 | ワット時
+    kWh kwh | kilowatt hour | 千瓦时 | キロワット時
+    Ω | ohm | 欧姆 | オーム
+    hp | horsepower/horsepower | 马力 | 馬力
+    cal | calorie | 卡路里 | カロリー
+    kcal | kilocalorie | 千卡 | キロカロリー
+    kJ | kilojoule | 千焦 | キロジュール
+    Pa | pascal | 帕 | パスカル
+    hPa | hectopascal | 百帕 | ヘクトパスカル
+    kPa | kilopascal | 千帕 | キロパスカル
+    MPa | megapascal | 兆帕 | メガパスカル
+    mmHg | millimeter of mercury/millimeters of mercury | 毫米汞柱 | 水銀柱ミリメートル
+    dB | decibel | 分贝 | デシベル
+    KB kB | kilobyte | KB | キロバイト
+    MB | megabyte | MB | メガバイト
+    GB | gigabyte | GB | ギガバイト
+    TB | terabyte | TB | テラバイト
+    kbps Kbps | kilobit per second/kilobits per second | 千比特每秒 | キロビット毎秒
+    Mbps | megabit per second/megabits per second | 兆比特每秒 | メガビット毎秒
+    Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
+    px | pixel | 像素 | ピクセル
+    % | percent/percent | % | パーセント
+    ‰ | per mille/per mille | ‰ | パーミル
+    ¢ | cent | 美分 | セント
+""")
+CURRENCIES = _table("""
+    $ US$ USD | dollar | 美元 | ドル
+    HK$ HKD | Hong Kong dollar | 港元 | 香港ドル
+    A$ AUD | Australian dollar | 澳元 | 豪ドル
+    C$ CAD | Canadian dollar | 加元 | カナダドル
+    NT$ | Taiwan dollar | 新台币 | 台湾ドル
+    € EUR | euro | 欧元 | ユーロ
+    £ GBP | pound | 英镑 | ポンド
+    ¥ | yen/yen | 元 | 円
+    JPY | yen/yen | 日元 | 円
+    RMB CNY | yuan/yuan | 元 | 元
+    ₩ KRW | won/won | 韩元 | ウォン
+    ₹ INR | rupee | 卢比 | ルピー
+    ₽ | ruble | 卢布 | ルーブル
+""")
+UNIT = any_of(UNITS)
+CURRENCY = any_of(CURRENCIES)
+
+
+SIGN_RULES = Rules()
 OPERATORS = "-–−+*/×÷^=<>"
 
 # Rows are `meaning or signs | English | Chinese | Japanese`.
@@ -224,7 +476,7 @@ def is_unit(found: Match, symbol: str) -> bool:
     return not (len(symbol) == 1 and symbol.isalpha() and (is_name or (is_variable and " " not in found[0])))
 
 
-@RULES.reads(r"[-–—~]")
+@SIGN_RULES.reads(r"[-–—~]")
 def _dash(found: Match, say: Numerals) -> str | None:
     meaning = None if found[0] == "—" and say.language == "en" else _dash_meaning(found)
     if meaning is None and found[0] == "~":
@@ -238,7 +490,7 @@ def _dash(found: Match, say: Numerals) -> str | None:
     return word(meaning, say) if meaning else " "
 
 
-@RULES.reads(
+@SIGN_RULES.reads(
     r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?"
     r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
 )
@@ -256,7 +508,7 @@ def _power(found: Match, say: Numerals) -> str | None:
     return {"en": f" to the power of {exponent}", "zh": f"的{exponent}次方", "ja": f"の{exponent}乗"}[say.language]
 
 
-@RULES.reads(r"[*#]")
+@SIGN_RULES.reads(r"[*#]")
 def _key(found: Match, say: Numerals) -> str | None:
     if not (follows(found, _KEY_BEFORE) or precedes(found, _KEY_AFTER)):
         return None
@@ -264,7 +516,7 @@ def _key(found: Match, say: Numerals) -> str | None:
     return words.removesuffix("号") if precedes(found, " ?[号號]") else words
 
 
-@RULES.reads(r"\*+")
+@SIGN_RULES.reads(r"\*+")
 def _asterisk(found: Match, say: Numerals) -> str | None:
     left = follows(found, rf"[\w)）%²³{CJK}]( ?)")
     right = precedes(found, rf"( ?)(?:[\w(（√{CJK}]|[-.]\d|{CURRENCY})")
@@ -278,7 +530,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
 
 
-@RULES.reads(r"(?<=\d)x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
+@SIGN_RULES.reads(r"(?<=\d)x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
 def _times(found: Match, say: Numerals) -> str | None:
     if found[0] == "x" and follows(found, r"(?<![\d.])0"):
         return None
@@ -286,7 +538,7 @@ def _times(found: Match, say: Numerals) -> str | None:
     return " by " if is_size and say.language == "en" else word("×", say)
 
 
-@RULES.reads(r"/")
+@SIGN_RULES.reads(r"/")
 def _slash(found: Match, say: Numerals) -> str | None:
     left, right = follows(found, rf"(?:{_BARE}|[)）²³]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√])")
     has_bracket = follows(found, r"[\da-z]\) ?") and precedes(found, r" ?[\d(]")
@@ -300,7 +552,7 @@ def _slash(found: Match, say: Numerals) -> str | None:
     return "、" if is_list else word("slash", say)
 
 
-@RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
+@SIGN_RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
 def _colon(found: Match, say: Numerals) -> str:
     is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传] ?)\d+")
     is_usual = (
@@ -309,7 +561,7 @@ def _colon(found: Match, say: Numerals) -> str:
     return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
 
 
-@RULES.reads(r"[<>](?!=)")
+@SIGN_RULES.reads(r"[<>](?!=)")
 def _comparison(found: Match, say: Numerals) -> str | None:
     if precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))") and not follows(
         found, "[<>]|<[a-z]+"
@@ -319,7 +571,7 @@ def _comparison(found: Match, say: Numerals) -> str | None:
     return word(found[0], say) if is_spaced else None
 
 
-@RULES.reads(r"(★+)(☆*)")
+@SIGN_RULES.reads(r"(★+)(☆*)")
 def _stars(found: Match, say: Numerals) -> str:
     full = "" if follows(found, r"\d") else say.cardinal(len(found[1]))
     if say.language != "en":
@@ -327,13 +579,72 @@ def _stars(found: Match, say: Numerals) -> str:
     return f" {full} star{'s' * (full != 'one')}" + f" out of {say.cardinal(len(found[0]))}" * bool(found[2])
 
 
-@RULES.reads(r"_+")
+@SIGN_RULES.reads(r"_+")
 def _underscore(found: Match, say: Numerals) -> str:
     return word("blank", say) if len(found[0]) > 1 and not (follows(found, r"\w") or precedes(found, r"\w")) else " "
 
 
-@RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓✗↑↓]")
+@SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓✗↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
         return word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]") else None
     return word("minus" if found[0] == "−" else found[0], say)
+
+
+ADDRESS_RULES = Rules()
+
+_ADDRESS_SIGNS = {
+    "en": {
+        ".": "dot",
+        "/": "slash",
+        "@": "at",
+        "-": "dash",
+        "_": "underscore",
+        ":": "colon",
+        "=": "equals",
+        "+": "plus",
+    },
+    "zh": {".": "点", "/": "斜杠", "@": "at", "-": "杠", "_": "下划线", ":": "冒号", "=": "等于", "+": "加"},
+    "ja": {
+        ".": "ドット",
+        "/": "スラッシュ",
+        "@": "アット",
+        "-": "ハイフン",
+        "_": "アンダーバー",
+        ":": "コロン",
+        "=": "イコール",
+    },
+}
+_ENDINGS = (
+    "com|org|net|edu|gov|info|io|ai|dev|app|co|cn|jp|uk|de|fr|eu|ca|au|tv|xyz"
+    "|txt|pdf|docx?|xlsx?|csv|json|ya?ml|toml|md|py|js|html|css|png|jpe?g|mp[34]|wav|zip|exe"
+)
+_PATH = r"(?:[/?#:][\w./?#:=&%+~@-]*[\w/])?"
+_HOST = r"[\w-]+(?:\.[\w-]+)"
+
+
+@ADDRESS_RULES.reads(
+    rf"{WORD_START}(?:(?:https?|ftp)://({_HOST}*{_PATH})/?|(?:mailto:)?([\w.+-]+@{_HOST}+)"
+    rf"|(www\.{_HOST}+{_PATH}|\w[\w-]*(?:\.[\w-]+)*\.(?:{_ENDINGS})\b{_PATH})/?)"
+)
+def _address(found: Match, say: Numerals) -> str:
+    signs = _ADDRESS_SIGNS[say.language]
+    parts = re.findall(r"[A-Za-z]+|\d+|.", re.sub(r"%[\dA-F]{2}", " ", found[found.lastindex or 0]).rstrip("/"))
+    words = (say.digits(part) if part.isdigit() else part if part.isalpha() else signs.get(part, "") for part in parts)
+    spoken = " ".join(filter(None, words))
+    return re.sub(r" (?=[^ -~])|(?<=[^ -~]) ", "", spoken)
+
+
+@ADDRESS_RULES.reads(r"\d{1,3}(?:\.\d{1,3}){3}(?::\d{2,5})?(?!\.?\d)")
+def _ip_address(found: Match, say: Numerals) -> str | None:
+    if follows(found, r"[vV]|(?:ersion|版本号?|バージョン) ?"):
+        return None
+    signs = _ADDRESS_SIGNS[say.language]
+    words = [say.digits(part) or signs[part] for part in re.findall(r"\d+|.", found[0])]
+    return (" " if say.language == "en" else "").join(words)
+
+
+@ADDRESS_RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))|(?<=[xX]{3}-)\d+")
+def _masked_number(found: Match, say: Numerals) -> str:
+    groups = [say.digits(group) for group in re.findall(r"\d+", found[0])]
+    return "，".join(groups).replace("一", "幺") if say.language == "zh" else ", ".join(groups)
