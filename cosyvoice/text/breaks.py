@@ -77,6 +77,9 @@ class SentenceSplitter:
 
     def finish(self) -> Iterator[Sentence]:
         yield from self._add(self._markup.feed("", final=True))
+        while text := self._markup.take_unclosed():
+            yield from self.feed(text)
+            yield from self._add(self._markup.feed("", final=True))
         yield from self._drain(final=True)
 
     def split(self, text: str) -> Iterator[Sentence]:
@@ -174,6 +177,11 @@ def _ending(before: str, rest: str, final: bool) -> int | None:
     line = before.rpartition("\n")[2]
     if rest[0] == "\n":
         return 0 if _line_ends_sentence(line, rest[1:], final) else None
+    if rest[0] in "!！" and re.search(r"(?:[\d)]|(?<![A-Za-z])[nkmr])\Z", line):  # perhaps a factorial
+        if not final and rest[1:] in ("", " "):
+            raise Undecided
+        if re.match(r". ?[=×/÷+*]", rest):
+            return None
     in_address = bool(_ADDRESS.search(line))
     is_plain_stop = rest[0] in "。！？" or (rest[0] in "!?" and line[-1:].isalpha() and not in_address)
     if is_plain_stop and not _is_inside_pair(before):

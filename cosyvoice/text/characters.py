@@ -11,6 +11,7 @@ KANA = "\u3041-\u309f\u30a1-\u30fa\u30fc-\u30ff\uff66-\uff9f"
 CJK = HAN + KANA
 CJK_PUNCTUATION = "、。，！？：；（）「」『』《》〈〉【】・"
 LATIN = "A-Za-zÀ-ÖØ-öø-ɏ\u1e00-\u1eff"
+FACTOR = "长宽高底径积价量率速"  # what a word ends or starts with that may be multiplied, as in 长*宽
 STOPS = ".!?…。！？।؟۔"
 PAUSES = ",;:，；：、—،"
 CLOSERS = "\"'”’»)）」』》】"
@@ -103,12 +104,14 @@ def _compatible(found: re.Match[str]) -> str:
 
 
 def _picture(found: re.Match[str]) -> str:
-    """Most are ornament. A rating, a tick that is a value by itself, and a trend are not."""
+    """Most are ornament. A rating, a cross, a tick that is a value by itself, and a trend are not."""
     marks, before, after = found[0], found.string[: found.start()][-2:], found.string[found.end() :][:1]
     if re.fullmatch("[★⭐]{1,10}☆{0,9}", marks) and (before[-1:].isdigit() or (marks[1:] and not after.isalpha())):
         return marks.replace("⭐", "★")
-    if marks in "✅✔✓☑❌✗✘❎" and (re.search("[,:：] ?$", before) or after == ",") and after in ",.，。":
-        return "✓" if marks in "✅✔✓☑" else "✗"
+    if re.search("[❌✗✘❎☒🚫⛔]", marks):
+        return ", ✗" if before.rstrip()[-1:].isalnum() else "✗"
+    if marks in "✅✔✓☑" and (re.search("[,:：] ?$", before) or after == ",") and after in ",.，。":
+        return "✓"
     return marks if re.fullmatch("[○⌘♭♯]+", marks) or (marks in "↑↓▲△▼" and after.isdigit()) else " "
 
 
@@ -125,10 +128,11 @@ _CHARACTERS = _steps(
     (r"[\uff66-\uff9d][\uff9e\uff9f]?|[ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
     (r"[₀-₉]+", lambda found: " " + _compatible(found)),
 )
-_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}})[.)](?= ?([{CJK}])| \S)")
+_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}})(?:[.)]|-(?= \D\D))(?= ?([{CJK}])| \S)")
 _SYMBOLS = _steps(
     (rf"(?:(?<=[a-z]{{4}})|(?<=[.,。，])|(?<=[{CJK}])(?<!米))[⁰¹²³⁴-⁹]+", " "),  # a footnote
     (r"(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹ⁿ]+", lambda found: "^" + _compatible(found)),
+    (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
@@ -138,6 +142,7 @@ _SYMBOLS = _steps(
         r"\u20e3©®™•‼⁉〰〽㊗㊙ℹ]+",
         _picture,
     ),
+    (r"√(?! ?[A-Za-z\d(（{π])", "✓"),
     (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
     (r"[①-⑳❶-➓]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),

@@ -34,21 +34,26 @@ _GAP = f"[ {STAND_IN}]*"
 _MEASURE_WORD = (
     r"(?:[个個位名只隻条條张張本件次天周週岁歲人辆輛台臺部家种種双雙对對份杯瓶碗块塊元毛角斤吨噸米克升倍遍场場趟首篇页頁封"
     r"间間座栋棟把根支枝颗顆粒片套箱包袋盒匹头頭棵朵门項项道节節段句点點秒组組批艘架枚笔筆款类類轮輪圈步口声勺票亩"
-    r"百千万萬亿億]|年(?![级級])|分|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港]元|英[里镑寸尺])"
+    r"行核例户字股百千万萬亿億]|年(?![级級])|分|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港]元|英[里镑寸尺])"
 )
 _COUNTED = rf"{_GAP}(?:[多余餘]|{_MEASURE_WORD}|{UNIT}{WORD_END})"
 _CODE_CUE = (
     r"(?:[验驗][证證]?[码碼]|[密代编編条條件号號餐货态误认][码碼]|[编編单單账帳賬卡学學工型证證尾序列机機班牌间間房区]号|號碼"
-    r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|[请可]打|发送\w*[到至])"
-    r"[号码碼是为為:： \"“【]*(?:\d+[或和、])*"
+    r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|打[给通]?"
+    r"|发送\w*[到至]|[火匪]警|急救|呼?叫|座机|专线|端口|[^记信符口]号(?=[是为:：]))"
+    r"[号码碼是为為:： \"“【]*(?:[\d-]+[或和、,，/])*"
 )
 _CODE_NAME = (
-    r" ?(?:室|房[间間]|号房|路公交|[热熱][线線]|次(?:列[车車]|航班)|急救|报警|[错錯][误誤]|[是为][您你]的[验驗])"
+    r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
+    r"|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ))"
 )
-_AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|等于|[=+×*÷−/]|\d ?-)[:： ]*"
+_AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|票房|收入|等于|[=+×*÷−/]|\d ?-)[:： ]*"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|[纪记]录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
+_YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 # Hotlines, shopping days and school lists, which are names unless something is counted.
-_NAMES = frozenset({"618", "985", "211", "996", "10086", "10010", "12306", "12315"})
+_NAMES = re.compile(r"618|985|211|996|315|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
+_YEAR = r"(19\d\d|20\d\d)"
+_AND = " ?[到至~和与、] ?"
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
 _RANGE = r" ?([-~–—]) ?"
 
@@ -60,6 +65,10 @@ def _code(written: str, say: Numerals) -> str:
 
 def _count(written: str, say: Numerals) -> str:
     return "两" if written == "2" else say.number(written)
+
+
+def _touches_words(found: Match) -> bool:
+    return bool(follows(found, f"[{HAN}][ 、]?") or precedes(found, f"[ 、]?[{HAN}]"))
 
 
 def _minutes(written: str, name: str, say: Numerals) -> str:
@@ -97,6 +106,10 @@ def _month_and_day(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"[1-9]\d{2,3}(?![.,]?\d)")
 def _year(found: Match, say: Numerals) -> str | None:
     value = int(found[0])
+    other = follows(found, rf"(?<!\d){_YEAR}年?{_AND}") or precedes(found, rf"{_AND}{_YEAR}(?!\d)")
+    is_counted = precedes(found, rf"(?:{_AND}\d++)?(?! ?年){_COUNTED}")
+    if other and 1900 < value < 2100 and (value % 50 or int(other[1]) % 50) and not is_counted:
+        return say.digits(found[0])
     if not precedes(found, rf"{_GAP}(?:[到至] ?\d{{4}} ?)?(?:[学财]?年|[届屆级級款版]|[赛賽]季)"):
         is_amount = follows(found, _AMOUNT_CUE) or precedes(found, rf"{_COUNTED}| ?[-+*×÷=/~到至]|左右|以[上下内]")
         is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|高考)")
@@ -104,28 +117,28 @@ def _year(found: Match, say: Numerals) -> str | None:
     is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]")
     if follows(found, "公元前? ?") or (100 < value < 1000 and value % 50 and is_dated):
         return say.digits(found[0])
-    is_duration = follows(found, r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?) ?") or precedes(
-        found, r" ?年(?:的?[历歷]史|之久|多|的?文明)"
-    )
+    is_duration = follows(found, _YEARS_LONG_CUE) or precedes(found, r" ?年(?:的?[历歷]史|之久|多|的?文明|一[遇次])")
     may_be_duration = follows(found, r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?") or precedes(
         found, " ?年(?:前|来|里)"
     )
-    return (
-        None
-        if is_duration or (may_be_duration and not value % 100) or not 1000 <= value < 2200
-        else say.digits(found[0])
-    )
+    is_placed = is_dated or follows(found, "[在于到从自至] ?") or precedes(found, "年(?:左右|前后|代|[，,])")
+    # A year is understood when it is read as a number, but a length of time is not when it is read in digits.
+    is_round = (may_be_duration and not value % 100) or (value < 1800 and not value % 50 and not is_placed)
+    return None if is_duration or is_round or not 1000 <= value < 2200 else say.digits(found[0])
 
 
 @RULES.reads(r"\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
+@RULES.reads(r"(?<!了)[5-9]\d(?=年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。])")
 @RULES.reads(
-    r"(?<!了)[5-9]\d(?=年(?:\d\d?月|出?生(?![活产涯命])|毕业|入[学伍职]|[底初春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。])"
+    r"(?<![了第近约])\d\d(?=财年|年的?(?:[\d一二三四五六七八九十]{1,2}月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年"
+    r"|年?[底末]|年?初(?!心)|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|毕业|高考))"
 )
+@RULES.reads(r"(?:(?<=预计|截[至止]|相比)|(?<=[较自]))(?:1[5-9]|2[1-9])(?=年(?![内后前间]))")
 def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
 
 
-@RULES.reads(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?![:\d])")
+@RULES.reads(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
 def _duration(found: Match, say: Numerals) -> str | None:
     if not (follows(found, _DURATION_CUE) or (found[3] and int(found[1]) > 24)):
         return None
@@ -133,7 +146,7 @@ def _duration(found: Match, say: Numerals) -> str | None:
     return "".join(_count(str(int(part)), say) + name for part, name in zip(found.groups(), names, strict=True) if part)
 
 
-@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?![:\d])分?(?: ?([AaPp])[Mm]\b)?")
+@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)分?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
     if is_score(found) or follows(found, "[章音记书篇] ?"):
         return None
@@ -147,9 +160,11 @@ def _time(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"(?:\+86[ -]?)?1[3-9]\d[ -]?\d{4}[ -]?\d{4}(?!\d)|\+\d{1,3}(?:[ -]\d{2,8}){2,4}(?!\d)")
 @RULES.reads(
     r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?)\d{3,4}[- ]?\d{4}(?:-\d+)?|\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}"
+    r"|[48]00 ?(?!\d{3} ?0000)\d{3} ?\d{4}(?!\d)"
 )
 def _telephone(found: Match, say: Numerals) -> str | None:
-    if (found[0].isdigit() and precedes(found, r"[元人]")) or holds_minus(found):
+    is_amount = precedes(found, r"[元人]") or follows(found, r"(?:[共达额值]|票房|收入|[^号]量)[到为是]?[:： ]*")
+    if (found[0].isdigit() and is_amount) or holds_minus(found):
         return None
     return "加" * found[0].startswith("+") + "，".join(_code(group, say) for group in re.findall(r"\d+", found[0]))
 
@@ -157,7 +172,8 @@ def _telephone(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"(?:\d+(?:-\d+){2,}|\d{3,}(?:[- ]\d{3,})*)(?![.,]?\d)")
 def _cued_code(found: Match, say: Numerals) -> str | None:
     is_cued = follows(found, _CODE_CUE) and not precedes(found, _COUNTED)
-    is_named = precedes(found, _CODE_NAME)
+    is_share = len(found[0]) == 6 and follows(found, f"[{HAN}A-Z][(（]") and precedes(found, "(?<!000)[)）]")
+    is_named = is_share or precedes(found, _CODE_NAME)
     return _telephone(found, say) if is_cued or is_named else None
 
 
@@ -186,7 +202,7 @@ def _money(found: Match, say: Numerals) -> str | None:
     return "到".join(_count(amount, say) for amount in amounts) + (found[5] or "") + CURRENCIES[found[1]].zh
 
 
-@RULES.reads(rf"({NUMBER})(?:{_RANGE}({NUMBER}))? ?([%‰])")
+@RULES.reads(rf"({NUMBER})(?:{_RANGE}({NUMBER}))? ?([%‰])(?! ?\d+ ?=)")
 def _percentage(found: Match, say: Numerals) -> str | None:
     if found[2] and dash_at(found, 2) != "to":
         return None
@@ -207,8 +223,8 @@ def _fraction(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    is_amount = follows(found, r"(?:薪|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}") or precedes(
-        found, r"\+|[多元块人次]|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
+    is_amount = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}") or precedes(
+        found, r"\+(?! ?\w)|[多元块人次]|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
     )
     if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
         return None
@@ -218,7 +234,7 @@ def _short_scale(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if not is_unit(found, symbol):
+    if not is_unit(found, symbol) or symbol == "%":
         return None
     name = UNITS.get(symbol) or CURRENCIES[symbol]
     return (
@@ -242,12 +258,14 @@ def _number(found: Match, say: Numerals) -> str:
             return say.number(written)
         return say.digits(written) if size == 2 else _code(written, say)
     is_counted = precedes(found, _COUNTED)
-    if written in _NAMES and not is_counted and precedes(found, "[大购高院工和、客热官网]"):
+    is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, r" ?[-+*×÷=/~]|左右|以[上下内]")
+    is_named = precedes(found, "大[促学]|购物|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士")
+    if _NAMES.fullmatch(written) and (is_named or (not is_amount and _touches_words(found))):
         return _code(written, say)
-    in_name = follows(found, r"[A-Za-z]|[A-Z]-|[A-Z]{3} ") and not written.endswith("00")
-    if (size > 2 and in_name and (follows(found, "[A-Z]") or not is_counted)) or (
-        size > 8 and not (is_counted or written.endswith("000") or follows(found, r"[共约达口量额值=+×*]到?[:： ]*"))
-    ):
+    in_name = follows(found, r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z]-|[A-Z]{3} |\w_") and not written.endswith("00")
+    if size > 2 and in_name and (follows(found, "[A-Z_]") or not is_counted):
+        return _code(written, say)
+    if size > 11 and not (is_counted or written.endswith("000") or follows(found, r"[共约达口量额值=+×*]到?[:： ]*")):
         return _code(written, say)
     if (
         written == "2"
@@ -258,7 +276,7 @@ def _number(found: Match, say: Numerals) -> str:
     return say.number(written)
 
 
-RULES.replace(r"(?<=[元块次米里克转])/(?=[个人天日月年斤件次份晚秒分]|小时|平方|公斤)", "每")
+RULES.replace(rf"(?<=[元块次米里克转])/(?![美欧日港]元)(?=[日月晚桶度]|盎司|{_MEASURE_WORD})", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)

@@ -7,6 +7,7 @@ from cosyvoice.text.rules import (
     ADDRESS_RULES,
     CURRENCIES,
     CURRENCY,
+    DOCUMENT,
     LABEL,
     NUMBER,
     SIGN_RULES,
@@ -128,13 +129,14 @@ def _years(found: Match, say: Numerals) -> str | None:
     if (
         int(found[1][-len(found[2]) :]) >= int(found[2])
         or holds_minus(found)
+        or (len(found[2]) == 2 and follows(found, DOCUMENT))
         or precedes(found, rf" ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)")
     ):
         return None
     return f"{year(int(found[1]), say)} to {year(int(found[2]), say)}"
 
 
-@RULES.reads(r"(\d{1,3}):([0-5]\d):([0-5]\d)(?![:\d])" + _HALF_DAY + "?")
+@RULES.reads(r"(\d{1,3}):([0-5]\d):([0-5]\d)(?!:?\d)" + _HALF_DAY + "?")
 def _time_with_seconds(found: Match, say: Numerals) -> str:
     hours, minutes, seconds = (int(part) for part in found.groups()[:3])
     if follows(found, _DURATION_CUE) or hours > 24:
@@ -144,7 +146,7 @@ def _time_with_seconds(found: Match, say: Numerals) -> str:
     return words + (f" and {say.cardinal(seconds)} second{'s' * (seconds != 1)}" if seconds else "")
 
 
-@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?![:\d])" + _HALF_DAY + "?")
+@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?!:?\d)" + _HALF_DAY + "?")
 @RULES.reads(r"(1[0-2]|0?[1-9])(?:\.([0-5]\d))?" + _HALF_DAY)
 def _time(found: Match, say: Numerals) -> str | None:
     if not found[3] and is_score(found) and not follows(found, " (?:at|by) "):
@@ -231,21 +233,31 @@ _PERIODS = {"mo": "month", "wk": "week"} | {name: name for name in ("hour", "day
 _LINK = r"(?:\W{1,3}(?:is|was|are|number|no|to|at|in|with|on|us|me|reads)\b)*\W{1,3}"
 _CODE_CUE = (
     r"(?i:\b(?:code|pin|otp|passcode|password|zip|postcode|id|account|card|ending|serial|tracking|reference|extension"
-    r"|ext|text \w+|phone|telephone|tel|fax|mobile|dial|call|isbn|cvv|confirmation"
+    r"|ext|text \w+|phone|telephone|tel|fax|mobile|dial|call|isbn|cvv|confirmation|hotline|helpline"
+    r"|(?:y?our|my|their|his|her)(?: (?!lucky|fav)\w+){0,2} number|(?:reach|contact) (?:us|them|me)"
     rf"|(?:order|ticket|invoice|booking|case|member|policy|flight)(?=\W+(?:number|no)\b| ?#)){_LINK})"
 )
 _PAIRS_CUE = r"(?i:\b(?:room|flight|suite|route|highway|apartment|apt|gate|bus|boeing|rtx|gtx)(?: number| is)*\.? )"
 _YEAR_CUE = (
-    r"(?i:\b(?:in|since|until|till|year|circa|early|late|mid|during|AD|spring|summer|fall|winter)[ -])"
+    r"(?i:\b(?:in|since|until|till|year|fiscal|born|circa|early|late|mid|during|AD|spring|summer|fall|winter)[ -])"
     rf"|{MONTH}\.?(?: \d\d?(?:st|nd|rd|th)?)?,? "
 )
 # A plural follows, so the number counts something.
 _COUNTED = r" (?!(?:was|has|his|its|this|does|plus|thus)\b)(?:[a-z]+[^s' ]s|people|men|women|children|feet)\b"
+# A noun or an adjective follows.
+_NOUN = (
+    r" (?!(?:an?|the|and|n?or|but|as|at|by|for|from|in|of|off|on|per|to|with|if|that|which|when|is|are|was|were|has|had"
+    r"|have|will|would|can|you|he|she|it|we|they|each|back|more|less|plus|paid|spent|left|due|[a-z]{2,}ed)\b)[a-z]"
+)
 _AMOUNT_CUE = (
     r"(?i:\b(?:price|total|population|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
+    r"|\b(?:revenue|sales|profit|budget|area|volume|product|result)(?: is| was| were|:)|\b(?:reached|grossed|holds)"
     r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored)|[=+×]) ?"
 )
-_MEASURED = r" (?:people|men|women|children|feet|(?:year|day|hour|minute|second|mile|meter|dollar|time|step|word)s)\b"
+_MEASURED = (
+    r" (?:people|men|women|children|feet|square|cubic"
+    r"|(?:year|day|hour|minute|second|mile|meter|dollar|time|step|word)s)\b"
+)
 # A letter that touches a number is a unit only after the first of these, or before the second.
 _LETTER_CUES = {
     "m": (
@@ -267,12 +279,19 @@ def _scaled(amount: str, scale: str | None, say: Numerals) -> str:
     return f"{say.number(amount)} {_SCALES.get(scale.lower(), scale)}".strip()
 
 
+def _is_attribute(found: Match) -> bool:
+    """Whether an amount describes the noun after it, and so is singular: a five dollar bill."""
+    determiner = r"(?i:\b(?:an?|the|y?our|my|their|his|its|this|another)|(?<!\bit)(?<!that)(?<!here)'s)"
+    return bool(follows(found, rf"{determiner}(?: new| extra| additional| flat)? ") and precedes(found, _NOUN))
+
+
 _PER = rf"(?:/({UNIT}|{'|'.join(_PERIODS)}){WORD_END})?"
 
 
 @RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([ .-])\d{3,4}\1\d{4})(?![\d-])")
 @RULES.reads(r"1-8\d\d(?=-[A-Z]{3})|\+\d{1,3}(?:[ -]\d{1,5}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
 @RULES.reads(
+    r"1[38]00 \d{2,3} \d{3,4}(?!\d)|"
     r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}(?:-(?!\d\d00)| (?=0))\d{4}(?!\d)"
 )
 def _digit_groups(found: Match, say: Numerals) -> str | None:
@@ -286,7 +305,8 @@ def _code(found: Match, say: Numerals) -> str | None:
     if precedes(found, rf"{_COUNTED}| ?{UNIT}{WORD_END}") and len(found[0]) < 5:
         return None
     is_cued = follows(found, _CODE_CUE) and not follows(found, r"(?<!ending) in ")
-    is_order = len(found[0]) > 4 and follows(found, r"(?i:\b(?:order|ticket|invoice)) ") and found[0][-2:] != "00"
+    thing = r"(?i:\b(?:order|ticket|invoice|voucher|coupon|reservation|booking|transaction|user|case|parcel)) |#"
+    is_order = len(found[0]) > 4 and follows(found, thing) and found[0][-2:] != "00"
     is_named = precedes(found, r" is your (?i:code|pin|otp|passcode|verification|security|login|one-time)")
     return _digit_groups(found, say) if is_cued or is_order or is_named else None
 
@@ -313,15 +333,15 @@ def _money(found: Match, say: Numerals) -> str:
     name = CURRENCIES[symbol]
     whole, _, decimals = amount.partition(".")
     subunit = _SUBUNITS.get(name.one.split()[-1])
+    is_attribute = _is_attribute(found) or precedes(found, r" (?:bill|note|coin|fee|voucher|coupon|gift|loan|fine)s?\b")
     if scale or (decimals and (len(decimals) > 2 or not subunit)):
-        return f"{_scaled(amount, scale, say)} {name.many}{_per(per)}"
+        return f"{_scaled(amount, scale, say)} {name.one if is_attribute else name.many}{_per(per)}"
     cents = int(decimals.ljust(2, "0"))
-    is_attribute = follows(found, r"\b[Aa]n? ") and precedes(found, " [a-z]")
     parts = []
     if whole.strip("0") or not cents:
         parts.append(f"{say.number(whole or '0')} {name.one if whole == '1' or is_attribute else name.many}")
     if cents and subunit:
-        parts.append(f"{say.cardinal(cents)} {subunit[cents != 1]}")
+        parts.append(f"{say.cardinal(cents)} {subunit[cents != 1 and not is_attribute]}")
     return " and ".join(parts) + _per(per)
 
 
@@ -355,7 +375,7 @@ def _fraction(found: Match, say: Numerals) -> str | None:
         found[1] and (top >= bottom or (found[0][len(found[1])] == "-" and holds_minus(found)))
     ):
         return None
-    if bottom > 100 and top > 1:
+    if (bottom > 100 and top > 1) or (bottom > 32 and bottom % 10 == 2):  # "seventy second" would be a time
         return f"{say.number(found[1]) + ' and ' if found[1] else ''}{say.cardinal(top)} over {say.cardinal(bottom)}"
     part = {2: "half", 4: "quarter"}.get(bottom) or say.ordinal(bottom).removeprefix("one ")
     words = f"{say.cardinal(top)} {part}{'s' * (top != 1)}"
@@ -413,7 +433,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
     if symbol == "in":
         return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}"
     name = UNITS.get(symbol) or CURRENCIES[symbol]
-    is_one = amount == "1" or gap == "-" or (follows(found, r"\b[Aa]n? ") and precedes(found, " [a-z]"))
+    is_one = amount == "1" or gap == "-" or (follows(found, r"\b[Aa]n? ") and precedes(found, _NOUN))
     return f"{say.number(amount)} {name.one if is_one else name.many}{_per(per)}" + keep_final_stop(found)
 
 
@@ -443,12 +463,13 @@ def _number(found: Match, say: Numerals) -> str:
     if not written.isdigit():
         return say.number(written)
     size = len(written)
-    in_name = follows(found, r"[A-Za-z]|[A-Z]-") or precedes(found, r"[A-Za-wyz]")
+    in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
     is_zip = size == 5 and follows(found, r"\b[A-Z]{2} ") and not precedes(found, _COUNTED)
     if (
         (size > 1 and written[0] == "0")
         or is_zip
         or (size > 4 and in_name)
+        or (size > 2 and follows(found, "[A-Za-z]_") and not 1990 < int(written) < 2040)
         or (size > 9 and not (written.endswith("000") or _is_amount(found) or precedes(found, _COUNTED)))
     ):
         return say.digits(written)
@@ -456,8 +477,9 @@ def _number(found: Match, say: Numerals) -> str:
         return say.digits(written)
     if size in (3, 4):
         is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
-        if is_house or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE) or _is_year(found):
+        if is_house or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):
             return year(int(written), say)
+        return _year(found, say) or say.number(written)
     return say.number(written)
 
 
@@ -470,17 +492,23 @@ def _is_amount(found: Match) -> bool:
     return bool(in_sum or follows(found, _AMOUNT_CUE) or precedes(found, _MEASURED))
 
 
-def _is_year(found: Match) -> bool:
+def _year(found: Match, say: Numerals) -> str | None:
     value = int(found[0])
     if not 1000 <= value < 2100:
-        return False
-    if follows(found, _YEAR_CUE) or precedes(found, " (?:AD|BC|CE|BCE)\\b"):
-        return not precedes(found, _MEASURED) or value >= 1800
+        return None
+    if follows(found, _YEAR_CUE) or precedes(found, r" (?:AD|BC|CE|BCE)\b"):
+        return year(value, say) if not precedes(found, _MEASURED) or value >= 1800 else None
     if _is_amount(found):
-        return False
+        return None
     if value % 50 and follows(found, r"\b(?:[A-Z]\w+ of|(?i:after|before|by|from|around|between)|\d{4} (?:and|to)) "):
-        return bool(follows(found, "of ") or not precedes(found, _COUNTED))
-    return value >= 1400 and bool(follows(found, "[Tt]he ") or not precedes(found, rf"{_COUNTED}|-\d"))
+        return year(value, say) if follows(found, "of ") or not precedes(found, _COUNTED) else None
+    is_named = follows(found, r"\b(?:[Tt]he|[Aa]n?|y?our|their|his|her|its|of|[A-Z]\w*(?:'s)?),? |\(")
+    if value < 1400 or (precedes(found, rf"{_COUNTED}|-\d{{3}}") and not follows(found, "[Tt]he ")):
+        return None
+    if is_named or not (precedes(found, _NOUN) or (value < 1900 and follows(found, "[a-z] "))):
+        return year(value, say)
+    high, low = divmod(value, 100)  # these wordings are right for both a year and an amount
+    return None if high == 20 else f"{say.cardinal(high)} hundred" + f" and {say.cardinal(low)}" * bool(low)
 
 
 @RULES.reads(rf"(?<=\d)x{WORD_END}")
@@ -491,7 +519,7 @@ def _multiple(found: Match, say: Numerals) -> str | None:
 
 RULES.include(SIGN_RULES)
 for _pattern, _words in (
-    (r"#(?=\d)", " number "),
+    (r"#(?= ?\d)", " number "),
     (r"(?<=\b[A-G])#", " sharp "),
     (r"#(?= of )", " number "),
     (r"#", " hash "),

@@ -45,10 +45,13 @@ def _month_and_day(found: Match, say: Numerals) -> str | None:
     return f"{say.number(found[1])}月{say.number(found[2])}日" if month_and_day(found) else None
 
 
-@RULES.reads(r"(2\d|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?![:\d])")
+@RULES.reads(r"(2\d|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
 def _time(found: Match, say: Numerals) -> str | None:
     if is_score(found):
         return None
+    if follows(found, "(?:タイム|記録|所要時間|再生時間)[はが:： ]*"):
+        names = ("時間", "分", "秒") if found[3] else ("分", "秒")
+        return "".join(say.number(part) + name for part, name in zip(found.groups(), names, strict=False))
     rest = (say.number(part) + name for part, name in zip(found.groups()[1:], "分秒", strict=True) if int(part or 0))
     return (say.number(found[1]) if int(found[1]) else "零") + "時" + "".join(rest)
 
@@ -60,7 +63,7 @@ def _digit_groups(found: Match, say: Numerals) -> str:
 
 @RULES.reads(r"\d{3,}(?:-\d+)*(?![.,]?\d|[円件人回個本台分年])")
 def _code(found: Match, say: Numerals) -> str | None:
-    is_emergency = found[0] in ("110", "119") and precedes(found, "番")
+    is_emergency = found[0] in ("110", "119") and precedes(found, "番|に(?:電話|通報|かけ|連絡)")
     return _digit_groups(found, say) if is_emergency or follows(found, _CODE_CUE) else None
 
 
@@ -109,7 +112,8 @@ def _number(found: Match, say: Numerals) -> str:
     written = found[0]
     if written.isdigit():
         is_padded = len(written) > 1 and written[0] == "0" and not precedes(found, "[月日時分秒]")
-        if is_padded or (len(written) > 9 and not written.endswith("000")):
+        is_long = len(written) > 9 and not (written.endswith("000") or precedes(found, "[円人件回個]"))
+        if is_padded or is_long or (len(written) > 2 and follows(found, r"\w_")):
             return say.digits(written)
         if not int(written) and precedes(found, "[時点度]"):
             return "零"

@@ -23,6 +23,21 @@ ENGLISH = _words("""
     press turn set open close order code total item items dollars cents miles feet inches cup cups seconds percent
     let solve find answer sum equals plus minus
 """)
+# Too weak to outweigh a sign of another language, but enough where there is none.
+_EVERYDAY = _words("""
+    account address adult age amount apple area arrival arrive average bag balance bank base bed big bill bird block
+    board boil bottle box boy bring budget build business button byte car card case cash cat change charge child
+    children city class click coin copy count credit current customer date december deliver department deposit dial
+    discount dog dollar door drink drive due egg email end enter error exit february fee feel file fine floor flour free
+    friend game gate gift girl goal good group guest half help high hold home hour house income input invoice issue
+    january job july june key kid large last late lbs lesson level like limit line link list live load loan look loss
+    love lunch mail man march member men message mile minute mix model module money move mph name net node note october
+    offer onion option output pack page paper part pass passenger pen per phone pick piece place plan plant platform
+    player point pound print product profit question range rate refund request result return revenue review road round
+    rule run sale salt save score second section select send server service size slice small star start state status
+    stay stop store student sugar table task tax tbsp team tell term test text tip track train travel try tsp type unit
+    update user value version view visit visitor volume vote walk water win women word work worker write
+""")
 # English, but also common words of other languages.
 MAYBE_ENGLISH = _words("a i in is of to on at for by we my me so no do an am as be was will all her over also us")
 NOT_ENGLISH = _words("""
@@ -84,6 +99,7 @@ SAYING = _words("""
 
 
 OTHER = "other"
+UNSURE = "unsure"
 
 _CODE = re.compile(r"([A-Za-z]{2,3})(?:[-_][A-Za-z0-9]{2,8})*")
 _SHORT_CODES = {"eng": "en", "jp": "ja", "jpn": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}
@@ -98,6 +114,12 @@ _TOKEN = re.compile(
     rf"|(?P<other>(?:[^\W\d_{CJK}²³µμΩπ]|[\u0900-\u0eff]){{2,}}|[\uac00-\ud7a3])"
 )
 _ENGLISH_SPELLING = re.compile(r"^(?:th|wh)|(?:ing|[^i]ed|ly|ness|ght|'s|n't)$")
+_MAYBE_ENGLISH_SPELLING = re.compile(
+    r"th|sh|ght|ea[cdkmprt]|oo[klmt]|ee[dkpt]|(?:[aeo]y|[lrt]y|[eo]w|ck|tion|ment|[ae]nce|ure)s?$|'(?:d|ll|ve|re)$"
+)
+_ENGLISH_NOTATION = re.compile(r"\d(?:st|nd|rd|th| ?[AaPp]\.?[Mm])\b|[$£][\d,]+(?:\.\d\d)?(?![.,]?\d)")
+# As against a name, a unit or an identifier, which belong to no language.
+_ORDINARY_WORD = re.compile(rf"(?<!\S)[a-zß-ÿ]{{3,}}(?![\w(])|^\W*[A-Z][{LATIN}]+ \d+ [A-Z][a-zß-ÿ]{{3}}")
 _FOREIGN_SPELLING = re.compile(
     r"(?:ung|ungen|keit|heit|lich|isch|zione|zioni|mente|amos|emos|imos|ados|adas|eux|aux|ssa)$"
 )
@@ -136,6 +158,7 @@ class _Evidence:
     english: float = 0
     foreign: float = 0
     accents: int = 0
+    may_be_english: bool = False
     has_weak_sign: bool = False
     before_particles: float | None = None  # `foreign` as it stood after the last name, while only particles follow
 
@@ -155,7 +178,10 @@ class _Evidence:
 
     def _add_latin(self, token: str, is_first: bool) -> None:
         word = token.lower()
+        if len(word) == 1 and self.han:  # a variable
+            return
         is_name = token != word and not (is_first and token == word.capitalize())
+        self.may_be_english |= bool({word, word.removesuffix("s")} & _EVERYDAY or _MAYBE_ENGLISH_SPELLING.search(word))
         if token != word and self.before_particles is not None:  # "Leonardo da Vinci" is a name in any language
             self.foreign = self.before_particles + (self.foreign - self.before_particles) * 0.2
         if token != word or word not in NAME_PARTICLES:
@@ -189,7 +215,7 @@ class _Evidence:
             or self.other_script >= 3 + self.latin
         )
 
-    def verdict(self, previous: str | None) -> str:
+    def verdict(self, previous: str | None, unsure: str) -> str:
         cjk = self.han + self.kana
         if self.other_script * (1 if self.english >= 1 else 3) > max(cjk, self.latin):
             return OTHER
@@ -204,17 +230,22 @@ class _Evidence:
         # English borrows phrases far more often than other languages borrow its small words.
         if foreign > self.english * (2 if self.english >= 1 else 1) + 0.26:
             return OTHER
-        return previous if previous in ("zh", "ja") and not self.english and self.latin <= 1 else "en"
+        if previous in ("zh", "ja") and not self.english and self.latin <= 1:
+            return previous
+        return "en" if self.english >= 0.2 or self.may_be_english or previous == "en" else unsure
 
 
-def detect(text: str, previous: str | None) -> tuple[str, bool]:
-    """A sentence's language, and whether it is settled: reading stops there, so no further text can change it."""
-    evidence = _Evidence()
+def detect(text: str, previous: str | None, unsure: str = "en") -> tuple[str, bool]:
+    """A sentence's language, and whether it is settled: reading stops there, so no further text can change it.
+
+    `unsure` is the answer for words in the Latin script that nothing shows to be English or not.
+    """
+    evidence = _Evidence(may_be_english=bool(_ENGLISH_NOTATION.search(text) or not _ORDINARY_WORD.search(text)))
     for index, token in enumerate(_TOKEN.finditer(text)):
         evidence.add(token.lastgroup, token[0], is_first=index == 0)
         if evidence.is_decisive():
-            return evidence.verdict(previous), True
-    return evidence.verdict(previous), False
+            return evidence.verdict(previous, unsure), True
+    return evidence.verdict(previous, unsure), False
 
 
 def language_at(text: str, position: int, sentence_language: str) -> str:

@@ -24,7 +24,7 @@ from cosyvoice.text.characters import (
     respell,
     simplify_symbols,
 )
-from cosyvoice.text.language import OTHER, SHORT_MONTHS, detect, language_at, rules_for
+from cosyvoice.text.language import OTHER, SHORT_MONTHS, UNSURE, detect, language_at, rules_for
 from cosyvoice.text.rules import CURRENCY, OPERATORS, UNIT, Numerals, any_of
 from cosyvoice.text.tags import Tags
 
@@ -74,6 +74,7 @@ _TOKEN = re.compile(rf"[^\W\d_{CJK}²³]+(?:['’][{LATIN}]+)*|\d+|.")
 _NOT_PLAIN = re.compile(
     rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘(（「『《【{STAND_IN}]"
     r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
+    r"|π|a-[fz]|A-[FZ]|(?<![A-Za-z\d.])\.[A-Za-z]|(?:(?<=[\d)])|(?<=(?<![A-Za-z])[nkmr]))[!！]"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )
 _OPENER = re.compile(f"[“‘（(「『《【{OPENING}]")
@@ -115,8 +116,9 @@ class Reader:
             self._previous = detect(sentence.first_words, None)[0]
             self._previous = None if self._previous == OTHER else self._previous  # one word is too little to tell
         chosen = rules_for(sentence.language) or self._language
-        self._previous = chosen or detect(clean.text, self._previous)[0]
-        groups = list(_group(_tokens(clean, self._previous, bool(chosen))))
+        language = chosen or detect(clean.text, self._previous, UNSURE if re.search(r"\d", clean.text) else "en")[0]
+        self._previous = self._previous if language == UNSURE else language
+        groups = list(_group(_tokens(clean, OTHER if language == UNSURE else language, bool(chosen))))
         return _words(groups, sentence.source, len(sentence.source))
 
     def read_beginning(self, sentence: Sentence) -> list[Word]:

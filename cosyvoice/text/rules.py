@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from cosyvoice.text.characters import CJK, HAN, LATIN, STAND_IN
+from cosyvoice.text.characters import CJK, FACTOR, HAN, LATIN, STAND_IN
 
 _DIGITS = {
     "en": ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
@@ -240,6 +240,9 @@ UNITS = _table("""
     kbps Kbps | kilobit per second/kilobits per second | 千比特每秒 | キロビット毎秒
     Mbps | megabit per second/megabits per second | 兆比特每秒 | メガビット毎秒
     Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
+    KiB | kibibyte | KiB | キビバイト
+    MiB | mebibyte | MiB | メビバイト
+    GiB | gibibyte | GiB | ギビバイト
     px | pixel | 像素 | ピクセル
     % | percent/percent | % | パーセント
     ‰ | per mille/per mille | ‰ | パーミル
@@ -250,6 +253,7 @@ CURRENCIES = _table("""
     HK$ HKD | Hong Kong dollar | 港元 | 香港ドル
     A$ AUD | Australian dollar | 澳元 | 豪ドル
     C$ CAD | Canadian dollar | 加元 | カナダドル
+    S$ SGD | Singapore dollar | 新加坡元 | シンガポールドル
     NT$ | Taiwan dollar | 新台币 | 台湾ドル
     € EUR | euro | 欧元 | ユーロ
     £ GBP | pound | 英镑 | ポンド
@@ -281,6 +285,7 @@ _ROWS = """
     √ | the square root of | 根号 | ルート ; ∞ | infinity | 无穷大 | 無限大  ; ² | squared | 的平方 | の二乗
     ³ | cubed | 的立方 | の三乗         ; ✓ | yes | 是 | あり                ; ✗ | no | 否 | なし
     ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落 ; dash | dash | 杠 | ハイフン ; . | point | 点 | 点
+    ! | factorial | 的阶乘 | の階乗     ; % | modulo | 模 | モジュロ
 """
 _WORDS = {
     key: dict(zip(("en", "zh", "ja"), words, strict=True))
@@ -305,7 +310,13 @@ LABEL = (
     r"|rule|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
     r"|(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
 )
-_SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn|[kKMBwx])(?![A-Za-z])| ?[年月日号点时時分岁元円万亿度人天]"
+_MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
+_SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn|[kKMBwx])(?![A-Za-z])| ?{_MEASURE}"
+# A document's number, such as 2018-11, is no span of years.
+DOCUMENT = (
+    r"\b(?:(?!FY|CY|AD|NBA|NFL|NHL)[A-Z]{3,4}\)?|Nos?\.|Resolution|Update|Order|Notice|Ordinance|Bill|Ruling|Bulletin"
+    r"|Circular|Policy|Regulation|Directive|Case|Invoice|Form|Proc\.|Topic|Subtopic|Standard|Decision|Memo\w*) "
+)
 _SCORE_BEFORE = (
     r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
     r"(?: of| is| was| it| by| at)* )"
@@ -321,10 +332,16 @@ _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号�
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
 _DATE_AFTER = (
     r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
-    r"|晚|at \d)"
+    r"|晚|at \d|是?..节|に[行開予発])"
 )
 _WEAK_DATE_BEFORE = (
-    r"(?i:\b(?:by|from|to|through|before|after|closed|open|for|starts?|ends?) )|[于在从到至间][:： ]?|\d/\d+ ?[-–~] ?"
+    r"(?i:\b(?:through|before|after|closed|open|starts?|ends?|expires?"
+    r"|(?:mov|postpon|(?:re)?schedul|extend|ship|deliver|arriv|pay|submit|book|valid)\w*(?: \w+)? (?:by|from|to|for)) )"
+    r"|(?:(?<![等当大小高低多少近])于|(?<![得达占简])到|[在从至间])[:： ]?|\d/\d+ ?[-–~] ?"
+)
+_FRACTION_BEFORE = (
+    r"(?i:\b(?:simplif|reduces|fraction|probabilit|chance|answer|result|equal|multipl|divid|share|comes? to)\D{0,24})"
+    r"|(?:概率|化简|约分|分数|结果|答案|比例)\D{0,4}|(?:[的占约約の=得]|[等当]于|[得达]到) ?"
 )
 
 
@@ -378,17 +395,24 @@ def _dash_meaning(found: Match) -> str | None:
         return "minus"
     if left and right and (found[0] == "~" or not left[4] or right[1]):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
+    counter = follows(found, rf"\d ?([{CJK}]{{1,4}}) ?")
+    if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
+        return "to"  # both ends count the same thing
+    if found[0] == "~" and right:
+        return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
     if found[0] == "~":
-        return "about" if right else "to" if _joins_ends(found) else None
+        return "to" if _joins_ends(found) else None
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
         return "" if right and not right[1] and is_hyphen else None
     negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "= ?"))
-    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?\d")):
+    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?\d|[∞√π]")):
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
         return "frost"
-    is_name = follows(found, f"[{HAN}](?<![为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把])")  # 运-20
-    return "" if is_name and not (in_sum(found) or precedes(found, r"\d*\.\d|\d+[%元万的]")) else "negative"
+    is_unsure = follows(found, f"[{HAN}](?<![为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把])")
+    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+[%元万亿的]"):
+        return "negative"
+    return "" if follows(found, "[运歼轰直苏格旗风]") else "pause" if precedes(found, r"\d+[年月日]") else None  # 运-20
 
 
 def _is_subtraction(found: Match, after_number: bool) -> bool:
@@ -397,6 +421,9 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return False
     if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
+    is_algebra = follows(found, rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w+|{_LETTER} ?[-+*/] ?\w+)\) ?")
+    if is_algebra and precedes(found, r" ?(?:[\d(]|[b-z]\b)"):
+        return True
     has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
     if has_operand and in_sum(found):
         return True
@@ -419,12 +446,15 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
         return "score"
     if follows(found, r"\d-\d+|[A-Za-z]-?\d+") or precedes(found, r"\d+(?:-\w|室)") or follows(found, rf"{LABEL}\d+"):
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
+    if not (left[3] or right[1]) and (follows(found, rf"{DOCUMENT}\d{{4}}") and len(right[3]) < 4):
+        return "pause"
     units = [(unit or "").strip() for unit in (left[3], right[4])]
     is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
     if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
-    rises = _value(left[2]) < _value(right[3]) or left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4
+    may_fall = left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4 == len(right[3])  # as years BC do
+    rises = may_fall or _value(left[2]) < _value(right[3])
     is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
     is_near = _value(right[3]) <= 5 * _value(left[2]) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
     is_shown = not right[1] or left[1] or is_named or is_near
@@ -453,24 +483,29 @@ def month_and_day(found: Match) -> bool:
         return False
     if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
         return True
-    is_likely_fraction = month < day and day in (2, 3, 4, 5, 8, 10, 16) and math.gcd(month, day) == 1
-    return not is_likely_fraction and bool(follows(found, _WEAK_DATE_BEFORE) or precedes(found, r" ?[-–~] ?\d+/\d"))
+    is_suggested = follows(found, _WEAK_DATE_BEFORE) or precedes(found, r" ?[-–~] ?\d+/\d")
+    return bool(is_suggested) and not (_is_common_fraction(month, day) or follows(found, _FRACTION_BEFORE))
+
+
+def _is_common_fraction(top: int, bottom: int) -> bool:
+    return top < bottom and bottom in (2, 3, 4, 5, 8, 10, 16) and math.gcd(top, bottom) == 1
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
     if follows(found, r"[\d/]/") or not 0 < top < bottom or precedes(found, " ?(?:[号路]|mmHg)"):
         return "⁄" in found[0]
-    is_shown = precedes(found, r" of\b| ?[的の]|th") or follows(
-        found, r"[的占约約の=] ?|(?:概率|ability|chance)\D{0,4}"
-    )
-    return bool(bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000) or is_shown or in_sum(found) or "⁄" in found[0])
+    if precedes(found, r" of\b| ?[的の]|th") or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
+        return True
+    may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
+    return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000))
 
 
 def is_unit(found: Match, symbol: str) -> bool:
     """Whether the letters after a number may be a unit, as against a variable or part of a name."""
     if follows(found, "[A-Za-z]"):
         return False
-    is_variable = symbol.islower() and (precedes(found, r" ?(?:[+=]|[-−] ?\d+ ?=)") or follows(found, r"\+ ?"))
+    in_equation = precedes(found, r" ?(?:[+=]|[-−] ?\d+[a-z]? ?=)") or follows(found, r"\+ ?|\d[a-z] ?= ?")
+    is_variable = symbol.islower() and in_equation and not follows(found, r"\dm ?[*×x] ?")  # but 5m * 2m is an area
     is_network = symbol == "g" and precedes(found, "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]")
     is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network
     return not (len(symbol) == 1 and symbol.isalpha() and (is_name or (is_variable and " " not in found[0])))
@@ -495,7 +530,7 @@ def _dash(found: Match, say: Numerals) -> str | None:
     r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
 )
 def _power(found: Match, say: Numerals) -> str | None:
-    if not follows(found, rf"[\w)）{CJK}] ?"):
+    if not follows(found, rf"[\w)）{CJK}] ?") or (follows(found, "[a-z]{2} ") and found[0][1].isalpha()):
         return None
     if found[1] in ("2", "3") and say.language != "en":
         return word("²" if found[1] == "2" else "³", say)
@@ -518,10 +553,10 @@ def _key(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"\*+")
 def _asterisk(found: Match, say: Numerals) -> str | None:
-    left = follows(found, rf"[\w)）%²³{CJK}]( ?)")
-    right = precedes(found, rf"( ?)(?:[\w(（√{CJK}]|[-.]\d|{CURRENCY})")
+    left = follows(found, rf"[\w)）%²³π!{CJK}]( ?)")
+    right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found)):
-        has_operand = follows(found, rf"(?:{_BARE}|[)）]) ?") or precedes(found, rf" ?(?:-?{_BARE}|[(（])")
+        has_operand = follows(found, rf"(?:{_BARE}|[)）π{FACTOR}]) ?") or precedes(found, rf" ?(?:-?{_BARE}|[(（π])")
         return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
         return word("star", say)
@@ -530,7 +565,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
 
 
-@SIGN_RULES.reads(r"(?<=\d)x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
+@SIGN_RULES.reads(r"(?<=[\d米])x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
 def _times(found: Match, say: Numerals) -> str | None:
     if found[0] == "x" and follows(found, r"(?<![\d.])0"):
         return None
@@ -540,15 +575,17 @@ def _times(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"/")
 def _slash(found: Match, say: Numerals) -> str | None:
-    left, right = follows(found, rf"(?:{_BARE}|[)）²³]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√])")
-    has_bracket = follows(found, r"[\da-z]\) ?") and precedes(found, r" ?[\d(]")
-    if (left and right and has_bracket) or (
-        (in_sum(found) or _after_equals(found)) and ((left and right) or precedes(found, " "))
-    ):
+    left, right = follows(found, rf"(?:{_BARE}|[)）²³π!]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√π])")
+    is_algebra = follows(found, rf"(?:[\da-z]\)|√\d+|[π!]|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?")
+    top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
+    comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
+    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if is_algebra else " ?[√π]")
+    is_sum = in_sum(found) or _after_equals(found)
+    if (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
     if not (follows(found, r"\d ?") and precedes(found, r" ?\d")):
         return None
-    is_list = say.language != "en" and (follows(found, r"\d/\d+") or precedes(found, r"\d+(?:/\d| ?[号路])"))
+    is_list = say.language != "en" and (follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路])"))
     return "、" if is_list else word("slash", say)
 
 
@@ -584,7 +621,38 @@ def _underscore(found: Match, say: Numerals) -> str:
     return word("blank", say) if len(found[0]) > 1 and not (follows(found, r"\w") or precedes(found, r"\w")) else " "
 
 
-@SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓✗↑↓]")
+@SIGN_RULES.reads(r"[!！]")
+def _factorial(found: Match, say: Numerals) -> str | None:
+    number, result = follows(found, r"(?<!\d)\d\d?"), precedes(found, r"=(\d+)")
+    if result and found[0] == "!":  # 5!=120, as against 5!=4
+        return word("!", say) if number and math.factorial(int(number[0])) == int(result[1]) else None
+    is_shown = precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(]|等于|是多少|的值|equals)") or follows(
+        found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以) ?(?:\w+|\([^()]+\))"
+    )
+    return word("!", say) if is_shown and follows(found, r"[\d)]|\b[nkmr]") else None
+
+
+@SIGN_RULES.reads(rf"(π ?)?({UNIT}){WORD_END}")
+def _unit_without_number(found: Match, say: Numerals) -> str | None:
+    is_shown = found[1] or follows(found, r"\d ?[万亿] ?") or (found[2][-1] in "²³" and len(found[2]) > 2)
+    if not is_shown or len(found[2]) == 1 or follows(found, "[A-Za-z]"):
+        return None
+    name = UNITS[found[2]]
+    return "π" * bool(found[1]) + {"en": f" {name.many}", "zh": name.zh, "ja": name.ja}[say.language]
+
+
+@SIGN_RULES.reads(r"✗")
+def _cross(found: Match, say: Numerals) -> str:
+    colon = ": " if say.language == "en" else "："
+    return word("✗", say).rstrip() + colon * bool(precedes(found, r" ?[^ ,.!?;:)，。！？；：）]"))
+
+
+@SIGN_RULES.reads(r"\+\+")
+def _plus_plus(found: Match, say: Numerals) -> str:
+    return word("+", say).rstrip() + word("+", say)
+
+
+@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
         return word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]") else None
@@ -633,6 +701,17 @@ def _address(found: Match, say: Numerals) -> str:
     words = (say.digits(part) if part.isdigit() else part if part.isalpha() else signs.get(part, "") for part in parts)
     spoken = " ".join(filter(None, words))
     return re.sub(r" (?=[^ -~])|(?<=[^ -~]) ", "", spoken)
+
+
+@ADDRESS_RULES.reads(rf'(?:(?<![^ ("“])|(?<=[{CJK}])(?=\.(?:{_ENDINGS})\b))\.(?=[A-Za-z])')
+def _leading_dot(found: Match, say: Numerals) -> str:
+    return _ADDRESS_SIGNS[say.language]["."]
+
+
+@ADDRESS_RULES.reads(rf"{WORD_START}(?:(?:a-[fz]|A-[FZ]|[01]-9){{2,4}}|a-z|A-Z){WORD_END}")
+def _character_ranges(found: Match, say: Numerals) -> str:
+    ends = [say.digits(end) or end for end in found[0].replace("-", "")]
+    return word("pause", say).join(map(word("to", say).join, zip(ends[::2], ends[1::2], strict=True)))
 
 
 @ADDRESS_RULES.reads(r"\d{1,3}(?:\.\d{1,3}){3}(?::\d{2,5})?(?!\.?\d)")

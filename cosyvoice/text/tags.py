@@ -18,7 +18,7 @@ from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_inline.state_inline import Scanned, StateInline
 
 from cosyvoice.errors import CosyVoiceWarning
-from cosyvoice.text.characters import CJK, Tidier
+from cosyvoice.text.characters import CJK, FACTOR, Tidier
 
 # In id order: the tokenizer numbers them as they stand here.
 CONTROL_TAGS: tuple[str, ...] = (
@@ -78,7 +78,8 @@ _SEAM = "\0"  # where a closing mark was taken out of text that is still to be r
 _MARKDOWN = MarkdownIt().enable("strikethrough")
 _MARKDOWN.validateLink = lambda url: True  # type: ignore[method-assign]  # no link is followed
 
-_UNSPOKEN = {"think", "thinking", "reasoning", "style", "script", "title", "template", "svg", "noscript", "rt", "rp"}
+_REASONING = ("think", "thinking", "reasoning")
+_UNSPOKEN = {*_REASONING, "style", "script", "title", "template", "svg", "noscript", "rt", "rp"}
 _BLOCKS = {*block_names, "br", "pre", "speak"}
 _INLINE = re.compile(
     "[abisuq]|em|strong|span|su[bp]|code|img|mark|small|big|del|ins|font|abbr|cite|kbd|samp|var|tt|time|label|button|wbr"
@@ -92,10 +93,18 @@ _CITATION = re.compile(
     r"|(?P<numbers>[1-9]\d{0,2}(?P<more>(?: ?[-–,，] ?[1-9]\d{0,2})+)?)"
 )
 # After these, numbers in brackets are an index, a list or a key.
-_INDEXED = r"(?:(?<![\w'’])[a-z]|_\w+|\b(?:arr|array|list|nums|args|argv|items|dp))\Z"
+_INDEXED = r"(?:(?<![\w'’])[a-z]|_\w+|\]|\b(?:arr|array|list|nums|args|argv|items|dp|fd))\Z"
 _LISTED = (
     r"(?i:[=+*×∈(]|\b(?:press|option|returns?|array|list|vector|interval|range)|数组|列表|区间|按) ?\Z|(?:\A|\n) ?\Z"
 )
+# After the first of these, or before the second, a number in brackets is part of the sentence.
+_NAMED_BEFORE = (
+    r"(?i:\b(?:pick|choose|chose|select|click|tap|hit|type|enter|dial|reply|answer|say|take|try|use|see|want|prefer|get"
+    r"|n?or|and|either|the|is|are|was|be|of|to|in|on|at|by|as|for|from|with|than|between|step|item|choice|question"
+    r"|number|button|key|line|page|reference)s? "
+    r"|(?:选[择项]?|回复|输入|点击|[或和与第是]|(?<![认行])为|(?<!存)在|[参详]见|或者|对于|文献|步骤|答案)[:：]? ?)\Z"
+)
+_NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
 _FORMULA = (
     r"\$(?:\\[A-Za-z]*(?:\{[^{}$\n]*\}?)?|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷])*+"
 )
@@ -146,6 +155,8 @@ class MarkupParser:
         self._is_final, self._starts_line = False, True
         self._pause: Attributes | None = None  # that was just read
         self._block = self._fence = self._subtitles = self._seam = self._hidden_until = ""
+        self._hidden_text: list[str] = []
+        self._missing: set[str] = set()  # closing marks that the rest of the text is known to lack
 
     def feed(self, piece: str, final: bool = False) -> Iterator[str | Attributes]:
         text = self._held + self._tidier.feed(piece)
@@ -163,6 +174,17 @@ class MarkupParser:
             if plain := self._mend_seam(plain):
                 self._before = (self._before + plain)[-40:]
                 yield plain
+
+    def take_unclosed(self) -> str:
+        """At the text's end, what was hidden by markup that never closed. It is to be fed again, and then is spoken."""
+        text, closing = "".join(self._hidden_text), self._hidden_until
+        self._hidden_text, self._hidden_until = [], ""
+        self._missing.add(closing)
+        if text and closing.strip("</>") in (*_REASONING, "", "[)]"):  # reasoning or a picture that was cut short
+            message = f"The text's end is not spoken: it lies in markup that lacks its {closing}."
+            warnings.warn(message, CosyVoiceWarning, stacklevel=2)
+            return ""
+        return text and " " + self._tags.restore(text)
 
     def _scan(self, pattern: str) -> str:
         """What `pattern` matches, once the next character is in. It must match any beginning of its construct."""
@@ -191,13 +213,10 @@ class MarkupParser:
         return " " + plain if parts_words or re.search(r"\d[.,:]?\0\d", sides) else plain
 
     def _hidden(self) -> str:
-        if found := re.search(self._hidden_until, self._text, re.IGNORECASE):
-            self._hidden_until, self._starts_line = "", self._before[-1:] in "\n"
+        if found := re.search("" if self._hidden_until in self._missing else self._hidden_until, self._text, re.I):
+            self._hidden_text, self._hidden_until, self._starts_line = [], "", self._before[-1:] in "\n"
             return self._drop(found.end(), parts_words=True)
-        if self._is_final:
-            message = f"The text's end is not spoken: it lies in markup that lacks its {self._hidden_until}."
-            warnings.warn(message, CosyVoiceWarning, stacklevel=2)
-        self._text = "" if self._is_final else self._text[-16:]  # the closing mark may have begun
+        self._hidden_text.append(self._take(len(self._text) if self._is_final else -16))  # the closing may have begun
         raise Undecided
 
     def _line(self) -> str:
@@ -296,7 +315,8 @@ class MarkupParser:
         after = self._text[len(run) :][:1]
         # Chinese puts no spaces around a product or the name of a key.
         is_sign = run == "*" and re.search(
-            rf"(?:\d\w\w?\0\d|=.*[{CJK}]\0\w|\0[号號键鍵])\Z", f"{self._before}\0{after}"
+            rf"(?:\d\w\w?\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{FACTOR}\dπ]|\0[号號键鍵])\Z",
+            f"{self._before}\0{after}",
         )
         opens = _Spoken(before + run + after, _MARKDOWN, {}, []).scanDelims(1, run[0] == "*").can_open
         if opens and len(run) <= 3 and run != "~" and not is_sign:
@@ -325,7 +345,7 @@ class MarkupParser:
                 is_attached = re.search(r"(?:[a-z]|[.,。，] ?)\Z", self._before)
                 is_citation = re.fullmatch(r"\[\d+\]|\^\d+\^?" + r"|\d\d?" * bool(is_attached), inside)
                 return self._drop(len(link), "" if is_citation else inside, parts_words=bool(is_citation))
-        if self._is_citation(inside, self._scan(rf"(?s:.{{{len(label)}}}) ?=?")[len(label) :]):
+        if self._is_citation(inside, len(label)):
             return self._drop(len(label) + (inside[0] == "^" and rest[:1] == ":"), parts_words=True)
         if rest.startswith("[") and re.search(r"[^\W\d]{2}", inside) and not re.search(r"[\w\]]\Z", self._before, re.A):
             reference = self._scan(rf"(?s:.{{{len(label) + 1}}})[\w .-]{{0,40}}\]?")
@@ -333,15 +353,19 @@ class MarkupParser:
                 return self._drop(len(reference), inside)
         return self._take(1)
 
-    def _is_citation(self, inside: str, after: str) -> bool:
+    def _is_citation(self, inside: str, end: int) -> bool:
         found = _CITATION.fullmatch(inside)
         if not (found and found["numbers"]):
             return bool(found or (re.fullmatch("[a-d]", inside) and re.search(r"(?:[a-z]{5}|[.,])\Z", self._before)))
+        after = self._text[end : len(self._scan(rf"(?s:.{{{end}}}) ?(?:[和与] ?|n?o?r?)")) + 1]
+        is_named = re.match(_NAMED_AFTER, after) and not re.search(r"[!-~]\Z", self._before)
+        if is_named or re.search(_NAMED_BEFORE, self._before):
+            return False
         is_assigned = "=" in after and re.search(r"\b[a-z]\w*\Z", self._before)
         if is_assigned or re.search(_INDEXED, self._before, re.ASCII) or re.search(_LISTED, self._before):
             return False
         numbers = [int(number) for number in re.findall(r"\d+", inside)]
-        is_value = re.search(r"(?:[:：是为]|\b(?:is|are|of|to|in|on|and|as|get|gives|sort)) ?\Z", self._before, re.I)
+        is_value = re.search(r"(?:[:：]|\b(?:gives|sort)) ?\Z", self._before, re.I)
         return not found["more"] or (numbers == sorted(set(numbers)) and not is_value)
 
     def _angle_brackets(self) -> str:

@@ -165,7 +165,108 @@ Some agree [1, 2] on a[1]; the list [3, 4] holds.[5] → Some agree on a one; th
 还剩<strong>2</strong>个。 → 还剩<strong>两</strong>个。
 """)
 
-READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP
+# Where a wrong guess would change the meaning.
+GUESSES = _pairs("""
+We counted 1875 spare chairs. → We counted eighteen hundred and seventy five spare chairs.
+The hall seats 1650. → The hall seats sixteen hundred and fifty.
+The plant employs 1985 full-time staff. → The plant employs nineteen hundred and eighty five full-time staff.
+Its 2019 annual report was late. → Its twenty nineteen annual report was late.
+用户名只能包含a-z0-9。 → 用户名只能包含a到z，零到九。
+13:30 - 15:00: 自由活动。 → 十三点三十分到十五点: 自由活动。
+10:00 - 12:00: 会議です。 → 十時から十二時: 会議です。
+From 9:00 - 11:30: staff training. → From nine o'clock to eleven thirty: staff training.
+我在学C++，也用g++编译。 → 我在学C加加，也用g加加编译。
+C++20の新機能です。 → Cプラスプラス二十の新機能です。
+We use C++17. → We use C plus plus seventeen.
+That is 12 each (96 / 8). → That is twelve each (ninety six divided by eight).
+每组9人（72 / 8），血压120 / 60。 → 每组九人（七十二除以八），血压一百二十斜杠六十。
+角度是π/3，高是√3/2。 → 角度是π除以三，高是根号三除以二。
+父节点是k/2，子节点是2k+1。 → 父节点是k除以二，子节点是二k加一。
+快叫120！他打了120分。 → 快叫幺二零！他打了一百二十分。
+着火了先打119，再打110。 → 着火了先打幺幺九，再打幺幺零。
+匪警是110，急救电话是120。 → 匪警是幺幺零，急救电话是幺二零。
+给12333打电话，或者找12345反映。 → 给幺二三三三打电话，或者找幺二三四五反映。
+他打100分，我打120个字。 → 他打一百分，我打一百二十个字。
+共有6! = 720种，而4!=24，且5!=4不对。 → 共有六的阶乘等于七百二十种，而四的阶乘等于二十四，且五不等于四不对。
+I got 5! That is all. → I got five! That is all.
+请计算10!的值。 → 请计算十的阶乘的值。
+The ratio reduces to 7/12, so multiply by 3/11. → The ratio reduces to seven twelfths, so multiply by three elevenths.
+The meeting moved to 5/12. → The meeting moved to May twelfth.
+It changed to 5/12. → It changed to five slash twelve.
+结果等于5/12，相当于7/12。 → 结果等于十二分之五，相当于十二分之七。
+今日看点：年度总结-12月数据出炉。 → 今日看点：年度总结，十二月数据出炉。
+Your login is anna_lee_9828. → Your login is anna lee nine eight two eight.
+订单order_558213已发货。 → 订单order 五五八二幺三已发货。
+Your customer number is 88213470. → Your customer number is eight eight two one three four seven zero.
+Call us on 1300 655 506. → Call us on one three zero zero, six five five, five zero six.
+Voucher 5529104 has expired. → Voucher five five two nine one zero four has expired.
+Ordinance 2019-45 passed in 2024-04. → Ordinance twenty nineteen, forty five passed in twenty twenty four, zero four.
+Expand y³ - 8 and (a + b) – 4. → Expand y cubed minus eight and (a plus b) minus four.
+求x²-1的根。 → 求x的平方减一的根。
+The $25 you paid is gone, and it's $5 now. → The twenty five dollars you paid is gone, and it's five dollars now.
+They signed a £2bn deal for two $5 bills. → They signed a two billion pound deal for two five dollar bills.
+走109国道去301医院。 → 走幺零九国道去三零幺医院。
+今年618买了很多，他是985毕业的，不想996。 → 今年六幺八买了很多，他是九八五毕业的，不想九九六。
+他考了618分，花了985元。 → 他考了六百一十八分，花了九百八十五元。
+每次泡5分钟～10分钟，间隔2周～3周。 → 每次泡五分钟到十分钟，间隔两周到三周。
+深度2厘米-3厘米，重5公斤 - 8公斤。 → 深度两厘米到三厘米，重五公斤到八公斤。
+预计净利润5亿元-6亿元，亏损3000万元–4000万元。 → 预计净利润五亿元到六亿元，亏损三千万元到四千万元。
+2020年增长-5%。 → 二零二零年增长负百分之五。
+太好吃了~5分好评 → 太好吃了，五分好评
+待ち時間は20分間〜30分間です。 → 待ち時間は二十分間から三十分間です。
+公司23年一季度盈利，22年底上市，21财年亏损。 → 公司二三年一季度盈利，二二年底上市，二一财年亏损。
+他工作了24年，10年3个月后退休。 → 他工作了二十四年，十年三个月后退休。
+预计25年营收翻倍，预计20年内完成。 → 预计二五年营收翻倍，预计二十年内完成。
+Rename the .env file, then install .NET today. → Rename the dot env file, then install dot NET today.
+请保存为.wav格式，或者 .txt 文件。 → 请保存为点wav格式，或者点txt 文件。
+体积=长*宽*高。 → 体积等于长乘宽乘高。
+长方体的体积是长*宽*高。 → 长方体的体积是长乘宽乘高。
+周长是2*π*r，面积是4π*9。 → 周长是二乘π乘r，面积是四π乘九。
+体积约为288π cm³，密度是8 kg/m^3，面积3万km²。 → 体积约为两百八十八π立方厘米，密度是八千克每立方米，面积三万平方公里。
+The volume is 36π cm³. → The volume is thirty six π cubic centimeters.
+这颗彗星每1200年回归一次，每隔1234年一次。 → 这颗彗星每一千二百年回归一次，每隔一千二百三十四年一次。
+1200年，他出生了。1900年也是。 → 一二零零年，他出生了。一九零零年也是。
+从2016到2022，销量翻倍。 → 从二零一六到二零二二，销量翻倍。
+价格从1999到2099元。 → 价格从一千九百九十九到两千零九十九元。
+客服是4008123123，卡号6222021234567890。 → 客服是四零零八幺二三幺二三，卡号六二二二零二幺二三四五六七八九零。
+我的单号是3076215480。 → 我的单号是三零七六二幺五四八零。
+Pick [2] or [3]. → Pick two or three.
+Choose [1] for sales, or reply with [4]. → Choose one for sales, or reply with four.
+请选择[1]或[2]，回复[3]退订。 → 请选择一或二，回复三退订。
+[1]か[2]を選んでください。 → 一か二を選んでください。
+Transformers [1] are common [2]. → Transformers are common.
+❌ Payment received → no: Payment received
+Payment received ❌ → Payment received, no
+✅ Tests pass, ❌ build signed. → Tests pass, no: build signed.
+❌ 已收款 → 否：已收款
+🚫 Smoking here → no: Smoking here
+Hello.\\n<!-- note\\nThe rest has 2 lines. → Hello. note The rest has two lines.
+<title> tags name a page. It has 2. → tags name a page. It has two.
+广信股份(603599)发布公告，代码600519.SH。 → 广信股份(六零三五九九)发布公告，代码六零零五幺九.SH。
+锂价33万元/吨，3元/股。 → 锂价三十三万元每吨，三元每股。
+115%16=3，涨了5%。 → 一百一十五模十六等于三，涨了百分之五。
+3/8妇女节放假，12/25是圣诞节。 → 三月八日妇女节放假，十二月二十五日是圣诞节。
+会議は3/15に行います。 → 会議は三月十五日に行います。
+タイムは3:45でした。 → タイムは三分四十五秒でした。
+面积是3米x4米。 → 面积是三米乘四米。
+東京[1]は首都です[2]。 → 東京は首都です。
+解集是(-∞,1)，再乘以3！ → 解集是(负无穷大,一)，再乘以三的阶乘
+It stores 1920 cubic meters. → It stores one thousand nine hundred and twenty cubic meters.
+Use `[a-f0-9]`, sorted A-Z. → Use a to f, zero to nine, sorted A to Z.
+The cosine is √2/2. → The cosine is the square root of two divided by two.
+There are 4! = 24 ways. → There are four factorial equals twenty four ways.
+We adopted ASU 2014-15. → We adopted ASU twenty fourteen, fifteen.
+Pay your $3.50 fee. → Pay your three dollar and fifty cent fee.
+The $25 you paid is gone. → The twenty five dollars you paid is gone.
+票房3076215480。 → 票房三十亿七千六百二十一万五千四百八十。
+客服是4008123123。 → 客服是四零零八幺二三幺二三。
+面积是3m × 4m = 12m²。 → 面积是三米乘四米等于十二平方米。
+如果 a 和 i 都是偶数，f(a) = a/2。 → 如果 a 和 i 都是偶数，f(a) 等于 a除以二。
+We are here. Grab 2 lemons. → We are here. Grab two lemons.
+Say <sub alias="web">WWW and the rest. → Say web WWW and the rest.
+""")
+
+READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
 
 UNCHANGED = """
 May I sit? March on. Wed or not, Sat is fine, sun or no sun.
@@ -190,6 +291,11 @@ Ho comprato 3 libri.
 Eu tenho 2 irmãos.
 Vendemos 40 libros ayer.
 Ik heb 2 katten.
+Compra 2 panes.
+Kaufe 2 Brote.
+Beli 3 roti.
+Prends 2 pains.
+Aggiungi 2 uova.
 У меня 3 кошки.
 iPhone 15를 샀어요.
 मेरे पास 3 किताबें हैं।

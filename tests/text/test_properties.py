@@ -89,6 +89,8 @@ def test_markup_around_a_word_does_not_change_the_words(frontend, wrapping):
 
 FRAGMENTS = [
     *SEPARATORS,
+    *"❌π√！或",
+    *(" or ", "a-z", ".wav", "<title>"),
     *"0125.,:!?\"'$%。，“”年的",
     *(
         " ",
@@ -181,6 +183,9 @@ class TestCostIsLinear:
 
     def test_on_runs_longer_than_anything_is_held(self):
         assert_linear(MARKS + random.Random(4).sample(PAIRS, 10), 2500)
+
+    def test_on_markup_that_is_never_closed(self):
+        assert_linear(["\n<!--", "\n<style>a", "<sub alias=a>"], 2500)
 
     @pytest.mark.exhaustive
     @pytest.mark.timeout(900)

@@ -8,7 +8,7 @@ import pytest
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.text import CONTROL_TAGS, Segment, TextFrontend, check_language, is_speakable
 from tests.text.readings import READINGS, UNCHANGED
-from tests.text.support import CASES, count_bytes, count_words, drain
+from tests.text.support import CASES, assert_cutting_changes_nothing, count_bytes, count_words, cut_up, drain
 
 
 def fold(text):
@@ -144,7 +144,18 @@ def test_an_entry_that_looks_like_markup_is_still_replaced():
     assert "".join(part.text for part in drain(frontend.word_stream(), "Call __init__.")) == "Call dunder init."
 
 
-def test_markup_that_is_never_closed_gives_a_warning(frontend):
+@pytest.mark.parametrize("opening", ["<!--", "<style>", "<title>", "<!-- <!--"])
+def test_markup_that_is_never_closed_loses_no_words(frontend, opening):
+    text = f"Hello.\n{opening} " + "We have 2 more. [breath]" * 150
+    assert frontend.normalize(text).count("We have two more.") == frontend.normalize(text).count("[breath]") == 150
+    assert_cutting_changes_nothing(frontend, text, cut_up(text, random.Random(0)))
+
+
+def test_a_long_comment_is_not_spoken(frontend):
+    assert frontend.normalize("Hello.\n<!--" + "A note. " * 1000 + "--> Bye.") == "Hello. Bye."
+
+
+def test_reasoning_that_is_never_closed_gives_a_warning(frontend):
     with pytest.warns(CosyVoiceWarning, match="</think>"):
         assert frontend.normalize("Hello.\n<think>Perhaps") == "Hello."
 
