@@ -20,6 +20,7 @@ from cosyvoice.text.rules import (
     follows,
     holds_minus,
     in_sum,
+    is_binary,
     is_fraction,
     is_score,
     is_unit,
@@ -45,13 +46,14 @@ _CODE_CUE = (
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
-    r"|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ))"
+    r"|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)"
+    r"|艺术区|创意园|部队|事件|研究所|浏览器|邮箱|处理器|显卡|主板|权限|状态码)"
 )
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|票房|收入|等于|[=+×*÷−/]|\d ?-)[:： ]*"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|[纪记]录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 # Hotlines, shopping days and school lists, which are names unless something is counted.
-_NAMES = re.compile(r"618|985|211|996|315|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
+_NAMES = re.compile(r"618|985|211|996|315|798|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
@@ -112,7 +114,7 @@ def _year(found: Match, say: Numerals) -> str | None:
         return say.digits(found[0])
     if not precedes(found, rf"{_GAP}(?:[到至] ?\d{{4}} ?)?(?:[学财]?年|[届屆级級款版]|[赛賽]季)"):
         is_amount = follows(found, _AMOUNT_CUE) or precedes(found, rf"{_COUNTED}| ?[-+*×÷=/~到至]|左右|以[上下内]")
-        is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|高考)")
+        is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|[中高]考)")
         return say.digits(found[0]) if 1900 < value < 2100 and (is_named or (value % 50 and not is_amount)) else None
     is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]")
     if follows(found, "公元前? ?") or (100 < value < 1000 and value % 50 and is_dated):
@@ -259,11 +261,14 @@ def _number(found: Match, say: Numerals) -> str:
         return say.digits(written) if size == 2 else _code(written, say)
     is_counted = precedes(found, _COUNTED)
     is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, r" ?[-+*×÷=/~]|左右|以[上下内]")
-    is_named = precedes(found, "大[促学]|购物|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士")
+    is_named = precedes(found, "大[促学]|购物|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?211")
     if _NAMES.fullmatch(written) and (is_named or (not is_amount and _touches_words(found))):
         return _code(written, say)
-    in_name = follows(found, r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z]-|[A-Z]{3} |\w_") and not written.endswith("00")
+    in_name = follows(found, r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Z]{3} |\w_") and not written.endswith("00")
     if size > 2 and in_name and (follows(found, "[A-Z_]") or not is_counted):
+        return _code(written, say)
+    is_status = re.fullmatch(r"[2-5](?!00)[01]\d", written) and precedes(found, " (?!Byte|Token)[A-Z][a-z]")
+    if (is_binary(found) or is_status) and not is_counted:
         return _code(written, say)
     if size > 11 and not (is_counted or written.endswith("000") or follows(found, r"[共约达口量额值=+×*]到?[:： ]*")):
         return _code(written, say)

@@ -23,6 +23,7 @@ from cosyvoice.text.rules import (
     follows,
     holds_minus,
     in_sum,
+    is_binary,
     is_fraction,
     is_score,
     is_unit,
@@ -307,7 +308,7 @@ def _code(found: Match, say: Numerals) -> str | None:
     is_cued = follows(found, _CODE_CUE) and not follows(found, r"(?<!ending) in ")
     thing = r"(?i:\b(?:order|ticket|invoice|voucher|coupon|reservation|booking|transaction|user|case|parcel)) |#"
     is_order = len(found[0]) > 4 and follows(found, thing) and found[0][-2:] != "00"
-    is_named = precedes(found, r" is your (?i:code|pin|otp|passcode|verification|security|login|one-time)")
+    is_named = precedes(found, r" is your (?i:code|pin|otp|passcode|verification|security|login|one-time)| card\b")
     return _digit_groups(found, say) if is_cued or is_order or is_named else None
 
 
@@ -468,6 +469,7 @@ def _number(found: Match, say: Numerals) -> str:
     if (
         (size > 1 and written[0] == "0")
         or is_zip
+        or (is_binary(found) and not (_is_amount(found) or precedes(found, _COUNTED)))
         or (size > 4 and in_name)
         or (size > 2 and follows(found, "[A-Za-z]_") and not 1990 < int(written) < 2040)
         or (size > 9 and not (written.endswith("000") or _is_amount(found) or precedes(found, _COUNTED)))

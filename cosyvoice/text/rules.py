@@ -286,6 +286,7 @@ _ROWS = """
     ³ | cubed | 的立方 | の三乗         ; ✓ | yes | 是 | あり                ; ✗ | no | 否 | なし
     ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落 ; dash | dash | 杠 | ハイフン ; . | point | 点 | 点
     ! | factorial | 的阶乘 | の階乗     ; % | modulo | 模 | モジュロ
+    << | shifted left by | 左移 | 左シフト ; >> | shifted right by | 右移 | 右シフト
 """
 _WORDS = {
     key: dict(zip(("en", "zh", "ja"), words, strict=True))
@@ -298,6 +299,7 @@ _BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}|[{CJK}]{{1,2}})?|{
 _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
 _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
 _VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
+_QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height)"  # as programs name them
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculate|compute|solve|evaluate|simplify"
@@ -393,12 +395,14 @@ def _dash_meaning(found: Match) -> str | None:
         return "pause"
     if is_hyphen and _is_subtraction(found, bool(left)):
         return "minus"
+    if follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]") and precedes(found, r" ?[a-zN](?![ ']?[a-z])"):
+        return "to"
     if left and right and (found[0] == "~" or not left[4] or right[1]):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
     counter = follows(found, rf"\d ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
         return "to"  # both ends count the same thing
-    if found[0] == "~" and right:
+    if found[0] == "~" and right and right[3] != "0":
         return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
     if found[0] == "~":
         return "to" if _joins_ends(found) else None
@@ -417,12 +421,18 @@ def _dash_meaning(found: Match) -> str | None:
 
 def _is_subtraction(found: Match, after_number: bool) -> bool:
     is_spaced = bool(precedes(found, " "))
+    if follows(found, rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?") and precedes(found, r" ?1(?![\w.,-]\w|\w| [a-z])"):
+        return True  # one less than a count
+    if follows(found, r"\w ") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))"):
+        return True
     if (follows(found, " ") and not is_spaced and not after_number) or precedes(found, r"0\d"):
         return False
     if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
-    is_algebra = follows(found, rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w+|{_LETTER} ?[-+*/] ?\w+)\) ?")
-    if is_algebra and precedes(found, r" ?(?:[\d(]|[b-z]\b)"):
+    is_algebra = follows(
+        found, rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w+|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
+    )
+    if is_algebra and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
         return True
     has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
     if has_operand and in_sum(found):
@@ -446,7 +456,8 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
         return "score"
     if follows(found, r"\d-\d+|[A-Za-z]-?\d+") or precedes(found, r"\d+(?:-\w|室)") or follows(found, rf"{LABEL}\d+"):
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
-    if not (left[3] or right[1]) and (follows(found, rf"{DOCUMENT}\d{{4}}") and len(right[3]) < 4):
+    is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
+    if is_document or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
         return "pause"
     units = [(unit or "").strip() for unit in (left[3], right[4])]
     is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
@@ -498,6 +509,12 @@ def is_fraction(found: Match, top: int, bottom: int) -> bool:
         return True
     may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
     return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000))
+
+
+def is_binary(found: Match) -> bool:
+    is_shown = len(found[0]) > 5 and found[0].count("1") > 2 and not found[0].endswith("000")
+    is_cued = len(found[0]) > 2 and follows(found, r"(?:二进制|掩码|binary)\D{0,4}")
+    return not found[0].strip("01") and bool(is_shown or is_cued)
 
 
 def is_unit(found: Match, symbol: str) -> bool:
@@ -553,7 +570,7 @@ def _key(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"\*+")
 def _asterisk(found: Match, say: Numerals) -> str | None:
-    left = follows(found, rf"[\w)）%²³π!{CJK}]( ?)")
+    left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found)):
         has_operand = follows(found, rf"(?:{_BARE}|[)）π{FACTOR}]) ?") or precedes(found, rf" ?(?:-?{_BARE}|[(（π])")
@@ -567,7 +584,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"(?<=[\d米])x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
 def _times(found: Match, say: Numerals) -> str | None:
-    if found[0] == "x" and follows(found, r"(?<![\d.])0"):
+    if found[0] == "x" and follows(found, r"(?<![\d.])0|[a-wyz]\d"):
         return None
     is_size = follows(found, r"\d") and precedes(found, r"\d") and not (in_sum(found) or _after_equals(found))
     return " by " if is_size and say.language == "en" else word("×", say)
@@ -575,8 +592,10 @@ def _times(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"/")
 def _slash(found: Match, say: Numerals) -> str | None:
-    left, right = follows(found, rf"(?:{_BARE}|[)）²³π!]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√π])")
-    is_algebra = follows(found, rf"(?:[\da-z]\)|√\d+|[π!]|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?")
+    left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√π])")
+    is_algebra = follows(
+        found, rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?"
+    )
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_shown = comes_out or precedes(found, r" ?[\d(√π]" if is_algebra else " ?[√π]")
@@ -598,7 +617,13 @@ def _colon(found: Match, say: Numerals) -> str:
     return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
 
 
-@SIGN_RULES.reads(r"[<>](?!=)")
+@SIGN_RULES.reads(r"<<|>>")
+def _shift(found: Match, say: Numerals) -> str | None:
+    is_shift = follows(found, r"[\w)] ?") and precedes(found, r" ?(?:\d\d?|[a-z])\b| ?\(")
+    return word(found[0], say) if is_shift else None
+
+
+@SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
 def _comparison(found: Match, say: Numerals) -> str | None:
     if precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))") and not follows(
         found, "[<>]|<[a-z]+"
@@ -626,7 +651,7 @@ def _factorial(found: Match, say: Numerals) -> str | None:
     number, result = follows(found, r"(?<!\d)\d\d?"), precedes(found, r"=(\d+)")
     if result and found[0] == "!":  # 5!=120, as against 5!=4
         return word("!", say) if number and math.factorial(int(number[0])) == int(result[1]) else None
-    is_shown = precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(]|等于|是多少|的值|equals)") or follows(
+    is_shown = precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(.…]|等于|是多少|的值|equals)") or follows(
         found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以) ?(?:\w+|\([^()]+\))"
     )
     return word("!", say) if is_shown and follows(found, r"[\d)]|\b[nkmr]") else None
@@ -655,7 +680,9 @@ def _plus_plus(found: Match, say: Numerals) -> str:
 @SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
-        return word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]") else None
+        return (
+            word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]|\\S ") else None
+        )
     return word("minus" if found[0] == "−" else found[0], say)
 
 

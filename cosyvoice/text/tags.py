@@ -93,7 +93,7 @@ _CITATION = re.compile(
     r"|(?P<numbers>[1-9]\d{0,2}(?P<more>(?: ?[-–,，] ?[1-9]\d{0,2})+)?)"
 )
 # After these, numbers in brackets are an index, a list or a key.
-_INDEXED = r"(?:(?<![\w'’])[a-z]|_\w+|\]|\b(?:arr|array|list|nums|args|argv|items|dp|fd))\Z"
+_INDEXED = r"(?:(?<![\w'’])[a-z]|_\w+|\]|(?:[^ -~] |[，。])[A-Z]|\b(?:arr|array|list|nums|args|argv|items|dp|fd))\Z"
 _LISTED = (
     r"(?i:[=+*×∈(]|\b(?:press|option|returns?|array|list|vector|interval|range)|数组|列表|区间|按) ?\Z|(?:\A|\n) ?\Z"
 )
@@ -108,6 +108,7 @@ _NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
 _FORMULA = (
     r"\$(?:\\[A-Za-z]*(?:\{[^{}$\n]*\}?)?|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷])*+"
 )
+_POWER = r"<sup>[-+/\da-z]{0,8}<?/?s?u?p?>?"
 _LATEX_SIGNS = dict(
     zip(
         re.findall(r"\w+", "times cdot div pm le leq ge geq ne neq approx pi infty sqrt to rightarrow circ ldots dots"),
@@ -396,8 +397,11 @@ class MarkupParser:
         if opens and name == "sub" and (alias := element.attributes.get("alias")):
             self._hidden_until = "</sub>"
             return self._drop(len(tag)) + Tidier().feed(alias)
-        if tag == "<sup>" and (power := re.fullmatch(r"<sup>(-?\d+|n)</sup>", self._scan(r"<sup>[-\dn]*<?/?s?u?p?>?"))):
+        if tag == "<sup>" and (power := re.fullmatch(r"<sup>(-?\d+|n)</sup>", self._scan(_POWER))):
             return self._drop(power.end()) + power[1].translate(str.maketrans("-0123456789n", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ"))
+        is_base = re.search(r"(?:\d|(?<![A-Za-z])[A-Za-z]|\))\Z", self._before)
+        if tag == "<sup>" and is_base and (power := re.fullmatch(r"<sup>([e-z][-+/\d]*)</sup>", self._scan(_POWER))):
+            return self._drop(power.end()) + f"^({power[1]})"
         is_known = (name in _BLOCKS or _INLINE.fullmatch(name)) and not element.attributes
         wraps_words = re.fullmatch(r"\n?\0\n|[\s.。]?\0\w", f"{self._before[-1:]}\0{self._text[len(tag) :][:1]}")
         if opens and not (has_values or is_known or (wraps_words and not element.attributes)):
@@ -430,6 +434,8 @@ class MarkupParser:
             formula = self._scan(_FORMULA + r"\$?")
             if re.fullmatch(r"\$\S(?:.*\S)?\$", formula) and not self._text[len(formula) :][:1].isdigit():
                 return self._drop(len(formula), parts_words=True) + _plain_formula(formula[1:-1])
+        elif opening == "\\frac" and (formula := self._scan(r".{5}(?:\{[^{}\n]*+\}?){0,2}")).count("}") == 2:
+            return self._drop(len(formula), parts_words=True) + _plain_formula(formula)
         if opening[1:] in _LATEX_SIGNS:
             return self._drop(len(opening)) + _LATEX_SIGNS[opening[1:]]
         return self._take(2)[1] if re.fullmatch(r"\\[!-/:-@\[-`{-~]", opening) else self._take(len(opening))

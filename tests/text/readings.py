@@ -262,6 +262,15 @@ The $25 you paid is gone. → The twenty five dollars you paid is gone.
 客服是4008123123。 → 客服是四零零八幺二三幺二三。
 面积是3m × 4m = 12m²。 → 面积是三米乘四米等于十二平方米。
 如果 a 和 i 都是偶数，f(a) = a/2。 → 如果 a 和 i 都是偶数，f(a) 等于 a除以二。
+Pay with my 7447 card. → Pay with my seven four four seven card.
+Return queue[-1] or size - 1. → Return queue minus one or size minus one.
+The mask is 1011011, or 1 << 6. → The mask is one zero one one zero one one, or one shifted left by six.
+2-3树和0-1背包，元素在0-n 之间。 → 二，三树和零，一背包，元素在零到n 之间。
+去798艺术区看H.264的展览。 → 去七九八艺术区看H.二六四的展览。
+结果是 y1z2 - z1x2，即 sum/2。 → 结果是 y一z二减 z一x二，即 sum除以二。
+共有10<sup>k</sup>个，M[1][0]是1。 → 共有十的k次方个，M 一、零是一。
+在0 ~ x 之间，掩码为1010，返回404 Not Found。 → 在零到 x 之间，掩码为幺零幺零，返回四零四 Not Found。
+离心率是\\frac{c}{2}，逆是P^{-1}。 → 离心率是c除以二，逆是P的负一次方。
 We are here. Grab 2 lemons. → We are here. Grab two lemons.
 Say <sub alias="web">WWW and the rest. → Say web WWW and the rest.
 """)
