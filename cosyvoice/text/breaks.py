@@ -180,7 +180,7 @@ def _ending(before: str, rest: str, final: bool) -> int | None:
     if rest[0] in "!！" and re.search(r"(?:[\d)]|(?<![A-Za-z])[nkmr])\Z", line):  # perhaps a factorial
         if not final and rest[1:] in ("", " "):
             raise Undecided
-        if re.match(r". ?[=×/÷+*]", rest):
+        if re.match(r". ?[=×/÷+*]", rest) or ("=" in line and re.match(". ?-", rest)):
             return None
     in_address = bool(_ADDRESS.search(line))
     is_plain_stop = rest[0] in "。！？" or (rest[0] in "!?" and line[-1:].isalpha() and not in_address)

@@ -25,18 +25,18 @@ ENGLISH = _words("""
 """)
 # Too weak to outweigh a sign of another language, but enough where there is none.
 _EVERYDAY = _words("""
-    account address adult age amount apple area arrival arrive average bag balance bank base bed big bill bird block
-    board boil bottle box boy bring budget build business button byte car card case cash cat change charge child
+    account address adult age amount apple area arrival arrive average bag balance bank base bed big bill billion bird
+    block board boil bottle box boy bring budget build business button byte car card case cash cat change charge child
     children city class click coin copy count credit current customer date december deliver department deposit dial
     discount dog dollar door drink drive due egg email end enter error exit february fee feel file fine floor flour free
     friend game gate gift girl goal good group guest half help high hold home hour house income input invoice issue
     january job july june key kid large last late lbs lesson level like limit line link list live load loan look loss
-    love lunch mail man march member men message mile minute mix model module money move mph name net node note october
-    offer onion option output pack page paper part pass passenger pen per phone pick piece place plan plant platform
-    player point pound print product profit question range rate refund request result return revenue review road round
-    rule run sale salt save score second section select send server service size slice small star start state status
-    stay stop store student sugar table task tax tbsp team tell term test text tip track train travel try tsp type unit
-    update user value version view visit visitor volume vote walk water win women word work worker write
+    love lunch mail man march member men message mile million minute mix model module money move mph name net node note
+    october offer onion option output pack page paper part pass passenger pen per phone pick piece place plan plant
+    platform player point pound print product profit question range rate refund request result return revenue review
+    road round rule run sale salt save score second section select send server service size slice small star start state
+    status stay stop store student sugar table task tax tbsp team tell term test text tip track train travel try tsp
+    type unit update user value version view visit visitor volume vote walk water win women word work worker write
 """)
 # English, but also common words of other languages.
 MAYBE_ENGLISH = _words("a i in is of to on at for by we my me so no do an am as be was will all her over also us")

@@ -369,7 +369,9 @@ def in_sum(found: Match) -> bool:
 
 
 def _after_equals(found: Match) -> bool:
-    return bool(follows(found, rf"=(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}"))
+    symbols = rf"(?:=|\^\w)(?:[-+*/×÷^!().\d π²³√]|{_LETTER})*(?:[\d)!π²³]|{_LETTER}) ?"
+    in_formula = follows(found, symbols) and not precedes(found, r" [a-z]{2,}\b(?!\()")
+    return bool(in_formula or follows(found, rf"=(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}"))
 
 
 def is_score(found: Match) -> bool:
@@ -492,6 +494,8 @@ def month_and_day(found: Match) -> bool:
     month, day = int(found[1]), int(found[2])
     if not (1 <= month <= 12 and 1 <= day <= 31) or precedes(found, r" of| cup|的[人学用]|[:/]") or in_sum(found):
         return False
+    if follows(found, r"\d[+*×][-+*×/.\d]*"):
+        return False
     if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
         return True
     is_suggested = follows(found, _WEAK_DATE_BEFORE) or precedes(found, r" ?[-–~] ?\d+/\d")
@@ -572,7 +576,7 @@ def _key(found: Match, say: Numerals) -> str | None:
 def _asterisk(found: Match, say: Numerals) -> str | None:
     left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
-    if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found)):
+    if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
         has_operand = follows(found, rf"(?:{_BARE}|[)）π{FACTOR}]) ?") or precedes(found, rf" ?(?:-?{_BARE}|[(（π])")
         return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
@@ -598,7 +602,7 @@ def _slash(found: Match, say: Numerals) -> str | None:
     )
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
-    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if is_algebra else " ?[√π]")
+    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if is_algebra else r" ?[√π]|\(\d")
     is_sum = in_sum(found) or _after_equals(found)
     if (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
@@ -651,8 +655,10 @@ def _factorial(found: Match, say: Numerals) -> str | None:
     number, result = follows(found, r"(?<!\d)\d\d?"), precedes(found, r"=(\d+)")
     if result and found[0] == "!":  # 5!=120, as against 5!=4
         return word("!", say) if number and math.factorial(int(number[0])) == int(result[1]) else None
-    is_shown = precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(.…]|等于|是多少|的值|equals)") or follows(
-        found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以) ?(?:\w+|\([^()]+\))"
+    is_shown = (
+        (precedes(found, " ?-") and _after_equals(found))
+        or precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(.…]|等于|是多少|的值|equals)")
+        or follows(found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以) ?(?:\w+|\([^()]+\))")
     )
     return word("!", say) if is_shown and follows(found, r"[\d)]|\b[nkmr]") else None
 

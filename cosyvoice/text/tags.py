@@ -316,7 +316,7 @@ class MarkupParser:
         after = self._text[len(run) :][:1]
         # Chinese puts no spaces around a product or the name of a key.
         is_sign = run == "*" and re.search(
-            rf"(?:\d\w\w?\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{FACTOR}\dπ]|\0[号號键鍵])\Z",
+            rf"(?:\d(?:\w\w?| )\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{FACTOR}\dπ]|\0[号號键鍵])\Z",
             f"{self._before}\0{after}",
         )
         opens = _Spoken(before + run + after, _MARKDOWN, {}, []).scanDelims(1, run[0] == "*").can_open

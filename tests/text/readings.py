@@ -271,6 +271,10 @@ The mask is 1011011, or 1 << 6. → The mask is one zero one one zero one one, o
 共有10<sup>k</sup>个，M[1][0]是1。 → 共有十的k次方个，M 一、零是一。
 在0 ~ x 之间，掩码为1010，返回404 Not Found。 → 在零到 x 之间，掩码为幺零幺零，返回四零四 Not Found。
 离心率是\\frac{c}{2}，逆是P^{-1}。 → 离心率是c除以二，逆是P的负一次方。
+就是1+1/4-3/8-5/12。 → 就是一加四分之一减八分之三减十二分之五。
+V=1/3 *16π*6，即400米/(2+3)。 → V等于三分之一乘十六π乘六，即四百米除以(二加三)。
+复飞波音737，撤销214牌照。 → 复飞波音七三七，撤销二幺四牌照。
+得 y = x^4/4! - x。 → 得 y 等于 x的四次方除以四的阶乘减 x。
 We are here. Grab 2 lemons. → We are here. Grab two lemons.
 Say <sub alias="web">WWW and the rest. → Say web WWW and the rest.
 """)
