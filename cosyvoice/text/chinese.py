@@ -266,8 +266,8 @@ def _number(found: Match, say: Numerals) -> str:
     is_named = precedes(found, "大[促学]|购物|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?211")
     if _NAMES.fullmatch(written) and (is_named or (not is_amount and _touches_words(found))):
         return _code(written, say)
-    in_name = follows(found, r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Z]{3} |\w_") and not written.endswith("00")
-    if size > 2 and in_name and (follows(found, "[A-Z_]") or not is_counted):
+    in_name = follows(found, r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Z]{3} |\w[_@]") and not written.endswith("00")
+    if size > 2 and in_name and (follows(found, "[A-Z_@]") or not is_counted):
         return _code(written, say)
     is_status = re.fullmatch(r"[2-5](?!00)[01]\d", written) and precedes(found, " (?!Byte|Token)[A-Z][a-z]")
     if (is_binary(found) or is_status) and not is_counted:

@@ -504,10 +504,10 @@ def _year(found: Match, say: Numerals) -> str | None:
         return None
     if value % 50 and follows(found, r"\b(?:[A-Z]\w+ of|(?i:after|before|by|from|around|between)|\d{4} (?:and|to)) "):
         return year(value, say) if follows(found, "of ") or not precedes(found, _COUNTED) else None
-    is_named = follows(found, r"\b(?:[Tt]he|[Aa]n?|y?our|their|his|her|its|of|[A-Z]\w*(?:'s)?),? |\(")
+    is_named = follows(found, r"\b(?:[Tt]he|[Aa]n?|y?our|their|his|her|its|of|[A-Z]\w+(?:'s)?),? |\(")
     if value < 1400 or (precedes(found, rf"{_COUNTED}|-\d{{3}}") and not follows(found, "[Tt]he ")):
         return None
-    if is_named or not (precedes(found, _NOUN) or (value < 1900 and follows(found, "[a-z] "))):
+    if is_named or not (precedes(found, _NOUN) or (value < 1900 and follows(found, r"\w,? "))):
         return year(value, say)
     high, low = divmod(value, 100)  # these wordings are right for both a year and an amount
     return None if high == 20 else f"{say.cardinal(high)} hundred" + f" and {say.cardinal(low)}" * bool(low)

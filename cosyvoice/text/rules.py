@@ -423,6 +423,9 @@ def _dash_meaning(found: Match) -> str | None:
 
 def _is_subtraction(found: Match, after_number: bool) -> bool:
     is_spaced = bool(precedes(found, " "))
+    before_sum = follows(found, "[a-z]{2} ") and precedes(found, r" [\d.]+ = [\d.]+ [-+*/×] \d")
+    if before_sum or (follows(found, r"= [\d.]+ [A-Za-z]{2,} ") and precedes(found, " [a-z]{3,} [a-z]")):
+        return False  # it sets a sum apart from the words around it
     if follows(found, rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?") and precedes(found, r" ?1(?![\w.,-]\w|\w| [a-z])"):
         return True  # one less than a count
     if follows(found, r"\w ") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))"):
@@ -577,7 +580,9 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
-        has_operand = follows(found, rf"(?:{_BARE}|[)）π{FACTOR}]) ?") or precedes(found, rf" ?(?:-?{_BARE}|[(（π])")
+        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|[)）π{FACTOR}]) ?") or precedes(
+            found, rf" ?(?:-?{_BARE}|[(（π])"
+        )
         return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
         return word("star", say)

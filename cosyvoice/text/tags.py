@@ -436,6 +436,8 @@ class MarkupParser:
                 return self._drop(len(formula), parts_words=True) + _plain_formula(formula[1:-1])
         elif opening == "\\frac" and (formula := self._scan(r".{5}(?:\{[^{}\n]*+\}?){0,2}")).count("}") == 2:
             return self._drop(len(formula), parts_words=True) + _plain_formula(formula)
+        if opening == "\\n" and re.match(rf"[-\d\\{CJK}]", self._text[2:]):  # a line end that was escaped twice
+            return self._drop(2) + " "
         if opening[1:] in _LATEX_SIGNS:
             return self._drop(len(opening)) + _LATEX_SIGNS[opening[1:]]
         return self._take(2)[1] if re.fullmatch(r"\\[!-/:-@\[-`{-~]", opening) else self._take(len(opening))

@@ -275,6 +275,8 @@ The mask is 1011011, or 1 << 6. → The mask is one zero one one zero one one, o
 V=1/3 *16π*6，即400米/(2+3)。 → V等于三分之一乘十六π乘六，即四百米除以(二加三)。
 复飞波音737，撤销214牌照。 → 复飞波音七三七，撤销二幺四牌照。
 得 y = x^4/4! - x。 → 得 y 等于 x的四次方除以四的阶乘减 x。
+It is no gain - 6 = 2 * 3. → It is no gain - six equals two times three.
+So 2 * 3 = 6 watts - just as rated. → So two times three equals six watts - just as rated.
 We are here. Grab 2 lemons. → We are here. Grab two lemons.
 Say <sub alias="web">WWW and the rest. → Say web WWW and the rest.
 """)

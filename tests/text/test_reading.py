@@ -171,6 +171,10 @@ def test_long_markup_can_be_paced(frontend):
     assert len(seen) >= 10
 
 
+def test_a_line_end_that_was_escaped_twice_is_a_space(frontend):
+    assert frontend.normalize(r"要求：\n2个话题，即 \n。") == "要求：两个话题，即 \\n。"
+
+
 def test_ordinals(frontend):
     spoken = frontend.normalize("1st 2nd 3rd 5th 8th 9th 12th 20th 25th 112th 1000th")
     assert spoken == (
