@@ -128,7 +128,7 @@ _CHARACTERS = _steps(
     (r"[\uff66-\uff9d][\uff9e\uff9f]?|[ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
     (r"[₀-₉]+", lambda found: " " + _compatible(found)),
 )
-_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}})(?:[.)]|-(?= \D\D))(?= ?([{CJK}])| \S)")
+_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}})(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|(?:19|20)\d\d年)| \S)")
 _SYMBOLS = _steps(
     (rf"(?:(?<=[a-z]{{4}})|(?<=[.,。，])|(?<=[{CJK}])(?<!米))[⁰¹²³⁴-⁹]+", " "),  # a footnote
     (r"(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹ⁿ]+", lambda found: "^" + _compatible(found)),

@@ -120,7 +120,7 @@ def _decade(found: Match, say: Numerals) -> str | None:
     is_usual = found[2] in ("70", "80", "90") and not follows(found, r"\b(?:wait\w*|took|takes|in|after|for|every|of) ")
     if is_bare and not (is_usual or follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|band|kid)")):
         return None
-    if found[0] == "1000s" and precedes(found, " of "):
+    if found[0] == "1000s":
         return "thousands"
     return plural(year(int((found[1] or "") + found[2]), say))
 

@@ -115,7 +115,7 @@ _TOKEN = re.compile(
 )
 _ENGLISH_SPELLING = re.compile(r"^(?:th|wh)|(?:ing|[^i]ed|ly|ness|ght|'s|n't)$")
 _MAYBE_ENGLISH_SPELLING = re.compile(
-    r"th|sh|ght|ea[cdkmprt]|oo[klmt]|ee[dkpt]|(?:[aeo]y|[lrt]y|[eo]w|ck|tion|ment|[ae]nce|ure)s?$|'(?:d|ll|ve|re)$"
+    r"th|sh|ght|ea[cdkmprt]|oo[klmt]|spoon|ee[dkpt]|(?:[aeo]y|[lrt]y|[eo]w|ck|tion|ment|[ae]nce|ure)s?$|'(?:d|ll|ve|re)$"
 )
 _ENGLISH_NOTATION = re.compile(r"\d(?:st|nd|rd|th| ?[AaPp]\.?[Mm])\b|[$£][\d,]+(?:\.\d\d)?(?![.,]?\d)")
 # As against a name, a unit or an identifier, which belong to no language.

@@ -399,7 +399,9 @@ def _dash_meaning(found: Match) -> str | None:
         return "minus"
     if follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]") and precedes(found, r" ?[a-zN](?![ ']?[a-z])"):
         return "to"
-    if left and right and (found[0] == "~" or not left[4] or right[1]):  # "3 -5" is two numbers
+    rises = left and right and left[3] and left[3] == right[4] and _value(left[2]) < _value(right[3])
+    is_pair = rises and follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}")
+    if left and right and (found[0] == "~" or not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
     counter = follows(found, rf"\d ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):

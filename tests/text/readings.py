@@ -277,6 +277,8 @@ V=1/3 *16π*6，即400米/(2+3)。 → V等于三分之一乘十六π乘六，�
 得 y = x^4/4! - x。 → 得 y 等于 x的四次方除以四的阶乘减 x。
 It is no gain - 6 = 2 * 3. → It is no gain - six equals two times three.
 So 2 * 3 = 6 watts - just as rated. → So two times three equals six watts - just as rated.
+同比增长63% -76%，播放720P电影。 → 同比增长百分之六十三到百分之七十六，播放七二零P电影。
+1.2019年的大火 → 一，二零一九年的大火
 We are here. Grab 2 lemons. → We are here. Grab two lemons.
 Say <sub alias="web">WWW and the rest. → Say web WWW and the rest.
 """)
