@@ -221,8 +221,8 @@ def _percentage(found: Match, say: Numerals) -> str | None:
 def _fraction(found: Match, say: Numerals) -> str | None:
     if found[0] in ("7/24", "24/7") or found[3]:
         return f"{say.number(found[1])}，{say.number(found[2])}{UNITS['mmHg'].zh if found[3] else ''}"
-    is_one = is_fraction(found, int(found[1]), int(found[2]))
-    return f"{say.number(found[2])}分之{say.number(found[1])}" if is_one else None
+    is_shown = is_fraction(found, int(found[1]), int(found[2]))
+    return f"{say.number(found[2])}分之{say.number(found[1])}" if is_shown else None
 
 
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")

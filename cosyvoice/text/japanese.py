@@ -85,8 +85,8 @@ def _money(found: Match, say: Numerals) -> str:
 
 @RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)")
 def _fraction(found: Match, say: Numerals) -> str | None:
-    is_one = is_fraction(found, int(found[1]), int(found[2]))
-    return f"{say.number(found[2])}分の{say.number(found[1])}" if is_one else None
+    is_shown = is_fraction(found, int(found[1]), int(found[2]))
+    return f"{say.number(found[2])}分の{say.number(found[1])}" if is_shown else None
 
 
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
