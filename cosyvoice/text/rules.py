@@ -1,0 +1,769 @@
+"""What the three languages' reading rules share: numerals, units, and the meanings of signs and addresses.
+
+A guess needs evidence. A sign gets a reading such as "to" or "minus" only if the words nearby show it. Otherwise it is
+a pause, its name, or left as it is.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from cosyvoice.text.characters import CJK, FACTOR, HAN, LATIN, STAND_IN
+
+_DIGITS = {
+    "en": ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
+    "zh": tuple("零一二三四五六七八九"),
+    "ja": ("ゼロ", *"一二三四五六七八九"),
+}
+_SCALES = {
+    "en": ("", " thousand", " million", " billion", " trillion"),
+    "zh": ("", "万", "亿", "万亿"),
+    "ja": ("", "万", "億", "兆"),
+}
+_POINT = {"en": " point ", "zh": "点", "ja": "点"}
+_MOST_DIGITS = 15
+_TEENS = ("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_ORDINALS = {"one": "first", "two": "second", "three": "third", "five": "fifth", "eight": "eighth", "nine": "ninth"}
+_PLACES = ("千", "百", "十", "")
+
+
+class Numerals:
+    """One language's numbers."""
+
+    def __init__(self, language: str) -> None:
+        self.language = language
+        self._space = " " if language == "en" else ""
+
+    def digits(self, written: str) -> str:
+        """Digit by digit; whatever else is in `written` is passed over."""
+        return self._space.join(_DIGITS[self.language][int(digit)] for digit in written if digit.isdecimal())
+
+    def number(self, written: str) -> str:
+        """A whole or decimal number, with or without commas."""
+        whole, _, decimals = written.replace(",", "").partition(".")
+        words = self.digits(whole) if len(whole) > _MOST_DIGITS else self.cardinal(int(whole)) if whole else ""
+        return (words + _POINT[self.language] + self.digits(decimals)).strip() if decimals else words
+
+    def cardinal(self, value: int) -> str:
+        if not value:
+            return _DIGITS[self.language][0]
+        base = 1000 if self.language == "en" else 10000
+        groups = [(value // base**power % base, scale) for power, scale in enumerate(_SCALES[self.language])][::-1]
+        if self.language == "zh":
+            return _chinese(groups)
+        spell = _english if self.language == "en" else _japanese
+        return self._space.join(spell(group) + scale for group, scale in groups if group)
+
+    def ordinal(self, value: int) -> str:
+        """In English; the other languages only put a character before the cardinal."""
+        last = value % 100
+        words = f"{self.cardinal(value - last)} and {_english(last)}" if value > last > 0 else self.cardinal(value)
+        start, space, word = words.rpartition(" ")
+        return start + space + (_ORDINALS.get(word) or re.sub("ve$", "f", re.sub("y$", "ie", word)) + "th")
+
+
+def _english(group: int) -> str:
+    hundreds, tens, ones = map(int, f"{group:03}")
+    words = [_DIGITS["en"][hundreds], "hundred", "and" * bool(tens or ones)] if hundreds else []
+    words += [_TEENS[ones]] if tens == 1 else [_TENS[tens - 2] * bool(tens), _DIGITS["en"][ones] * bool(ones)]
+    return " ".join(filter(None, words))
+
+
+def _japanese(group: int) -> str:
+    places = zip(map(int, f"{group:04}"), _PLACES, strict=True)
+    return "".join(_DIGITS["ja"][digit] * (digit > 1 or not place) + place for digit, place in places if digit)
+
+
+def _chinese(groups: list[tuple[int, str]]) -> str:
+    words = ""
+    for group, scale in groups:
+        places = zip(map(int, f"{group:04}"), _PLACES, strict=True)
+        spelled = "".join(_DIGITS["zh"][digit] + place * bool(digit) for digit, place in places)
+        words += spelled.rstrip("零") + scale if group else "零"
+    words = re.sub("零+", "零", words).strip("零")
+    return re.sub("^一十", "十", re.sub("^二(?=[百千万亿])", "两", re.sub("万亿(?=.*亿)", "万", words)))
+
+
+Match = re.Match[str]
+Reading = Callable[[Match, Numerals], str | None]
+
+NUMBER = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
+WORD_START = rf"(?<![{LATIN}\d])"
+WORD_END = rf"(?![{LATIN}\d])"
+
+
+class Rules:
+    """Patterns with their readings, tried in the order given. A reading may decline by returning None.
+
+    So that streamed text can be released early, a rule looks at most three words past what it matches, or
+    past the last operator of a sum.
+    """
+
+    def __init__(self, *earlier: "Rules") -> None:
+        self._rules: list[tuple[re.Pattern[str], Reading]] = []
+        self.include(*earlier)
+
+    def include(self, *others: "Rules") -> None:
+        self._rules += [rule for rules in others for rule in rules._rules]
+
+    def reads(self, pattern: str) -> Callable[[Reading], Reading]:
+        def register(reading: Reading) -> Reading:
+            self._rules.append((re.compile(pattern, re.ASCII), reading))
+            return reading
+
+        return register
+
+    def replace(self, pattern: str, words: str) -> None:
+        self.reads(pattern)(lambda found, say: words)
+
+    def read(self, text: str, position: int, say: Numerals) -> tuple[str, int] | None:
+        """The words for what starts at `position`, and where it ends."""
+        for pattern, reading in self._rules:
+            if (found := pattern.match(text, position)) and (words := reading(found, say)) is not None:
+                return words, found.end()
+        return None
+
+
+def any_of(choices: Iterable[str]) -> str:
+    return "(?:" + "|".join(map(re.escape, sorted(choices, key=len, reverse=True))) + ")"
+
+
+def follows(found: Match, pattern: str) -> Match | None:
+    """Whether the text before the match ends in `pattern`."""
+    return _compiled(f"(?:{pattern})$").search(found.string, max(found.start() - 48, 0), found.start())
+
+
+def precedes(found: Match, pattern: str) -> Match | None:
+    """Whether the text after the match starts with `pattern`."""
+    return _compiled(pattern).match(found.string, found.end(), found.end() + 48)
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII)
+
+
+class Name(NamedTuple):
+    one: str
+    many: str
+    zh: str
+    ja: str
+
+
+def _table(text: str) -> dict[str, Name]:
+    """Rows are `symbols | English | Chinese | Japanese`. The plural adds an s, unless it follows a slash."""
+    names: dict[str, Name] = {}
+    for row in text.strip().splitlines():
+        symbols, english, chinese, japanese = (cell.strip() for cell in row.split("|"))
+        one, _, many = english.partition("/")
+        names |= dict.fromkeys(symbols.split(), Name(one, many or one + "s", chinese, japanese))
+    return names
+
+
+UNITS = _table("""
+    km KM | kilometer | 公里 | キロメートル
+    m | meter | 米 | メートル
+    cm | centimeter | 厘米 | センチメートル
+    mm | millimeter | 毫米 | ミリメートル
+    μm µm | micrometer | 微米 | マイクロメートル
+    nm | nanometer | 纳米 | ナノメートル
+    mi | mile | 英里 | マイル
+    yd | yard | 码 | ヤード
+    ft | foot/feet | 英尺 | フィート
+    km² km2 | square kilometer | 平方公里 | 平方キロメートル
+    m² m2 sqm | square meter | 平方米 | 平方メートル
+    cm² cm2 | square centimeter | 平方厘米 | 平方センチメートル
+    ft² sqft | square foot/square feet | 平方英尺 | 平方フィート
+    m³ m3 | cubic meter | 立方米 | 立方メートル
+    cm³ cm3 | cubic centimeter | 立方厘米 | 立方センチメートル
+    L l | liter | 升 | リットル
+    ml mL | milliliter | 毫升 | ミリリットル
+    dL dl | deciliter | 分升 | デシリットル
+    gal | gallon | 加仑 | ガロン
+    tsp | teaspoon | 茶匙 | ティースプーン
+    tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン
+    t | ton | 吨 | トン
+    kg Kg KG kgs | kilogram | 千克 | キログラム
+    g | gram | 克 | グラム
+    mg | milligram | 毫克 | ミリグラム
+    μg µg mcg | microgram | 微克 | マイクログラム
+    lb lbs | pound | 磅 | ポンド
+    oz | ounce | 盎司 | オンス
+    mmol | millimole | 毫摩尔 | ミリモル
+    yr yrs | year | 年 | 年
+    h hr hrs | hour | 小时 | 時間
+    min mins | minute | 分钟 | 分
+    s sec secs | second | 秒 | 秒
+    ms | millisecond | 毫秒 | ミリ秒
+    μs µs | microsecond | 微秒 | マイクロ秒
+    ns | nanosecond | 纳秒 | ナノ秒
+    mph | mile per hour/miles per hour | 英里每小时 | マイル毎時
+    kph kmh | kilometer per hour/kilometers per hour | 公里每小时 | キロメートル毎時
+    rpm | revolution per minute/revolutions per minute | 转每分钟 | 回転毎分
+    bpm | beat per minute/beats per minute | 次每分钟 | 拍毎分
+    fps | frame per second/frames per second | 帧每秒 | フレーム毎秒
+    °C ºC | degree Celsius/degrees Celsius | 摄氏度 | 度
+    °F ºF | degree Fahrenheit/degrees Fahrenheit | 华氏度 | 度ファーレンハイト
+    ° | degree | 度 | 度
+    Hz | hertz/hertz | 赫兹 | ヘルツ
+    kHz KHz | kilohertz/kilohertz | 千赫兹 | キロヘルツ
+    MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ
+    GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
+    V | volt | 伏 | ボルト
+    kV | kilovolt | 千伏 | キロボルト
+    mA | milliamp | 毫安 | ミリアンペア
+    mAh | milliamp hour | 毫安时 | ミリアンペアアワー
+    W | watt | 瓦 | ワット
+    kW KW kw | kilowatt | 千瓦 | キロワット
+    MW | megawatt | 兆瓦 | メガワット
+    GW | gigawatt | 吉瓦 | ギガワット
+    Wh | watt hour | 瓦时 | ワット時
+    kWh kwh | kilowatt hour | 千瓦时 | キロワット時
+    Ω | ohm | 欧姆 | オーム
+    hp | horsepower/horsepower | 马力 | 馬力
+    cal | calorie | 卡路里 | カロリー
+    kcal | kilocalorie | 千卡 | キロカロリー
+    kJ | kilojoule | 千焦 | キロジュール
+    Pa | pascal | 帕 | パスカル
+    hPa | hectopascal | 百帕 | ヘクトパスカル
+    kPa | kilopascal | 千帕 | キロパスカル
+    MPa | megapascal | 兆帕 | メガパスカル
+    mmHg | millimeter of mercury/millimeters of mercury | 毫米汞柱 | 水銀柱ミリメートル
+    dB | decibel | 分贝 | デシベル
+    KB kB | kilobyte | KB | キロバイト
+    MB | megabyte | MB | メガバイト
+    GB | gigabyte | GB | ギガバイト
+    TB | terabyte | TB | テラバイト
+    kbps Kbps | kilobit per second/kilobits per second | 千比特每秒 | キロビット毎秒
+    Mbps | megabit per second/megabits per second | 兆比特每秒 | メガビット毎秒
+    Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
+    KiB | kibibyte | KiB | キビバイト
+    MiB | mebibyte | MiB | メビバイト
+    GiB | gibibyte | GiB | ギビバイト
+    px | pixel | 像素 | ピクセル
+    % | percent/percent | % | パーセント
+    ‰ | per mille/per mille | ‰ | パーミル
+    ¢ | cent | 美分 | セント
+""")
+CURRENCIES = _table("""
+    $ US$ USD | dollar | 美元 | ドル
+    HK$ HKD | Hong Kong dollar | 港元 | 香港ドル
+    A$ AUD | Australian dollar | 澳元 | 豪ドル
+    C$ CAD | Canadian dollar | 加元 | カナダドル
+    S$ SGD | Singapore dollar | 新加坡元 | シンガポールドル
+    NT$ | Taiwan dollar | 新台币 | 台湾ドル
+    € EUR | euro | 欧元 | ユーロ
+    £ GBP | pound | 英镑 | ポンド
+    ¥ | yen/yen | 元 | 円
+    JPY | yen/yen | 日元 | 円
+    RMB CNY | yuan/yuan | 元 | 元
+    ₩ KRW | won/won | 韩元 | ウォン
+    ₹ INR | rupee | 卢比 | ルピー
+    ₽ | ruble | 卢布 | ルーブル
+""")
+UNIT = any_of(UNITS)
+CURRENCY = any_of(CURRENCIES)
+
+
+SIGN_RULES = Rules()
+OPERATORS = "-–−+*/×÷^=<>"
+
+# Rows are `meaning or signs | English | Chinese | Japanese`.
+_ROWS = """
+    minus | minus | 减 | 引く          ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
+    to | to | 到 | から                ; score | to | 比 | 対                ; about | about | 约 | 約
+    pause | , | ， | 、                ; link | , | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
+    star | star | 星号 | 米印          ; hash | hash | 井号 | シャープ        ; blank | blank | 空格 | 空欄
+    + | plus | 加 | プラス             ; × | times | 乘 | かける             ; ÷ | divided by | 除以 | 割る
+    = == === | equals | 等于 | イコール ; ≠ != | is not equal to | 不等于 | ノットイコール
+    < | less than | 小于 | 小なり       ; ≤ <= | less than or equal to | 小于等于 | 小なりイコール
+    > | greater than | 大于 | 大なり    ; ≥ >= | greater than or equal to | 大于等于 | 大なりイコール
+    ± +/- | plus or minus | 正负 | プラスマイナス ; ≈ | approximately | 约等于 | ニアリーイコール
+    √ | the square root of | 根号 | ルート ; ∞ | infinity | 无穷大 | 無限大  ; ² | squared | 的平方 | の二乗
+    ³ | cubed | 的立方 | の三乗         ; ✓ | yes | 是 | あり                ; ✗ | no | 否 | なし
+    ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落 ; dash | dash | 杠 | ハイフン ; . | point | 点 | 点
+    ! | factorial | 的阶乘 | の階乗     ; % | modulo | 模 | モジュロ
+    << | shifted left by | 左移 | 左シフト ; >> | shifted right by | 右移 | 右シフト
+"""
+_WORDS = {
+    key: dict(zip(("en", "zh", "ja"), words, strict=True))
+    for keys, *words in (map(str.strip, row.split("|")) for row in re.split("[;\n]", _ROWS.strip()))
+    for key in keys.split()
+}
+
+_LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
+_BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}|[{CJK}]{{1,2}})?|{_LETTER})"
+_TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
+_WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
+_VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
+_QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height)"  # as programs name them
+_EQUALS = "[=≈≠]|等于|等於"
+_ASKED = (
+    r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculate|compute|solve|evaluate|simplify"
+    r"|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
+)
+_ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
+# What a numbered heading starts with: the dash after its number only sets it apart.
+LABEL = (
+    r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table|tip"
+    r"|rule|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
+    r"|(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
+)
+_MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
+_SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn|[kKMBwx])(?![A-Za-z])| ?{_MEASURE}"
+# A document's number, such as 2018-11, is no span of years.
+DOCUMENT = (
+    r"\b(?:(?!FY|CY|AD|NBA|NFL|NHL)[A-Z]{3,4}\)?|Nos?\.|Resolution|Update|Order|Notice|Ordinance|Bill|Ruling|Bulletin"
+    r"|Circular|Policy|Regulation|Directive|Case|Invoice|Form|Proc\.|Topic|Subtopic|Standard|Decision|Memo\w*) "
+)
+_SCORE_BEFORE = (
+    r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
+    r"(?: of| is| was| it| by| at)* )"
+    r"|(?:比分|比例尺?|比率?|[战戰打]成|[总總]分|以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
+)
+_SCORE_AFTER = (
+    r" (?:ratio|odds|scale|win|victory|loss|defeat|lead|draw|vote|aspect|screen|format)|で[勝負敗引]|の[比割]"
+    r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
+    r"|稀释|[混配调勾])"
+)
+_KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
+_KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
+_DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
+_DATE_AFTER = (
+    r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
+    r"|晚|at \d|是?..节|に[行開予発])"
+)
+_WEAK_DATE_BEFORE = (
+    r"(?i:\b(?:through|before|after|closed|open|starts?|ends?|expires?"
+    r"|(?:mov|postpon|(?:re)?schedul|extend|ship|deliver|arriv|pay|submit|book|valid)\w*(?: \w+)? (?:by|from|to|for)) )"
+    r"|(?:(?<![等当大小高低多少近])于|(?<![得达占简])到|[在从至间])[:： ]?|\d/\d+ ?[-–~] ?"
+)
+_FRACTION_BEFORE = (
+    r"(?i:\b(?:simplif|reduces|fraction|probabilit|chance|answer|result|equal|multipl|divid|share|comes? to)\D{0,24})"
+    r"|(?:概率|化简|约分|分数|结果|答案|比例)\D{0,4}|(?:[的占约約の=得]|[等当]于|[得达]到) ?"
+)
+
+
+def word(meaning: str, say: Numerals) -> str:
+    words = _WORDS[meaning][say.language]
+    return words if say.language != "en" else ", " if words == "," else f" {words} "
+
+
+def holds_minus(found: Match) -> bool:
+    """Whether what looks like a telephone number or a span of years is a subtraction."""
+    is_asked = precedes(found, r" ?(?:[=+*×÷]|等于|equals)") or follows(found, rf"(?:{_ASKED}) ?")
+    return bool(is_asked and "-" in found[0] and not re.search(r"(?<!\d)0\d", found[0]))
+
+
+def in_sum(found: Match) -> bool:
+    """Whether an operator, an equals sign or a question nearby shows that this sign is arithmetic."""
+    if precedes(found, rf"{_TERM}(?:[-–/]{_TERM})*(?:{_EQUALS}|{_ANSWERED}|[+*×÷^<>≤≥−]{_TERM}(?![A-Za-z]))"):
+        return True
+    if follows(found, rf"(?:{_ASKED}|{_TERM}[+*×÷^−])(?:{_TERM}[-–/])*{_TERM}"):
+        return True
+    is_wordy = found[0] == "*" or precedes(found, f" |[{CJK}]")
+    return bool(is_wordy and precedes(found, rf"(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}(?:{_EQUALS})|{_TERM}is -?\d"))
+
+
+def _after_equals(found: Match) -> bool:
+    symbols = rf"(?:=|\^\w)(?:[-+*/×÷^!().\d π²³√]|{_LETTER})*(?:[\d)!π²³]|{_LETTER}) ?"
+    in_formula = follows(found, symbols) and not precedes(found, r" [a-z]{2,}\b(?!\()")
+    return bool(in_formula or follows(found, rf"=(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}"))
+
+
+def is_score(found: Match) -> bool:
+    """For a match that is a whole `3:1`, or only its sign."""
+    return bool(follows(found, rf"(?:{_SCORE_BEFORE})\d*") or precedes(found, rf"\d*(?:{_SCORE_AFTER})"))
+
+
+def dash_at(found: Match, group: int) -> str | None:
+    """The meaning of the dash in a longer match."""
+    dash = re.compile(".").match(found.string, found.start(group))
+    assert dash
+    return _dash_meaning(dash)
+
+
+def _dash_meaning(found: Match) -> str | None:
+    """None leaves the dash as it is, and "" is the hyphen of a name."""
+    left = follows(found, rf"({CURRENCY})?({NUMBER})({_SUFFIX})?[{STAND_IN}]?( ?)")
+    right = precedes(found, rf"( ?)({CURRENCY})?(-?{NUMBER})({_SUFFIX})?")
+    is_hyphen = found[0] in "-–"
+    if follows(found, "[-—]") or (precedes(found, "[-—]") and not (left and right)):
+        return None
+    if follows(found, rf"{LABEL}\d+ ") and precedes(found, " "):
+        return "pause"
+    if is_hyphen and _is_subtraction(found, bool(left)):
+        return "minus"
+    if follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]") and precedes(found, r" ?[a-zN](?![ ']?[a-z])"):
+        return "to"
+    rises = left and right and left[3] and left[3] == right[4] and _value(left[2]) < _value(right[3])
+    is_pair = rises and follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}")
+    if left and right and (found[0] == "~" or not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
+        return _between_numbers(found, left, right)
+    counter = follows(found, rf"\d ?([{CJK}]{{1,4}}) ?")
+    if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
+        return "to"  # both ends count the same thing
+    if found[0] == "~" and right and right[3] != "0":
+        return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
+    if found[0] == "~":
+        return "to" if _joins_ends(found) else None
+    if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
+        return "" if right and not right[1] and is_hyphen else None
+    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "= ?"))
+    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?\d|[∞√π]")):
+        return None
+    if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
+        return "frost"
+    is_unsure = follows(found, f"[{HAN}](?<![为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把])")
+    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+[%元万亿的]"):
+        return "negative"
+    return "" if follows(found, "[运歼轰直苏格旗风]") else "pause" if precedes(found, r"\d+[年月日]") else None  # 运-20
+
+
+def _is_subtraction(found: Match, after_number: bool) -> bool:
+    is_spaced = bool(precedes(found, " "))
+    before_sum = follows(found, "[a-z]{2} ") and precedes(found, r" [\d.]+ = [\d.]+ [-+*/×] \d")
+    if before_sum or (follows(found, r"= [\d.]+ [A-Za-z]{2,} ") and precedes(found, " [a-z]{3,} [a-z]")):
+        return False  # it sets a sum apart from the words around it
+    if follows(found, rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?") and precedes(found, r" ?1(?![\w.,-]\w|\w| [a-z])"):
+        return True  # one less than a count
+    if follows(found, r"\w ") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))"):
+        return True
+    if (follows(found, " ") and not is_spaced and not after_number) or precedes(found, r"0\d"):
+        return False
+    if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
+        return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
+    is_algebra = follows(
+        found, rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w+|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
+    )
+    if is_algebra and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
+        return True
+    has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
+    if has_operand and in_sum(found):
+        return True
+    if is_spaced and after_number and (follows(found, rf"\d - {NUMBER} ") or precedes(found, rf" {NUMBER} - \d")):
+        return True
+    if follows(found, r"满\d+元?") or (follows(found, r"\((?:[a-z]|\d+) ?") and precedes(found, r" ?[a-z]\)")):
+        return True
+    # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
+    low, high = follows(found, rf"= ?({NUMBER})"), precedes(found, NUMBER)
+    is_range = low and high and _value(low[1]) < _value(high[0])
+    is_aside = precedes(found, r" (?:an?|the|that|which|so|it|this|and|but) [a-z]")
+    is_compound = follows(found, "[A-Za-z]{2}") and not is_spaced
+    return _after_equals(found) and not (is_range or is_aside or is_compound)
+
+
+def _between_numbers(found: Match, left: Match, right: Match) -> str:
+    if found[0] == "~":
+        return "to"
+    if is_score(found) and not (left[3] or right[4]):
+        return "score"
+    if follows(found, r"\d-\d+|[A-Za-z]-?\d+") or precedes(found, r"\d+(?:-\w|室)") or follows(found, rf"{LABEL}\d+"):
+        return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
+    is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
+    if is_document or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
+        return "pause"
+    units = [(unit or "").strip() for unit in (left[3], right[4])]
+    is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
+    if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
+        return "to"
+    is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
+    may_fall = left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4 == len(right[3])  # as years BC do
+    rises = may_fall or _value(left[2]) < _value(right[3])
+    is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
+    is_near = _value(right[3]) <= 5 * _value(left[2]) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
+    is_shown = not right[1] or left[1] or is_named or is_near
+    is_hours = follows(found, r"(?i:\b(?:open|hours|works?|from):? )\d+") and _value(left[2]) <= 12
+    if (is_one_kind and is_shown and (rises or units[0] != units[1] != "")) or is_hours:
+        return "to"
+    return "dash" if right[1] and not (left[1] or right[2] or any(units)) else "pause"  # it may yet be a minus
+
+
+def _joins_ends(found: Match) -> bool:
+    """Whether a wave dash stands between two times or places, as against drawing out a word."""
+    ends = "月火水木金土日年時时分一二三四五六"
+    if follows(found, rf"(?:(?<!生)[{ends}]|[\d)）]) ?"):
+        return bool(precedes(found, rf" ?(?:[{ends}周星令平昭翌]|。|$)"))
+    return bool(follows(found, "[A-Z][a-z]*") and precedes(found, "[A-Z]"))
+
+
+def _value(written: str) -> float:
+    return float(written.replace(",", ""))
+
+
+def month_and_day(found: Match) -> bool:
+    """Whether `found`, with the groups of `7/14`, is a date."""
+    month, day = int(found[1]), int(found[2])
+    if not (1 <= month <= 12 and 1 <= day <= 31) or precedes(found, r" of| cup|的[人学用]|[:/]") or in_sum(found):
+        return False
+    if follows(found, r"\d[+*×][-+*×/.\d]*"):
+        return False
+    if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
+        return True
+    is_suggested = follows(found, _WEAK_DATE_BEFORE) or precedes(found, r" ?[-–~] ?\d+/\d")
+    return bool(is_suggested) and not (_is_common_fraction(month, day) or follows(found, _FRACTION_BEFORE))
+
+
+def _is_common_fraction(top: int, bottom: int) -> bool:
+    return top < bottom and bottom in (2, 3, 4, 5, 8, 10, 16) and math.gcd(top, bottom) == 1
+
+
+def is_fraction(found: Match, top: int, bottom: int) -> bool:
+    if follows(found, r"[\d/]/") or not 0 < top < bottom or precedes(found, " ?(?:[号路]|mmHg)"):
+        return "⁄" in found[0]
+    if precedes(found, r" of\b| ?[的の]|th") or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
+        return True
+    may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
+    return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000))
+
+
+def is_binary(found: Match) -> bool:
+    is_shown = len(found[0]) > 5 and found[0].count("1") > 2 and not found[0].endswith("000")
+    is_cued = len(found[0]) > 2 and follows(found, r"(?:二进制|掩码|binary)\D{0,4}")
+    return not found[0].strip("01") and bool(is_shown or is_cued)
+
+
+def is_unit(found: Match, symbol: str) -> bool:
+    """Whether the letters after a number may be a unit, as against a variable or part of a name."""
+    if follows(found, "[A-Za-z]"):
+        return False
+    in_equation = precedes(found, r" ?(?:[+=]|[-−] ?\d+[a-z]? ?=)") or follows(found, r"\+ ?|\d[a-z] ?= ?")
+    is_variable = symbol.islower() and in_equation and not follows(found, r"\dm ?[*×x] ?")  # but 5m * 2m is an area
+    is_network = symbol == "g" and precedes(found, "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]")
+    is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network
+    return not (len(symbol) == 1 and symbol.isalpha() and (is_name or (is_variable and " " not in found[0])))
+
+
+@SIGN_RULES.reads(r"[-–—~]")
+def _dash(found: Match, say: Numerals) -> str | None:
+    meaning = None if found[0] == "—" and say.language == "en" else _dash_meaning(found)
+    if meaning is None and found[0] == "~":
+        if say.language == "ja" and follows(found, f"[{HAN}]") and precedes(found, f"[{HAN}]"):
+            return word("to", say)
+        return " " if follows(found, r"\S") and not precedes(found, rf"[\w{CJK}]") else None  # it draws out a word
+    if meaning is None:
+        return None
+    if meaning == "link" and say.language == "en":
+        return " "
+    return word(meaning, say) if meaning else " "
+
+
+@SIGN_RULES.reads(
+    r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?"
+    r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
+)
+def _power(found: Match, say: Numerals) -> str | None:
+    if not follows(found, rf"[\w)）{CJK}] ?") or (follows(found, "[a-z]{2} ") and found[0][1].isalpha()):
+        return None
+    if found[1] in ("2", "3") and say.language != "en":
+        return word("²" if found[1] == "2" else "³", say)
+    parts = re.findall(r"[\d.]+|\S", re.sub("^[-−]", "~", found[1].strip("()")))
+    signs = {"-": "minus", "−": "minus", "+": "+", "*": "×", "/": "÷", "~": "negative"}
+    words = (
+        word(signs[part], say) if part in signs else say.number(part) if part[0].isdigit() else part for part in parts
+    )
+    exponent = (" " if say.language == "en" else "").join(map(str.strip, words))
+    return {"en": f" to the power of {exponent}", "zh": f"的{exponent}次方", "ja": f"の{exponent}乗"}[say.language]
+
+
+@SIGN_RULES.reads(r"[*#]")
+def _key(found: Match, say: Numerals) -> str | None:
+    if not (follows(found, _KEY_BEFORE) or precedes(found, _KEY_AFTER)):
+        return None
+    words = word("star" if found[0] == "*" else "hash", say)
+    return words.removesuffix("号") if precedes(found, " ?[号號]") else words
+
+
+@SIGN_RULES.reads(r"\*+")
+def _asterisk(found: Match, say: Numerals) -> str | None:
+    left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
+    right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
+    if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
+        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|[)）π{FACTOR}]) ?") or precedes(
+            found, rf" ?(?:-?{_BARE}|[(（π])"
+        )
+        return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
+    if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
+        return word("star", say)
+    # At one edge of a word it marks a footnote, or emphasis that was never closed.
+    ends_word = follows(found, r"\S") and not precedes(found, r"[^\s.,。，]|.\d")
+    return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
+
+
+@SIGN_RULES.reads(r"(?<=[\d米])x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
+def _times(found: Match, say: Numerals) -> str | None:
+    if found[0] == "x" and follows(found, r"(?<![\d.])0|[a-wyz]\d"):
+        return None
+    is_size = follows(found, r"\d") and precedes(found, r"\d") and not (in_sum(found) or _after_equals(found))
+    return " by " if is_size and say.language == "en" else word("×", say)
+
+
+@SIGN_RULES.reads(r"/")
+def _slash(found: Match, say: Numerals) -> str | None:
+    left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√π])")
+    is_algebra = follows(
+        found, rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?"
+    )
+    top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
+    comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
+    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if is_algebra else r" ?[√π]|\(\d")
+    is_sum = in_sum(found) or _after_equals(found)
+    if (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
+        return word("÷", say)
+    if not (follows(found, r"\d ?") and precedes(found, r" ?\d")):
+        return None
+    is_list = say.language != "en" and (follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路])"))
+    return "、" if is_list else word("slash", say)
+
+
+@SIGN_RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
+def _colon(found: Match, say: Numerals) -> str:
+    is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传] ?)\d+")
+    is_usual = (
+        say.language != "en" or follows(found, r"\b1") or precedes(found, r"1\b") or follows(found, r"\b(?:16|[34])")
+    )
+    return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
+
+
+@SIGN_RULES.reads(r"<<|>>")
+def _shift(found: Match, say: Numerals) -> str | None:
+    is_shift = follows(found, r"[\w)] ?") and precedes(found, r" ?(?:\d\d?|[a-z])\b| ?\(")
+    return word(found[0], say) if is_shift else None
+
+
+@SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
+def _comparison(found: Match, say: Numerals) -> str | None:
+    if precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))") and not follows(
+        found, "[<>]|<[a-z]+"
+    ):
+        return word(found[0], say)
+    is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" \w")
+    return word(found[0], say) if is_spaced else None
+
+
+@SIGN_RULES.reads(r"(★+)(☆*)")
+def _stars(found: Match, say: Numerals) -> str:
+    full = "" if follows(found, r"\d") else say.cardinal(len(found[1]))
+    if say.language != "en":
+        return full.replace("二", "两") + "颗星" if say.language == "zh" else full + "つ星"
+    return f" {full} star{'s' * (full != 'one')}" + f" out of {say.cardinal(len(found[0]))}" * bool(found[2])
+
+
+@SIGN_RULES.reads(r"_+")
+def _underscore(found: Match, say: Numerals) -> str:
+    return word("blank", say) if len(found[0]) > 1 and not (follows(found, r"\w") or precedes(found, r"\w")) else " "
+
+
+@SIGN_RULES.reads(r"[!！]")
+def _factorial(found: Match, say: Numerals) -> str | None:
+    number, result = follows(found, r"(?<!\d)\d\d?"), precedes(found, r"=(\d+)")
+    if result and found[0] == "!":  # 5!=120, as against 5!=4
+        return word("!", say) if number and math.factorial(int(number[0])) == int(result[1]) else None
+    is_shown = (
+        (precedes(found, " ?-") and _after_equals(found))
+        or precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(.…]|等于|是多少|的值|equals)")
+        or follows(found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以) ?(?:\w+|\([^()]+\))")
+    )
+    return word("!", say) if is_shown and follows(found, r"[\d)]|\b[nkmr]") else None
+
+
+@SIGN_RULES.reads(rf"(π ?)?({UNIT}){WORD_END}")
+def _unit_without_number(found: Match, say: Numerals) -> str | None:
+    is_shown = found[1] or follows(found, r"\d ?[万亿] ?") or (found[2][-1] in "²³" and len(found[2]) > 2)
+    if not is_shown or len(found[2]) == 1 or follows(found, "[A-Za-z]"):
+        return None
+    name = UNITS[found[2]]
+    return "π" * bool(found[1]) + {"en": f" {name.many}", "zh": name.zh, "ja": name.ja}[say.language]
+
+
+@SIGN_RULES.reads(r"✗")
+def _cross(found: Match, say: Numerals) -> str:
+    colon = ": " if say.language == "en" else "："
+    return word("✗", say).rstrip() + colon * bool(precedes(found, r" ?[^ ,.!?;:)，。！？；：）]"))
+
+
+@SIGN_RULES.reads(r"\+\+")
+def _plus_plus(found: Match, say: Numerals) -> str:
+    return word("+", say).rstrip() + word("+", say)
+
+
+@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
+def _unambiguous(found: Match, say: Numerals) -> str | None:
+    if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
+        return (
+            word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]|\\S ") else None
+        )
+    return word("minus" if found[0] == "−" else found[0], say)
+
+
+ADDRESS_RULES = Rules()
+
+_ADDRESS_SIGNS = {
+    "en": {
+        ".": "dot",
+        "/": "slash",
+        "@": "at",
+        "-": "dash",
+        "_": "underscore",
+        ":": "colon",
+        "=": "equals",
+        "+": "plus",
+    },
+    "zh": {".": "点", "/": "斜杠", "@": "at", "-": "杠", "_": "下划线", ":": "冒号", "=": "等于", "+": "加"},
+    "ja": {
+        ".": "ドット",
+        "/": "スラッシュ",
+        "@": "アット",
+        "-": "ハイフン",
+        "_": "アンダーバー",
+        ":": "コロン",
+        "=": "イコール",
+    },
+}
+_ENDINGS = (
+    "com|org|net|edu|gov|info|io|ai|dev|app|co|cn|jp|uk|de|fr|eu|ca|au|tv|xyz"
+    "|txt|pdf|docx?|xlsx?|csv|json|ya?ml|toml|md|py|js|html|css|png|jpe?g|mp[34]|wav|zip|exe"
+)
+_PATH = r"(?:[/?#:][\w./?#:=&%+~@-]*[\w/])?"
+_HOST = r"[\w-]+(?:\.[\w-]+)"
+
+
+@ADDRESS_RULES.reads(
+    rf"{WORD_START}(?:(?:https?|ftp)://({_HOST}*{_PATH})/?|(?:mailto:)?([\w.+-]+@{_HOST}+)"
+    rf"|(www\.{_HOST}+{_PATH}|\w[\w-]*(?:\.[\w-]+)*\.(?:{_ENDINGS})\b{_PATH})/?)"
+)
+def _address(found: Match, say: Numerals) -> str:
+    signs = _ADDRESS_SIGNS[say.language]
+    parts = re.findall(r"[A-Za-z]+|\d+|.", re.sub(r"%[\dA-F]{2}", " ", found[found.lastindex or 0]).rstrip("/"))
+    words = (say.digits(part) if part.isdigit() else part if part.isalpha() else signs.get(part, "") for part in parts)
+    spoken = " ".join(filter(None, words))
+    return re.sub(r" (?=[^ -~])|(?<=[^ -~]) ", "", spoken)
+
+
+@ADDRESS_RULES.reads(rf'(?:(?<![^ ("“])|(?<=[{CJK}])(?=\.(?:{_ENDINGS})\b))\.(?=[A-Za-z])')
+def _leading_dot(found: Match, say: Numerals) -> str:
+    return _ADDRESS_SIGNS[say.language]["."]
+
+
+@ADDRESS_RULES.reads(rf"{WORD_START}(?:(?:a-[fz]|A-[FZ]|[01]-9){{2,4}}|a-z|A-Z){WORD_END}")
+def _character_ranges(found: Match, say: Numerals) -> str:
+    ends = [say.digits(end) or end for end in found[0].replace("-", "")]
+    return word("pause", say).join(map(word("to", say).join, zip(ends[::2], ends[1::2], strict=True)))
+
+
+@ADDRESS_RULES.reads(r"\d{1,3}(?:\.\d{1,3}){3}(?::\d{2,5})?(?!\.?\d)")
+def _ip_address(found: Match, say: Numerals) -> str | None:
+    if follows(found, r"[vV]|(?:ersion|版本号?|バージョン) ?"):
+        return None
+    signs = _ADDRESS_SIGNS[say.language]
+    words = [say.digits(part) or signs[part] for part in re.findall(r"\d+|.", found[0])]
+    return (" " if say.language == "en" else "").join(words)
+
+
+@ADDRESS_RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))|(?<=[xX]{3}-)\d+")
+def _masked_number(found: Match, say: Numerals) -> str:
+    groups = [say.digits(group) for group in re.findall(r"\d+", found[0])]
+    return "，".join(groups).replace("一", "幺") if say.language == "zh" else ", ".join(groups)
