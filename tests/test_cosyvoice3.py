@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice import AutoModel, CosyVoice2, CosyVoice3, InputError, ModelError, download
-from cosyvoice.api.synthesizer import SpeechOptions
+from cosyvoice.api.tts import SpeechOptions
 from cosyvoice.models import registry
 from cosyvoice.models.base import ChunkTask, LmPrompt
 from cosyvoice.models.cache import LayerCache

@@ -467,7 +467,7 @@ class TextToSpeech:
         with self._engine.admitted_call():
             try:
                 for request in requests:
-                    if len(started) == self._engine.options.max_lm_batch:
+                    if len(started) == self._engine.options.lm_slots:
                         yield self._join(self._drain(started.popleft()))
                     started.append(self._engine.open(request, is_admitted=True))
                 while started:

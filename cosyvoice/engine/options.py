@@ -52,10 +52,6 @@ class Options(RunnerOptions):
             raise InputError("vllm_options needs use_vllm=True.")
 
     @property
-    def max_lm_batch(self) -> int:  # SHIM
-        return self.lm_slots
-
-    @property
     def max_batch_chunks(self) -> int:
         """A CPU is saturated by a few chunks, and a larger batch would only delay each of them."""
         return self.max_chunks or 4
