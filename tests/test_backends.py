@@ -82,10 +82,11 @@ def test_padded_batches_in_the_buffers_of_graphs_match_the_reference(small_model
         check_cases_at_once(tts, tmp_path, ["stream", "stream_vc", "stream_sft", "speed"])
 
 
-def test_any_batch_of_single_chunks_runs_in_shapes_that_were_warmed_up_and_a_long_past_holds_up_no_other():
+def test_any_batch_of_streams_runs_in_shapes_that_were_warmed_up_and_a_long_past_holds_up_no_other():
     random, usual = Random(0), usual_shapes(25, 64)
     for _ in range(200):
         spans = [PageSpan((), random.randrange(25), random.choice([9, 25, 25])) for _ in range(random.randint(1, 64))]
+        spans += [PageSpan((), 3, 50)] * random.randrange(9)
         groups = list(flow_batches(spans, 25, True, 64))
         assert sorted(index for own, _ in groups for index in own) == list(range(len(spans)))
         for own, shape in groups:

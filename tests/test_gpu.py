@@ -14,7 +14,7 @@ from tests.support.speech import as_on_a_gpu, before_each_batch, joined
 from tools.mel_error import mel_of
 
 DEVICE = os.environ.get("COSYVOICE_TEST_DEVICE", "cuda")
-EXACT = {"device": DEVICE, "lm_dtype": "float32"}
+EXACT = {"device": DEVICE, "lm_dtype": "float32", "fp16": False}
 cuda_only = pytest.mark.skipif(DEVICE == "cpu", reason="needs CUDA")
 pytestmark = [
     pytest.mark.gpu,
@@ -39,7 +39,7 @@ def test_float32_matches_the_reference_alone_and_at_once(request, tmp_path, size
     for package in ("av", "kaldi_native_fbank"):
         pytest.importorskip(package)
     with AutoModel(request.getfixturevalue(f"{size}_model"), compact_state=compact, **EXACT) as tts:
-        assert tts._engine.flow.name.endswith("CUDA graphs")
+        assert not tts.fp16 and tts._engine.flow.name.endswith("CUDA graphs")
         for name in ("zero_shot", "stream_voice_reused"):
             check_case(tts, tmp_path, name, size)
         check_cases_at_once(tts, tmp_path, ["stream", "stream_sft", "stream_vc", "streamed_text", "speed"], size)
@@ -78,7 +78,10 @@ def test_each_back_end_with_two_workers(request, backend, size, fp16):
     options = {"flow_backend": backend}
     with AutoModel(model, device="cpu") as standard:
         expected, length = mel_of(standard), len(joined(standard.stream("Go on now.", "preset")))
-    with AutoModel(model, fp16=fp16, trt_concurrent=2, **options, **EXACT) as tts, ThreadPoolExecutor(8) as threads:
+    with (
+        AutoModel(model, trt_concurrent=2, **options, **EXACT | {"fp16": fp16}) as tts,
+        ThreadPoolExecutor(8) as threads,
+    ):
         assert snr(mel_of(tts), expected) > 40
         streams = list(threads.map(lambda _: joined(tts.stream("Go on now.", "preset", seed=0)), range(8)))
     assert [len(audio) for audio in streams] == [length] * 8
@@ -93,6 +96,15 @@ def test_vllm_matches_the_reference_and_the_pytorch_engine(small_model, endless_
         assert generate(tts, ["Go on ", "now."]).tokens[:40] == generate(endless, ["Go on ", "now."]).tokens[:40]
     with CosyVoice2(endless_model, use_vllm=True, device=DEVICE) as tts:
         assert len(generate(tts, "Hi.").tokens) == 60
+
+
+@cuda_only
+@pytest.mark.parametrize("size", ["small", "small3"])
+def test_the_default_is_fused_and_in_16_bits(request, size):
+    pytest.importorskip("triton")
+    with AutoModel(request.getfixturevalue(f"{size}_model")) as tts:
+        assert tts.fp16 and "Triton, CUDA graphs" in tts.status().backend and "Triton, CUDA graphs" in tts.status().lm
+        assert joined(tts.stream("Go on now.", "preset")).std() > 0.001
 
 
 @cuda_only

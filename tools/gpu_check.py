@@ -28,19 +28,19 @@ _PROMPT_TOKENS = 87  # 3.5 s, and no multiple of a chunk
 
 class Part(NamedTuple):
     needs: tuple[str, ...] = ()
-    tests: str | None = None  # pytest's -k
+    tests: str | None = None  # pytest's -k; for the kernels, their folder
     options: dict[str, Any] | None = None  # of the model, for a benchmark
 
 
 PARTS = {
-    "tests": Part(("pytest", "soundfile"), tests="not (vllm or tensorrt or onnx or compiled)"),
-    "bench": Part(options={"fp16": "auto"}),
-    "bench-trimmed": Part(options={"fp16": "auto", "trim_prompt": True}),
-    "bench-float32": Part(options={}),
-    "tests-compiled": Part(("pytest", "soundfile", "triton"), tests="compiled"),
+    "kernels": Part(("pytest", "soundfile", "triton"), tests="tests/kernels"),
+    "tests": Part(("pytest", "soundfile"), tests="not (vllm or tensorrt or onnx)"),
+    "bench": Part(options={}),
+    "bench-trimmed": Part(options={"trim_prompt": True}),
+    "bench-float32": Part(options={"fp16": False}),
     "tests-onnx": Part(("pytest", "soundfile", "a CUDA onnxruntime"), tests="onnx"),
     "tests-vllm": Part(("pytest", "soundfile", "vllm"), tests="vllm"),
-    "bench-vllm": Part(("vllm",), options={"fp16": "auto", "use_vllm": True}),
+    "bench-vllm": Part(("vllm",), options={"use_vllm": True}),
     "tests-tensorrt": Part(("pytest", "soundfile", "tensorrt"), tests="tensorrt"),
     "bench-tensorrt": Part(("tensorrt",), options={"fp16": True, "flow_backend": "tensorrt"}),
 }
@@ -90,7 +90,8 @@ def run_part(name: str, args: argparse.Namespace) -> dict[str, Any]:
     if missing := [need for need in part.needs if not is_present(need)]:
         return {"result": "skipped", "missing": missing}
     if part.tests:
-        command = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-m", "gpu", "-k", part.tests, "tests/test_gpu.py"]
+        chosen = ["gpu", "-k", part.tests, "tests/test_gpu.py"] if name != "kernels" else ["compilers", part.tests]
+        command = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-m", *chosen]
     else:
         call = f"Path({str(_seeded(args))!r}), {args.device!r}, {part.options!r}, {args.streams!r}"
         command = ["-c", f"from tools.gpu_check import *; benchmark({call})"]

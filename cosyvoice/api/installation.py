@@ -9,11 +9,13 @@ from pathlib import Path
 
 import torch
 
+from cosyvoice._assets import DEMO_MODEL
 from cosyvoice.checkpoint import hub as hubs
 from cosyvoice.checkpoint.folder import MODELS_FOLDER, Hub
 from cosyvoice.errors import EngineError
 from cosyvoice.llm.vllm.settings import require_vllm, untested_version
 from cosyvoice.models.registry import is_family_name, manifests
+from cosyvoice.runners.onnx_session import open_session
 
 _COMPANIONS = ("torchvision", "torchaudio", "torchcodec")  # vLLM imports whichever are installed
 
@@ -54,6 +56,11 @@ def check_installation() -> list[str]:
 def _findings() -> Iterator[str]:
     if not torch.cuda.device_count() and shutil.which("nvidia-smi"):
         yield "There is an NVIDIA driver, but torch sees no GPU. Install a CUDA build of torch that suits it."
+    if torch.cuda.is_available() and _installed("onnxruntime-gpu"):
+        try:
+            open_session(DEMO_MODEL / "campplus.onnx", torch.device("cuda", 0))
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            yield f"Cloning will run on the CPU: {error}. Install the onnxruntime-gpu that suits torch's CUDA."
     if _installed("onnxruntime") and _installed("onnxruntime-gpu"):
         yield "Two onnxruntime wheels clash. Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one."
     if _installed("cosyvoice"):

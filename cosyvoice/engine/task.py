@@ -257,8 +257,11 @@ class RequestTask:
         return self._prompt_tokens + len(speech.tokens.tokens)
 
     def _extra_chunks(self, speech: Speech, stop: int) -> int:
-        """Larger steps are cheaper per frame, but depend on timing; a stream that runs alone stays bit-repeatable."""
-        if not self._parts.contended():
+        """Larger steps are cheaper per frame, but depend on timing; a stream that runs alone stays bit-repeatable.
+
+        A GPU gains more from batches of single chunks, which have no padding and were all captured at load.
+        """
+        if self._parts.options.on_gpu or not self._parts.contended():
             return 0
         geometry = self._parts.geometry
         spare = self._known(speech) - stop - (0 if speech.tokens.finish_reason else geometry.lookahead)

@@ -107,8 +107,11 @@ def flow_batches(
         yield list(range(len(spans))), BatchShape.exact(spans, chunk_tokens, chunked)
         return
 
+    def chunks_of(index: int) -> int:
+        return rounded_up(math.ceil(spans[index].tokens / chunk_tokens), _CHUNKS)
+
     def shape(group: list[int]) -> BatchShape:
-        chunks = rounded_up(math.ceil(max(spans[index].tokens for index in group) / chunk_tokens), _CHUNKS)
+        chunks = max(map(chunks_of, group))
         past_pages = rounded_up(spans[group[0]].cached, PAST_PAGES) if chunked else 0
         return BatchShape(rounded_up(len(group), ROWS), past_pages, chunks * chunk_tokens, chunked, keeps_any=chunked)
 
@@ -117,8 +120,9 @@ def flow_batches(
         return shape.requests * shape.tokens <= max_chunks * chunk_tokens and gathered <= max_chunks * _FULL_BATCH_PAGES
 
     group: list[int] = []
-    for index in sorted(range(len(spans)), key=lambda index: -spans[index].cached):
-        if group and not fits(shape([*group, index])):
+    for index in sorted(range(len(spans)), key=lambda index: (chunked * chunks_of(index), -spans[index].cached)):
+        # Streams' single chunks are not padded to another's two.
+        if group and (chunked * chunks_of(index) > chunks_of(group[0]) or not fits(shape([*group, index]))):
             yield group, shape(group)
             group = []
         group.append(index)
@@ -126,9 +130,9 @@ def flow_batches(
 
 
 def usual_shapes(chunk_tokens: int, max_chunks: int) -> list[BatchShape]:
-    """One chunk each of any streams, and a few of one. The largest come first, so the others fit in their memory."""
-    batches = [
-        BatchShape(rows, past, chunk_tokens, True) for rows in ROWS if rows <= max_chunks for past in PAST_PAGES[:3]
-    ]
-    alone = [BatchShape(1, PAST_PAGES[0], chunks * chunk_tokens, True) for chunks in (2, 3, 4) if chunks <= max_chunks]
-    return sorted(batches + alone, key=lambda shape: (-shape.requests * shape.tokens, -shape.past_pages))
+    """The largest come first, so that the others fit in the memory that they leave."""
+    sizes = [(rows, past, 1) for rows in ROWS for past in PAST_PAGES[:3]]  # streams under way
+    sizes += [(rows, PAST_PAGES[0], 2) for rows in ROWS[:4]]  # those whose first audio needs two chunks
+    sizes += [(1, PAST_PAGES[0], chunks) for chunks in (3, 4)]  # a voice's prompt
+    fitting = [(rows, past, chunks * chunk_tokens) for rows, past, chunks in sizes if rows * chunks <= max_chunks]
+    return sorted((BatchShape(*size, chunked=True) for size in fitting), key=lambda one: -one.requests * one.tokens)

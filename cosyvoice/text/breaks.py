@@ -277,9 +277,9 @@ def _break_seconds(attributes: Attributes) -> float | None:
     if found := _TIME.fullmatch((time or "").strip().lower()):
         if (seconds := float(found[1]) / (1000 if found[2] == "ms" else 1)) <= MAX_PAUSE_SECONDS:
             return seconds
-        message = f"A <break> of {time:.20} is cut to the limit of {MAX_PAUSE_SECONDS:g} s."
+        message = f"A <break> of {seconds:g} s is cut to the limit of {MAX_PAUSE_SECONDS:g} s."
         warnings.warn(message, CosyVoiceWarning, stacklevel=2)
         return MAX_PAUSE_SECONDS
-    message = f'A <break> of {time or strength!r:.20} is taken for a medium one. Write time="700ms" or time="2s".'
+    message = 'A <break> that cannot be read is taken for a medium one. Write time="700ms" or time="2s".'
     warnings.warn(message, CosyVoiceWarning, stacklevel=2)
     return _STRENGTHS["medium"]

@@ -118,8 +118,7 @@ def _open_on(device: torch.device, path: Path, folder: ModelFolder) -> Any:
         return _open(path, folder)
     try:
         session = open_session(path, device)
-        if "CUDAExecutionProvider" in session.get_providers():
-            _run(session, np.zeros((1, 128, _LONGEST_FRAMES), np.float32), np.array([_LONGEST_FRAMES], np.int32))
+        _run(session, np.zeros((1, 128, _LONGEST_FRAMES), np.float32), np.array([_LONGEST_FRAMES], np.int32))
     except Exception as error:
         session = _open(path, folder)  # which tells a damaged file from a full card
         warnings.warn(f"Cloning runs on the CPU, since {device} failed: {error}", CosyVoiceWarning, stacklevel=1)
