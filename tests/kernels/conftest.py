@@ -38,7 +38,9 @@ def large_tiles(monkeypatch):
     def nearest(kernel, *sizes):
         if "attention" in kernel:
             return Tile(128, 1, 128, 4, 2)
-        return Tile(2048, 64, 128, 4, 2) if "conv" in kernel else Tile(256, 512, 128, 4, 2, 2)
+        if "conv" in kernel:
+            return Tile(2048, 64, 128, 4, 2) if sizes[-1] > 1000 else Tile(64, 512, 512, 4, 2)
+        return Tile(32 if sizes[-1] <= 32 else 128, 1024 if sizes[1] > 256 else 256, 512, 4, 2, 2)
 
     if IS_INTERPRETED:
         monkeypatch.setattr(triton, "ELEMENTS", 1 << 16)
