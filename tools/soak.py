@@ -222,7 +222,7 @@ async def make_jobs(tts: CosyVoice2, clients: Clients) -> list[Job]:
 async def settled_bytes(tts: CosyVoice2, service: Service) -> int:
     """Of this process and vLLM's. Whatever is still open by now was never let go."""
     async with asyncio.timeout(HANG_SECONDS):
-        while service.connections or (status := tts.status()).open_requests or status.queued_jobs or not status.ready:
+        while service.clients.count or (status := tts.status()).open_requests or status.queued_jobs or not status.ready:
             await asyncio.sleep(0.05)
     gc.collect()
     trim_heap()

@@ -1,20 +1,28 @@
-"""What is checked before any route sees a request: its origin, its key, the load, and the size of its body."""
+"""Who may use the server, and for how long: checks before any route sees a request, and limits on waiting."""
 
+import asyncio
 import hmac
 import ipaddress
 import re
+import socket
+import struct
+import sys
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cosyvoice.server.problems import REQUEST_ID_HEADER, Problem, request_id, shutting_down
-from cosyvoice.server.service import Service
-from cosyvoice.server.settings import ANY_ORIGIN
+from cosyvoice.server.protocol import REQUEST_ID_HEADER, Problem, request_id, shutting_down
+from cosyvoice.server.settings import ANY_ORIGIN, Settings
 
+STALLED_READER_SECONDS = 300  # long, since a player that reads at its own pace empties a socket's buffer slowly
+CROWDED_SECONDS = 30  # the limit on any wait, once someone else needs what that client holds
+TRANSPORT = "cosyvoice.transport"  # in a scope's state, where the ASGI server is our own
 _HEALTH = ("/health", "/ready")
 _MONITORING = (*_HEALTH, "/metrics")  # wanted most when the server is full or draining
 _LISTINGS = ("/v1/audio/models", "/v1/audio/voices")
@@ -25,9 +33,67 @@ _STALLED_BODY_SECONDS = 30
 _WHOLE_BODY_SECONDS = 300
 
 
+@dataclass(eq=False)
+class _Wait:
+    timeout: asyncio.Timeout
+    since: Callable[[], float]
+    is_speaking: bool
+
+
+class Clients:
+    """The requests and WebSockets in progress. A wait for one that is given up on raises TimeoutError."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.draining = asyncio.Event()
+        self._waits: set[_Wait] = set()
+
+    def for_reader(self, *, is_speaking: bool) -> AbstractAsyncContextManager[None]:
+        began = time.monotonic()
+        return self._waiting(STALLED_READER_SECONDS, lambda: began, is_speaking)
+
+    def for_sender(self, since: Callable[[], float], seconds: float | None = None) -> AbstractAsyncContextManager[None]:
+        """`since` tells when the client last had work for the server."""
+        return self._waiting(seconds, since, is_speaking=False)
+
+    def drop_longest_stalled(self, *, in_engine: bool) -> None:
+        """Give up on the client that has been waited for longest, of those that hold what is lacking."""
+        holders = [wait for wait in self._waits if wait.is_speaking or not in_engine]
+        longest = min(holders, key=lambda wait: wait.since(), default=None)
+        if longest and time.monotonic() - longest.since() > CROWDED_SECONDS and not longest.timeout.expired():
+            self._waits.remove(longest)
+            longest.timeout.reschedule(0)
+
+    @asynccontextmanager
+    async def _waiting(
+        self, seconds: float | None, since: Callable[[], float], is_speaking: bool
+    ) -> AsyncIterator[None]:
+        async with asyncio.timeout(seconds) as timeout:
+            self._waits.add(wait := _Wait(timeout, since, is_speaking))
+            try:
+                yield
+            finally:
+                self._waits.discard(wait)
+
+
+def reset_on_close(scope: Scope, wanted: bool) -> None:
+    """Have the connection end in a reset, however it ends, even if this process is killed."""
+    if transport := scope.get("state", {}).get(TRANSPORT):
+        linger = struct.pack("HH" if sys.platform == "win32" else "ii", wanted, 0)
+        with suppress(OSError):  # it has ended already
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+
+
+def cut_off(scope: Scope) -> None:
+    """A plain close would keep the socket until its client had read all that was sent."""
+    reset_on_close(scope, True)
+    if transport := scope.get("state", {}).get(TRANSPORT):
+        transport.abort()
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service, self._settings = app, service, service.settings
+    def __init__(self, app: ASGIApp, settings: Settings, clients: Clients) -> None:
+        self._app, self._settings, self._clients = app, settings, clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -45,11 +111,11 @@ class Gate:
                 self._check_size(int(length), headers)
         except Problem as problem:
             return await _refuse(problem, scope, receive, send)
-        self._service.connections += is_counted
+        self._clients.count += is_counted
         try:
             return await self._app(scope, self._bounded(receive, headers) if scope["type"] == "http" else receive, send)
         finally:
-            self._service.connections -= is_counted
+            self._clients.count -= is_counted
 
     def _check_origin(self, scope: Scope, headers: Headers) -> None:
         """CORS alone would not do: it stops neither a WebSocket nor a form from being sent."""
@@ -83,10 +149,10 @@ class Gate:
             raise Problem(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     def _check_load(self) -> None:
-        if self._service.draining.is_set():
+        if self._clients.draining.is_set():
             raise shutting_down()
-        if self._service.connections >= self._settings.max_connections:
-            self._service.waits.make_room(in_engine=False)  # for the retry
+        if self._clients.count >= self._settings.max_connections:
+            self._clients.drop_longest_stalled(in_engine=False)  # for the retry
             raise Problem(429, "The server has too many connections. Try again shortly.", code="too_many_connections")
 
     def _check_size(self, size: int, headers: Headers) -> None:
@@ -107,7 +173,7 @@ class Gate:
                 return await receive()
             seconds = min(_STALLED_BODY_SECONDS, began + _WHOLE_BODY_SECONDS - time.monotonic())
             try:
-                async with self._service.waits.for_sender(lambda: began, seconds):
+                async with self._clients.for_sender(lambda: began, seconds):
                     message = await receive()
             except TimeoutError:
                 raise Problem(408, "The rest of the request did not arrive.", code="request_timeout") from None

@@ -17,9 +17,9 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from cosyvoice import CosyVoice2
 from cosyvoice.errors import InputError
-from cosyvoice.server import waits
+from cosyvoice.server import gate
 from cosyvoice.server.app import create_app
-from cosyvoice.server.service import TRANSPORT, Service, reset_on_close
+from cosyvoice.server.service import Service
 from cosyvoice.server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class _Http(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         transport.max_size = _READ_BYTES
-        self.app_state = {**self.app_state, TRANSPORT: transport}  # a WebSocket inherits it
+        self.app_state = {**self.app_state, gate.TRANSPORT: transport}  # a WebSocket inherits it
         super().connection_made(transport)
         self._watch(None, was_idle=False)
 
@@ -80,10 +80,10 @@ class _Http(H11Protocol):
         """uvicorn's own limit starts only after a response, ends with any byte, and waits for a reader for ever."""
         is_idle = self.cycle is None or self.cycle.response_complete
         if is_idle and was_idle and self.cycle is last_request:
-            reset_on_close({"state": self.app_state}, bool(self.transport.get_write_buffer_size()))
+            gate.reset_on_close({"state": self.app_state}, bool(self.transport.get_write_buffer_size()))
             self.transport.abort()
         else:
-            self._watchdog = self.loop.call_later(waits.STALLED_READER_SECONDS, self._watch, self.cycle, is_idle)
+            self._watchdog = self.loop.call_later(gate.STALLED_READER_SECONDS, self._watch, self.cycle, is_idle)
 
 
 class _WebSocket(WebSocketsSansIOProtocol):
@@ -145,12 +145,12 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own drain closes the port and cuts WebSockets off, so it comes second."""
-        self._service.draining.set()
+        self._service.clients.draining.set()
         deadline = time.monotonic() + self._service.settings.drain_seconds
-        while self._service.connections and not self._is_hurried and time.monotonic() < deadline:
+        while self._service.clients.count and not self._is_hurried and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
-        if self._service.connections:
-            logger.warning("warning: Cutting off %d unfinished requests.", self._service.connections)
+        if self._service.clients.count:
+            logger.warning("warning: Cutting off %d unfinished requests.", self._service.clients.count)
             for connection in list(self.server_state.connections):
                 connection.transport.abort()  # each request then ends as after any disconnect
         await super().shutdown(sockets)

@@ -1,56 +1,110 @@
-"""What every route shares: the model, the limits on what it is given, and the state of the server."""
+"""What every route shares: the model and its voices, behind calls that keep blocking work off the event loop."""
 
 import asyncio
-import socket
-import struct
-import sys
+import hashlib
+import logging
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
-from contextlib import aclosing, closing, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing, contextmanager
 from typing import Annotated
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
-from starlette.types import Scope
 
-from cosyvoice import Chunk, CosyVoice2, Voice
-from cosyvoice.audio.encode import StreamEncoder
+from cosyvoice import Chunk, CosyVoice2, InputError, Voice
 from cosyvoice.errors import BusyError, CosyVoiceWarning
+from cosyvoice.server.gate import Clients
 from cosyvoice.server.metrics import Metrics
-from cosyvoice.server.problems import Problem, from_error
-from cosyvoice.server.schemas import SessionConfig, SpeechOptions, SpeechRequest
+from cosyvoice.server.protocol import DEFAULT_VOICE, Problem, SessionConfig, SpeechOptions, SpeechRequest, request_id
 from cosyvoice.server.settings import Settings
-from cosyvoice.server.voices import ServedVoices
-from cosyvoice.server.waits import ClientWaits
 
-_UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
-TRANSPORT = "cosyvoice.transport"  # in a scope's state, where the ASGI server is our own
+logger = logging.getLogger(__name__)
+
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+_CLONES_AT_ONCE = 2
+_CLONES_KEPT = 32
 
 
-class Encoder:
-    """A StreamEncoder whose codec runs off the event loop, unless the hop would cost more than the work."""
+class ServedVoices:
+    def __init__(self, tts: CosyVoice2, aliases: Mapping[str, str]) -> None:
+        self._tts, self._voices, self._aliases = tts, tts.voices, aliases
+        # A pool of its own, so that a burst of uploads delays no stream.
+        self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
+        self._clones: dict[tuple[bytes, str | None, bool], Voice] = {}  # least recently used first
 
-    def __init__(self, options: SpeechOptions, source_rate: int) -> None:
-        self._encoder = StreamEncoder(options.response_format, source_rate, options.sample_rate)
-        self._is_quick = options.response_format in _UNCOMPRESSED
-        self.sample_rate = self._encoder.sample_rate
+    async def listing(self) -> dict[str, bool]:
+        """Each name, and whether it is built in."""
+        return await asyncio.to_thread(
+            lambda: {name: self._is_built_in(name) for name in [*self._voices.list(), *self._aliases]}
+        )
 
-    async def encode(self, chunk: Chunk) -> bytes:
-        encode = self._encoder.encode
-        return encode(chunk.samples) if self._is_quick else await asyncio.to_thread(encode, chunk.samples)
+    async def named(self, name: str) -> Voice:
+        return await asyncio.to_thread(self._find, name)
 
-    def finish(self) -> bytes:
-        return self._encoder.finish()
+    async def cloned(self, recording: bytes, transcript: str | None, transcribe: bool) -> Voice:
+        """Remembered, because many clients send the same recording with every sentence."""
+        key = (await asyncio.to_thread(hashlib.sha256, recording)).digest(), transcript, transcribe
+        voice = self._clones.pop(key, None)
+        if voice is None:
+            cloning = self._cloning.submit(self._tts.clone, recording, transcript, transcribe=transcribe)
+            voice = await asyncio.wrap_future(cloning)
+        self._clones[key] = voice
+        if len(self._clones) > _CLONES_KEPT:
+            del self._clones[next(iter(self._clones))]
+        return voice
+
+    async def save(self, name: str, voice: Voice) -> None:
+        await asyncio.to_thread(self._save, name, voice)
+
+    async def delete(self, name: str) -> None:
+        await asyncio.to_thread(self._delete, name)
+        self._clones.clear()  # a deleted voice should not linger
+
+    def close(self) -> None:
+        self._cloning.shutdown(cancel_futures=True)
+
+    def _exists(self, name: str) -> bool:
+        return name in self._tts.frontend.spk2info or name in self._voices.saved
+
+    def _is_built_in(self, name: str) -> bool:
+        """Whether it comes from the model, the package or a flag, so that no client can delete it."""
+        return name in self._aliases or name in self._tts.frontend.spk2info or name not in self._voices.saved
+
+    def _find(self, name: str) -> Voice:
+        name = self._aliases.get(name, name)
+        return self._voices.get(DEFAULT_VOICE if name in OPENAI_VOICES and not self._exists(name) else name)
+
+    def _save(self, name: str, voice: Voice) -> None:
+        try:
+            if name not in self._aliases:
+                return self._voices.add(name, voice)
+        except InputError:
+            if not self._exists(name):  # asked only now, since another request or process may have just saved it
+                raise
+        remedy = "Choose another name" if self._is_built_in(name) else "Choose another name, or delete it first"
+        message = f"A voice named {name!r} exists. {remedy}."
+        raise Problem(409, message, param="name", code="voice_exists")
+
+    def _delete(self, name: str) -> None:
+        try:
+            self._voices.remove(name)
+        except InputError:
+            if self._exists(name):
+                raise
+            message = f"There is no saved voice named {name!r}."
+            raise Problem(404, message, param="name", code="voice_not_found") from None
 
 
 class Service:
     def __init__(self, tts: CosyVoice2, settings: Settings) -> None:
         self.tts, self.settings = tts, settings
         self.voices = ServedVoices(tts, settings.aliases)
-        self.connections = 0
-        self.waits = ClientWaits()
-        self.draining = asyncio.Event()
-        self.metrics = Metrics(tts.status, lambda: self.connections)
+        self.clients = Clients()
+        self.metrics = Metrics(tts.status, lambda: self.clients.count)
         folders = {"<model folder>": tts.model_dir, "<voice folder>": tts.voices.saved.folder}
         self._private = {str(path): label for label, path in folders.items()}
 
@@ -68,7 +122,20 @@ class Service:
         return self.tts.status().alive
 
     def problem(self, error: Exception, param: str | None = None) -> Problem:
-        return from_error(error, engine_ready=self.tts.status().ready, private=self._private, param=param)
+        """What a client is told of a failure."""
+        if isinstance(error, Problem):
+            return error
+        if isinstance(error, BusyError):
+            return Problem(429, "The queue is full. Try again shortly.", code="queue_full")
+        if isinstance(error, InputError) and not isinstance(error.__cause__, OSError):  # a disk's fault is the server's
+            message = str(error)
+            for folder in sorted(self._private, key=len, reverse=True):
+                message = message.replace(folder, self._private[folder])
+            return Problem(400, message, param=param, code="invalid_value")
+        logger.error("A request failed. Its id is %s.", request_id.get(), exc_info=error)
+        if self.tts.status().ready:
+            return Problem(500, "The request failed. The server's log has the reason.", code="internal_error")
+        return Problem(503, "The engine has stopped. The server's log has the reason.", code="engine_stopped")
 
     @contextmanager
     def blaming(self, param: str) -> Iterator[None]:
@@ -104,10 +171,6 @@ class Service:
         with self.blaming("voice"):
             return await self.voices.named(options.voice_name)
 
-    def encoder(self, options: SpeechOptions) -> Encoder:
-        with self.blaming("sample_rate"):
-            return Encoder(options, self.tts.sample_rate)
-
     async def speak(
         self, text: str | AsyncIterable[str], voice: Voice, options: SpeechOptions
     ) -> AsyncGenerator[Chunk, None]:
@@ -131,23 +194,8 @@ class Service:
                         note(chunk)
                         yield chunk
                 except BusyError:
-                    self.waits.make_room(in_engine=True)  # for the retry
+                    self.clients.drop_longest_stalled(in_engine=True)  # for the retry
                     raise
-
-
-def reset_on_close(scope: Scope, wanted: bool) -> None:
-    """Have the connection end in a reset, however it ends, even if this process is killed."""
-    if transport := scope.get("state", {}).get(TRANSPORT):
-        linger = struct.pack("HH" if sys.platform == "win32" else "ii", wanted, 0)
-        with suppress(OSError):  # it has ended already
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-
-
-def cut_off(scope: Scope) -> None:
-    """A plain close would keep the socket until its client had read all that was sent."""
-    reset_on_close(scope, True)
-    if transport := scope.get("state", {}).get(TRANSPORT):
-        transport.abort()
 
 
 async def _service_of(connection: HTTPConnection) -> Service:

@@ -11,7 +11,7 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import ConnectionClosed
 from websockets.uri import parse_uri
 
-from cosyvoice.server import schemas, waits
+from cosyvoice.server import gate
 from tests.server.support import (
     LONG_TEXT,
     PATIENCE,
@@ -96,7 +96,7 @@ def test_the_longest_idle_session_gives_way_when_the_server_is_full(tts, monkeyp
     with serving(tts, max_connections=2) as server, server.session() as older, server.session() as newer:
         newer.say("A")
         newer.until("session.done")
-        monkeypatch.setattr(waits, "CROWDED_SECONDS", 0)
+        monkeypatch.setattr(gate, "CROWDED_SECONDS", 0)
         error_of(server.get(VOICES), 429)
         with pytest.raises(ConnectionClosed) as closed:
             older.receive()
@@ -108,7 +108,7 @@ def test_the_longest_idle_session_gives_way_when_the_server_is_full(tts, monkeyp
 
 
 def test_a_session_that_waits_for_its_speech_does_not(tts, held_workers, monkeypatch):
-    monkeypatch.setattr(waits, "CROWDED_SECONDS", 0.2)
+    monkeypatch.setattr(gate, "CROWDED_SECONDS", 0.2)
     with serving(tts, max_connections=1) as server, server.session() as session:
         session.say("A")
         server.wait_for_requests(1)
@@ -130,7 +130,7 @@ def test_a_reader_that_answers_no_ping_is_still_served(tts, monkeypatch):
 
 
 def test_a_session_that_never_reads_loses_its_place_and_its_connection(server, monkeypatch):
-    monkeypatch.setattr(waits, "STALLED_READER_SECONDS", 0.2)
+    monkeypatch.setattr(gate, "STALLED_READER_SECONDS", 0.2)
     with unread_speech(server, "websocket") as close_code:
         wait_for(lambda: server.metric("cosyvoice_requests_total", outcome="cancelled") == 1)
         server.wait_until_idle()
@@ -140,7 +140,7 @@ def test_a_session_that_never_reads_loses_its_place_and_its_connection(server, m
 
 @pytest.mark.parametrize("via", ["http", "websocket"])
 def test_a_stalled_reader_gives_way_when_the_engine_is_full(server, tts, monkeypatch, via):
-    monkeypatch.setattr(waits, "CROWDED_SECONDS", 0)
+    monkeypatch.setattr(gate, "CROWDED_SECONDS", 0)
     with ExitStack() as held:
         for _ in range(tts._engine.options.max_requests - 1):
             held.enter_context(tts._engine.admitted_call())
@@ -151,7 +151,7 @@ def test_a_stalled_reader_gives_way_when_the_engine_is_full(server, tts, monkeyp
 
 
 def test_a_connection_that_never_finishes_its_headers_is_closed(server, monkeypatch):
-    monkeypatch.setattr(waits, "STALLED_READER_SECONDS", 0.2)
+    monkeypatch.setattr(gate, "STALLED_READER_SECONDS", 0.2)
     with connected(server) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHo")
         assert rest_of(connection) == b""
@@ -167,7 +167,7 @@ def test_no_one_can_save_a_default_voice_that_cannot_speak(server, letter):
 def test_json_of_very_many_values_is_refused_unparsed(server, monkeypatch):
     body = '{"input": "A", "type": "input.done", "unknown": [' + "[]," * 4_000_000 + "0]}"
     with monkeypatch.context() as patch, server.session() as session:
-        patch.setattr(schemas.json, "loads", None)
+        patch.setattr(json, "loads", None)
         reply = server.post(SPEECH, content=body, headers={"Content-Type": "application/json"})
         session.socket.send(body)
         assert "too many values" in session.socket.recv(PATIENCE)

@@ -12,7 +12,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from cosyvoice import CosyVoice2, InputError
-from cosyvoice.server import waits
+from cosyvoice.server import gate
 from cosyvoice.server.process import bind, serve
 from cosyvoice.server.settings import Settings
 from tests.server.support import (
@@ -48,7 +48,7 @@ def test_a_disconnect_before_any_audio_stops_the_work(server, held_workers):
 
 
 def test_a_client_that_stops_reading_loses_its_place(server, monkeypatch):
-    monkeypatch.setattr(waits, "STALLED_READER_SECONDS", 0.1)
+    monkeypatch.setattr(gate, "STALLED_READER_SECONDS", 0.1)
     with server.speaking(sample_rate=96000, speed=0.25):
         wait_for(lambda: server.metric("cosyvoice_requests_total", outcome="cancelled") == 1)
 

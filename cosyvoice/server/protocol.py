@@ -1,15 +1,32 @@
-"""What clients send. Unknown fields are ignored, because clients add their own, unless they name a voice."""
+"""The API's messages: the fields that clients send, and errors in OpenAI's form."""
 
 import asyncio
 import base64
 import json
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from cosyvoice.audio.encode import FORMATS
-from cosyvoice.server.problems import Problem
 from cosyvoice.server.settings import Settings
+
+REQUEST_ID_HEADER = "x-request-id"
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+_RETRY_AFTER = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_MESSAGE_CHARS = 1000  # a message may quote the request
+_FIELD_TYPES = {"message": "string", "type": "string", "param": ["string", "null"], "code": ["string", "null"]}
+_FIELDS_SCHEMA = {
+    "required": [*_FIELD_TYPES],
+    "properties": {key: {"type": kind} for key, kind in _FIELD_TYPES.items()},
+}
+ERROR_SCHEMA = {"type": "object", "required": ["error"], "properties": {"error": {"type": "object", **_FIELDS_SCHEMA}}}
 
 DEFAULT_VOICE = "default"
 _SPARE_VALUES = 10_000  # in a JSON document, for the fields that clients add
@@ -37,6 +54,35 @@ _LANGUAGE_CODES = {
 }
 Name = Annotated[str, Field(max_length=_MAX_NAME_CHARS)]
 Format = Annotated[str, Field(json_schema_extra={"enum": [*FORMATS]})]
+
+
+class Problem(HTTPException):
+    """An HTTPException, since FastAPI turns anything else that is raised while it reads a body into a plain 400."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(status, message[:_MAX_MESSAGE_CHARS], _HEADERS.get(status))
+        self.param, self.code = param, code
+
+    def fields(self) -> dict[str, str | None]:
+        kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
+        return {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+
+    def response(self) -> Response:
+        # Escaped to ASCII, because a quoted request may hold a lone surrogate.
+        return Response(json.dumps({"error": self.fields()}), self.status_code, self.headers, "application/json")
+
+
+def shutting_down() -> Problem:
+    return Problem(503, "The server is shutting down.", code="shutting_down")
+
+
+def invalid_fields(errors: Sequence[Mapping[str, Any]]) -> Problem:
+    """The first of pydantic's errors, whose location starts with the part of the request or the message's type."""
+    error = errors[0]
+    field = next((name for name in error["loc"][1:2] if isinstance(name, str)), None)
+    if field is None:
+        return Problem(400, f"The request must be a JSON object, sent as JSON. {error['msg']}.", code="invalid_body")
+    return Problem(400, f"{field}: {error['msg'].removeprefix('Value error, ')}.", param=field, code="invalid_value")
 
 
 async def parse_json(document: str | bytes, settings: Settings) -> Any:
@@ -92,7 +138,7 @@ class VoiceId(BaseModel):
 
 
 class SpeechOptions(BaseModel):
-    """Who speaks, how, and in what format."""
+    """Who speaks, how, and in what format. Unknown fields are ignored, unless they name a voice."""
 
     voice: Name | VoiceId = DEFAULT_VOICE
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a base64 data URL.")

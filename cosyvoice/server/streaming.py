@@ -1,35 +1,180 @@
-"""A conversation's speech on one WebSocket: text in as it is written, audio out, flush and cancel."""
+"""Sending speech to a client as it is made: in an HTTP response, or in a conversation on a WebSocket."""
 
 import asyncio
+import base64
 import json
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, closing, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from typing import Any
 
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
-from starlette.types import Message
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
 
-from cosyvoice import Voice
+from cosyvoice import Chunk, TimedSegment, Voice
 from cosyvoice._concurrency import first_of, stop
-from cosyvoice.server.problems import Problem, invalid_fields, shutting_down
-from cosyvoice.server.schemas import CLIENT_MESSAGES, InputText, SessionConfig, SpeechOptions, parse_json
-from cosyvoice.server.service import Service, TheService, cut_off
+from cosyvoice.audio.encode import FileEncoder, StreamEncoder, media_type
+from cosyvoice.server.gate import cut_off, reset_on_close
+from cosyvoice.server.protocol import (
+    CLIENT_MESSAGES,
+    InputText,
+    Problem,
+    SessionConfig,
+    SpeechOptions,
+    invalid_fields,
+    parse_json,
+    shutting_down,
+)
+from cosyvoice.server.service import Service
 
+EVENT_STREAM = "text/event-stream"
+DIFFERENCES_HEADER = "x-speech-differences"
+_TOKENS_PER_SECOND = 25
+_FILE_PIECE_BYTES = 1 << 16
 _MAX_WAITING_UTTERANCES = 64
 _NORMAL_CLOSURE, _SERVICE_RESTART, _TRY_AGAIN_LATER = 1000, 1012, 1013
+_UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
 
-router = APIRouter()
+
+class _Encoder:
+    """A StreamEncoder whose codec runs off the event loop, unless the hop would cost more than the work."""
+
+    def __init__(self, service: Service, options: SpeechOptions) -> None:
+        with service.blaming("sample_rate"):
+            self._encoder = StreamEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)
+        self._is_quick = options.response_format in _UNCOMPRESSED
+        self.sample_rate = self._encoder.sample_rate
+
+    async def encode(self, chunk: Chunk) -> bytes:
+        encode = self._encoder.encode
+        return encode(chunk.samples) if self._is_quick else await asyncio.to_thread(encode, chunk.samples)
+
+    def finish(self) -> bytes:
+        return self._encoder.finish()
 
 
-@router.websocket("/v1/audio/speech/stream")
-async def stream_speech(socket: WebSocket, service: TheService) -> None:
-    await socket.accept()
-    with suppress(WebSocketDisconnect):
-        await _Session(socket, service).run()
+class SpeechResponse(Response):
+    """Unlike a StreamingResponse, it holds the status back until there is audio, and hears a disconnect meanwhile."""
+
+    def __init__(
+        self,
+        service: Service,
+        text: str,
+        find_voice: Callable[[], Awaitable[Voice]],
+        options: SpeechOptions,
+        *,
+        events: bool = False,
+        stream: bool = True,
+    ) -> None:
+        self._service, self._text, self._find_voice, self._options = service, text, find_voice, options
+        self._events, self._stream = events, stream
+        self._encoder = _Encoder(service, options)
+        self._seconds = 0.0
+        self.status_code, self.background = 200, None
+        self.media_type = EVENT_STREAM if events else media_type(options.response_format)
+        # The second keeps nginx from holding the audio back.
+        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_stalled(message: Message) -> None:
+            try:
+                async with self._service.clients.for_reader(is_speaking=True):
+                    await send(message)
+            except OSError:  # which includes the timeout
+                cut_off(scope)
+                raise _ReaderGone from None
+
+        with suppress(_ReaderGone):
+            await first_of(self._send_all(scope, send_unless_stalled), _disconnection(receive))
+
+    async def _send_all(self, scope: Scope, send: Send) -> None:
+        ends_by_closing = scope["http_version"] == "1.0"  # it has no chunks, so any clean close looks like the end
+
+        async def send_body(body: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            if not more:
+                reset_on_close(scope, False)
+                await send({"type": "http.response.body"})
+
+        make = self._event_pieces if self._events else self._audio_pieces if self._stream else self._file_pieces
+        async with aclosing(make()) as pieces:
+            try:
+                piece: bytes | None = await anext(pieces, b"")
+            except Exception as error:
+                raise self._service.problem(error) from error
+            reset_on_close(scope, ends_by_closing)
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            while piece is not None:
+                await send_body(piece)
+                try:
+                    piece = await anext(pieces, None)
+                except Exception as error:
+                    problem = self._service.problem(error)
+                    if self._events:
+                        await send_body(_event("error", error=problem.fields()))
+                    return  # without the last chunk, so no client takes it for complete
+            await send_body(b"", more=False)
+
+    async def _encoded(self) -> AsyncGenerator[tuple[bytes, Sequence[TimedSegment]], None]:
+        """Audio, and the segments that end with it."""
+        voice = await self._find_voice()
+        async with aclosing(self._service.speak(self._text, voice, self._options)) as chunks:
+            async for chunk in chunks:
+                self._seconds += chunk.duration if chunk.text else 0  # a pause takes no tokens
+                yield await self._encoder.encode(chunk), chunk.segments
+        yield self._encoder.finish(), ()
+
+    async def _audio_pieces(self) -> AsyncGenerator[bytes, None]:
+        async with aclosing(self._encoded()) as pieces:
+            async for audio, _ in pieces:
+                if audio:
+                    yield audio
+
+    async def _file_pieces(self) -> AsyncGenerator[bytes, None]:
+        service, options, voice = self._service, self._options, await self._find_voice()
+        differences = 0
+        with closing(FileEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)) as file:
+            async with aclosing(service.speak(self._text, voice, options)) as chunks:
+                async for chunk in chunks:
+                    await asyncio.to_thread(file.encode, chunk.samples)
+                    differences += len(chunk.differences)
+            if options.verify:
+                self.headers[DIFFERENCES_HEADER] = str(differences)
+            self.headers["Content-Length"] = str(await asyncio.to_thread(file.finish))
+            while piece := await asyncio.to_thread(file.read, _FILE_PIECE_BYTES):
+                yield piece
+
+    async def _event_pieces(self) -> AsyncGenerator[bytes, None]:
+        segments = []
+        async with aclosing(self._encoded()) as pieces:
+            async for audio, ended in pieces:
+                if audio:
+                    yield _event("speech.audio.delta", audio=base64.b64encode(audio).decode())
+                for segment in map(asdict, ended):
+                    segments.append(segment)
+                    if self._options.timestamps:  # unasked, an event of a new type could trip a client
+                        yield _event("speech.audio.segment", **segment)
+        read = sum(map(self._service.tts.count_tokens, [self._text, self._options.instructions or ""]))
+        written = round(self._seconds * self._options.speed * _TOKENS_PER_SECOND)
+        usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+        yield _event("speech.audio.done", usage=usage, segments=segments)
+
+
+class _ReaderGone(Exception):
+    pass
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return f"data: {json.dumps({'type': kind, **fields})}\n\n".encode()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 @dataclass(eq=False)
@@ -55,7 +200,7 @@ class _Utterance:
                 await self.changed.wait()
 
 
-class _Session:
+class Session:
     """Messages are read by one task and each utterance is spoken by another, so a cancel never waits for speech."""
 
     def __init__(self, socket: WebSocket, service: Service) -> None:
@@ -73,7 +218,7 @@ class _Session:
     async def run(self) -> None:
         try:
             try:
-                async with self._service.waits.for_sender(self._unused_since):
+                async with self._service.clients.for_sender(self._unused_since):
                     await first_of(self._listen(), self._close_when_asked(), self._gone.wait())
             finally:
                 await stop([*self._unfinished])
@@ -86,7 +231,7 @@ class _Session:
         return time.monotonic() if is_owed_speech else self._last_use
 
     async def _close_when_asked(self) -> None:
-        await first_of(self._closing.wait(), self._service.draining.wait())
+        await first_of(self._closing.wait(), self._service.clients.draining.wait())
         while self._unfinished:
             await asyncio.wait([*self._unfinished])
         code = _NORMAL_CLOSURE if self._closing.is_set() else _SERVICE_RESTART
@@ -111,7 +256,7 @@ class _Session:
         except ValidationError as error:
             raise invalid_fields(error.errors()) from None
         if isinstance(message, SessionConfig):
-            self._service.encoder(message)  # refuses a sample rate now
+            _Encoder(self._service, message)  # refuses a sample rate now
             self._voice = await self._service.voice_for(message)
             self._options, self._is_refused = message.model_copy(update={"ref_audio": None}), False
             if isinstance(fields.get("session"), dict):  # clients of that form wait for an answer
@@ -147,7 +292,7 @@ class _Session:
             self._open = None
 
     def _begin(self) -> _Utterance:
-        if self._service.draining.is_set():
+        if self._service.clients.draining.is_set():
             raise shutting_down()
         if self._closing.is_set():
             raise Problem(400, "The session is closing.", code="session_closed")
@@ -183,7 +328,7 @@ class _Session:
             async for chunk in chunks:
                 place = {"utterance_index": utterance.index, "sentence_index": utterance.sentences}
                 if encoder is None:  # one for each sentence, so that no codec holds its end back
-                    encoder = service.encoder(options)
+                    encoder = _Encoder(service, options)
                     sound = {"format": options.response_format, "sample_rate": encoder.sample_rate}
                     await self._tell("audio.start", **place, sentence_text=chunk.source_text, **sound)
                 if audio := await encoder.encode(chunk) + (encoder.finish() if chunk.finish_reason else b""):
@@ -203,7 +348,7 @@ class _Session:
 
     async def _send(self, message: Message) -> None:
         try:
-            async with self._service.waits.for_reader(is_speaking=bool(self._unfinished)):
+            async with self._service.clients.for_reader(is_speaking=bool(self._unfinished)):
                 await self._socket.send(message)
             self._last_use = time.monotonic()
         except TimeoutError:
