@@ -21,5 +21,6 @@ VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --start-period=30m \
     CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+# On this address the server refuses to start without COSYVOICE_API_KEY, unless it is given --allow-open.
 ENTRYPOINT ["cosyvoice", "serve", "--host", "0.0.0.0"]
 CMD ["--vllm"]

@@ -27,12 +27,10 @@ from cosyvoice.server.protocol import (
     SpeechOptions,
     SpeechRequest,
     invalid_fields,
-    parse_json,
-    request_id,
     shutting_down,
 )
 from cosyvoice.server.service import Service, TheService
-from cosyvoice.server.streaming import DIFFERENCES_HEADER, EVENT_STREAM, Session, SpeechResponse
+from cosyvoice.server.streaming import DIFFERENCES_HEADER, EVENT_STREAM, FINISH_HEADER, Session, SpeechResponse
 
 _STATIC = Path(__file__).parent / "static"
 # Stated here, because some systems' own tables call a script plain text, which browsers refuse to run.
@@ -51,7 +49,7 @@ _Route = TypeVar("_Route", bound=Callable[..., Any])
 
 class _BoundedRequest(Request):
     async def json(self) -> Any:
-        return await parse_json(await self.body(), self.app.state.service.settings)
+        return await self.app.state.service.parse(await self.body())
 
 
 class _BoundedRoute(APIRoute):
@@ -82,9 +80,9 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for router in (_openai, _reference, _own):
         app.include_router(router)
-    for kind in (HTTPException, RequestValidationError, Exception):
+    for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Gate, settings=service.settings, clients=service.clients)
+    app.add_middleware(Gate, settings=service.settings, clients=service.clients, explain=service.problem)
     if origins := service.settings.allow_origins:
         # Outside the gate, so that a preflight needs no key and a page can read a refusal.
         app.add_middleware(
@@ -92,21 +90,16 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", REQUEST_ID_HEADER, DIFFERENCES_HEADER],
+            expose_headers=["Retry-After", REQUEST_ID_HEADER, DIFFERENCES_HEADER, FINISH_HEADER],
         )
     return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Any) -> Response:
     if isinstance(error, RequestValidationError):
         return invalid_fields(error.errors()).response()
-    if isinstance(error, HTTPException) and not isinstance(error, Problem):
-        response = Problem(error.status_code, error.detail).response()
-        response.headers.update(error.headers or {})
-        return response
-    response = request.app.state.service.problem(error).response()
-    if not isinstance(error, Problem):  # what no route foresaw is answered from outside the gate
-        response.headers[REQUEST_ID_HEADER] = request_id.get()
+    response = (error if isinstance(error, Problem) else Problem(error.status_code, error.detail)).response()
+    response.headers.update(error.headers or {})
     return response
 
 
@@ -121,7 +114,7 @@ async def create_speech(request: SpeechRequest, service: TheService) -> Response
     if request.timestamps and not events:
         message = 'Plain audio has no place for timestamps. Set stream_format to "sse".'
         raise Problem(400, message, param="timestamps", code="invalid_value")
-    return SpeechResponse(service, request.input, find_voice, request, events=events, stream=request.stream)
+    return SpeechResponse(service, request.input, find_voice, request, events=events, stream=request.is_streamed)
 
 
 @_openai.websocket("/audio/speech/stream")
@@ -160,7 +153,7 @@ async def create_voice(
 ) -> dict[str, Any]:
     service.check_text(ref_text=ref_text)
     voice = await service.clone(await audio_sample.read(), ref_text, "audio_sample", transcribe)
-    with service.blaming("name"):
+    with service.blaming("ref_text"):  # faults of the name say so themselves
         await service.voices.save(name, voice)
     saved = {"object": "audio.voice", "id": name, "name": name, "type": "audio_sample", "created_at": int(time.time())}
     return saved | ({"ref_text": voice.transcript} if transcribe else {})

@@ -76,35 +76,41 @@ class Clients:
                 self._waits.discard(wait)
 
 
+def can_reset(scope: Scope) -> bool:
+    return TRANSPORT in scope.get("state", {})
+
+
 def reset_on_close(scope: Scope, wanted: bool) -> None:
     """Have the connection end in a reset, however it ends, even if this process is killed."""
-    if transport := scope.get("state", {}).get(TRANSPORT):
+    if can_reset(scope):
         linger = struct.pack("HH" if sys.platform == "win32" else "ii", wanted, 0)
         with suppress(OSError):  # it has ended already
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            scope["state"][TRANSPORT].get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
 
 def cut_off(scope: Scope) -> None:
     """A plain close would keep the socket until its client had read all that was sent."""
     reset_on_close(scope, True)
-    if transport := scope.get("state", {}).get(TRANSPORT):
-        transport.abort()
+    if can_reset(scope):
+        scope["state"][TRANSPORT].abort()
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, clients: Clients) -> None:
-        self._app, self._settings, self._clients = app, settings, clients
+    def __init__(
+        self, app: ASGIApp, settings: Settings, clients: Clients, explain: Callable[[Exception], Problem]
+    ) -> None:
+        self._app, self._settings, self._clients, self._explain = app, settings, clients, explain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-        send = _identified(send, headers.get(REQUEST_ID_HEADER, ""))
+        send = _Reply(send, headers.get(REQUEST_ID_HEADER, ""))
         is_counted = path not in _MONITORING
         try:
             self._check_origin(scope, headers)
             if not self._is_open(scope.get("method"), path):
-                self._check_key(headers)
+                self._check_key(scope, headers)
             if is_counted:
                 self._check_load()
             if (length := headers.get("content-length", "")).isdecimal():
@@ -113,7 +119,11 @@ class Gate:
             return await _refuse(problem, scope, receive, send)
         self._clients.count += is_counted
         try:
-            return await self._app(scope, self._bounded(receive, headers) if scope["type"] == "http" else receive, send)
+            await self._app(scope, self._bounded(receive, headers) if scope["type"] == "http" else receive, send)
+        except Exception as error:  # the ASGI server would log its message, which may quote the request
+            failure = self._explain(error)
+            if not send.has_begun:  # otherwise the connection is broken off
+                await _refuse(failure, scope, receive, send)
         finally:
             self._clients.count -= is_counted
 
@@ -127,8 +137,9 @@ class Gate:
             # A page's GET of its own origin names none.
             page = urlsplit(f"//{host}" if origin is None else origin)
             # Any site can point a name of its own at 127.0.0.1, and so pass for this server's page.
-            on_loopback = _is_loopback((scope.get("server") or [""])[0])
-            is_rebound = on_loopback and not self._settings.api_key and not _is_loopback(page.hostname or "")
+            is_rebound = (
+                _came_by_loopback(scope) and not self._settings.api_key and not is_loopback(page.hostname or "")
+            )
             if page.netloc == host and not is_rebound:
                 return
             if origin is None and any(host == one.partition("://")[2] for one in allowed):
@@ -141,7 +152,11 @@ class Gate:
         is_page = path in ("", "/") or path.startswith("/static/")
         return is_page or path in _HEALTH or (self._settings.open_listings and path in _LISTINGS)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, scope: Scope, headers: Headers) -> None:
+        # `serve` never listens there, but Ray's proxy does as it is told, and a config file's default is all addresses.
+        if self._settings.is_local_only and not _came_by_loopback(scope):
+            message = "This server has no API key, so it serves only its own machine. Start it with one, or allow_open."
+            raise Problem(403, message, code="local_only")
         if (key := self._settings.api_key) is None:
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -184,19 +199,20 @@ class Gate:
         return receive_within_limits
 
 
-def _identified(send: Send, given: str) -> Send:
-    """Name the request for the log and in its reply. A client's or proxy's own id is kept, to join logs by."""
-    request_id.set(name := given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
+class _Reply:
+    """A `send` that names the request for the log and in its reply. A client's own id is kept, to join logs by."""
 
-    async def send_with_id(message: Message) -> None:
+    def __init__(self, send: Send, given_id: str) -> None:
+        self._send, self._id = send, given_id if _USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex
+        self.has_begun = False
+        request_id.set(self._id)
+
+    async def __call__(self, message: Message) -> None:
         if message["type"] in _REPLY_STARTS:
-            message = {
-                **message,
-                "headers": [*(message.get("headers") or ()), (REQUEST_ID_HEADER.encode(), name.encode())],
-            }
-        await send(message)
-
-    return send_with_id
+            self.has_begun = True
+            headers = [*(message.get("headers") or ()), (REQUEST_ID_HEADER.encode(), self._id.encode())]
+            message = {**message, "headers": headers}
+        await self._send(message)
 
 
 def _is_browser(headers: Headers) -> bool:
@@ -206,7 +222,11 @@ def _is_browser(headers: Headers) -> bool:
     return is_like_one or "sec-fetch-site" in headers or "referer" in headers
 
 
-def _is_loopback(host: str) -> bool:
+def _came_by_loopback(scope: Scope) -> bool:
+    return is_loopback((scope.get("server") or ["localhost"])[0])  # a Unix socket has no address
+
+
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,7 +1,6 @@
 """One server process: its socket, uvicorn, and a drain that lets speech finish."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 import sys
@@ -12,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -20,7 +20,7 @@ from cosyvoice.errors import InputError
 from cosyvoice.server import gate
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service
-from cosyvoice.server.settings import Settings
+from cosyvoice.server.settings import API_KEY_VARIABLE, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -32,22 +32,25 @@ _LINGER_SECONDS = 10
 
 def serve(load: Callable[[], CosyVoice2], settings: Settings, host: str, port: int, *, verbose: bool) -> None:
     """Return after a signal, once the work in progress has ended."""
-    with bind(host, port) as listener, load() as tts:
+    with bind(host, port, local_only=settings.is_local_only) as listener, load() as tts:
         service = Service(tts, settings)
         with closing(service.voices):
             service.warm_up()
-            if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-                logger.warning("warning: Anyone who reaches this port can use the server. Set an API key.")
             Server(service, verbose=verbose).run([listener])
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, *, local_only: bool = True) -> socket.socket:
     """Bound, so that a port in use is reported before the model loads, but refusing connections until it has."""
     if not 0 <= port < 1 << 16:
         raise InputError(f"The port must be from 0 to 65535, not {port}.")
     listener = None
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if local_only and not gate.is_loopback(str(address[0])):
+            raise InputError(
+                f"On {host}, anyone who reaches the port could use the server, and add or delete its voices. "
+                f"Set a key with ${API_KEY_VARIABLE} or --api-key, or ask for an open server with --allow-open."
+            )
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is named
         if sys.platform != "win32":  # there, this would take a port that is in use
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -116,10 +119,20 @@ class _StayingOpen:
         self._transport.resume_reading()
 
 
+def _without_queries(app: ASGIApp) -> ASGIApp:
+    """No route reads a URL's query, but a client may put its text there, and uvicorn's access log would show it."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["query_string"] = b""
+        await app(scope, receive, send)
+
+    return call
+
+
 class Server(uvicorn.Server):
     def __init__(self, service: Service, *, verbose: bool = False) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            _without_queries(create_app(service)),
             loop="asyncio",
             http=_Http,
             ws=_WebSocket,

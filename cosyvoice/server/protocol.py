@@ -1,6 +1,5 @@
 """The API's messages: the fields that clients send, and errors in OpenAI's form."""
 
-import asyncio
 import base64
 import json
 from collections.abc import Mapping, Sequence
@@ -31,7 +30,6 @@ ERROR_SCHEMA = {"type": "object", "required": ["error"], "properties": {"error":
 DEFAULT_VOICE = "default"
 _SPARE_VALUES = 10_000  # in a JSON document, for the fields that clients add
 _MAX_DIGITS = 40
-_WORTH_A_THREAD = 1 << 18  # characters; there, the loop runs between the steps of parsing
 _MAX_NAME_CHARS = 256
 # How other servers are told who speaks. To ignore one would be to answer in the wrong voice.
 _OTHER_VOICE_FIELDS = (
@@ -85,13 +83,7 @@ def invalid_fields(errors: Sequence[Mapping[str, Any]]) -> Problem:
     return Problem(400, f"{field}: {error['msg'].removeprefix('Value error, ')}.", param=field, code="invalid_value")
 
 
-async def parse_json(document: str | bytes, settings: Settings) -> Any:
-    if len(document) < _WORTH_A_THREAD:
-        return _parsed(document, settings)
-    return await asyncio.to_thread(_parsed, document, settings)
-
-
-def _parsed(document: str | bytes, settings: Settings) -> Any:
+def parse_json(document: str | bytes, settings: Settings) -> Any:
     """Parsing holds the GIL, and what takes long is not a document's size but the number of values in it."""
     most = settings.max_chars_per_request + _SPARE_VALUES  # the marks may all be within its texts
     try:
@@ -204,7 +196,14 @@ class SpeechRequest(SpeechOptions):
     duration: float | None = Field(default=None, ge=0.02, le=1e6, description="Fit the speech to so many seconds.")
     response_format: Format = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
-    stream: bool = Field(default=True, description="False waits, and sends a finished file. Events always stream.")
+    stream: bool | None = Field(
+        default=None, description="False sends a finished file, which is the default for wav and flac alone."
+    )
+
+    @property
+    def is_streamed(self) -> bool:
+        """The header of a WAV or a FLAC states its length, which is false or missing in a stream."""
+        return self.response_format not in ("wav", "flac") if self.stream is None else self.stream
 
 
 class SessionConfig(SpeechOptions):

@@ -3,20 +3,31 @@
 import asyncio
 import hashlib
 import logging
+import time
+import traceback
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from cosyvoice import Chunk, CosyVoice2, InputError, Voice
-from cosyvoice.errors import BusyError, CosyVoiceWarning
+from cosyvoice.errors import BusyError, CosyVoiceWarning, ModelError
 from cosyvoice.server.gate import Clients
 from cosyvoice.server.metrics import Metrics
-from cosyvoice.server.protocol import DEFAULT_VOICE, Problem, SessionConfig, SpeechOptions, SpeechRequest, request_id
+from cosyvoice.server.protocol import (
+    DEFAULT_VOICE,
+    Problem,
+    SessionConfig,
+    SpeechOptions,
+    SpeechRequest,
+    parse_json,
+    request_id,
+)
 from cosyvoice.server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -27,13 +38,42 @@ OPENAI_VOICES = (
 )
 _CLONES_AT_ONCE = 2
 _CLONES_KEPT = 32
+_LARGE_UPLOAD = 1 << 20  # bytes or characters; reading fewer takes a few milliseconds
+_REST_PER_SECOND_OF_WORK = 4
+# These come from the system or from a network, which sees no text. A KeyError or a ValueError quotes its value.
+_LOGGED_IN_FULL = (OSError, MemoryError, RuntimeError, ModelError)
+
+T = TypeVar("T")
+
+
+class BulkWork:
+    """Work of which a client can ask for any amount at once, so that it would crowd out everyone else's.
+
+    It runs a piece at a time. While others are being served it rests between pieces, since a thread alone would not
+    do: it would hold the GIL, which the event loop and the engine need.
+    """
+
+    def __init__(self, clients: Clients) -> None:
+        self._clients, self._turn, self._rested_at = clients, asyncio.Lock(), 0.0
+
+    async def run(self, work: Callable[[], T]) -> T:
+        async with self._turn:
+            if self._clients.count > 1:
+                await asyncio.sleep(self._rested_at - time.monotonic())
+            began = time.monotonic()
+            try:
+                return await asyncio.to_thread(work)
+            finally:
+                ended = time.monotonic()
+                self._rested_at = ended + _REST_PER_SECOND_OF_WORK * (ended - began)
 
 
 class ServedVoices:
     def __init__(self, tts: CosyVoice2, aliases: Mapping[str, str]) -> None:
         self._tts, self._voices, self._aliases = tts, tts.voices, aliases
-        # A pool of its own, so that a burst of uploads delays no stream.
+        # Pools of their own, so that uploads delay no stream, and the listener's long work delays no plain clone.
         self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
+        self._transcribing = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-transcribe")
         self._clones: dict[tuple[bytes, str | None, bool], Voice] = {}  # least recently used first
 
     async def listing(self) -> dict[str, bool]:
@@ -50,8 +90,10 @@ class ServedVoices:
         key = (await asyncio.to_thread(hashlib.sha256, recording)).digest(), transcript, transcribe
         voice = self._clones.pop(key, None)
         if voice is None:
-            cloning = self._cloning.submit(self._tts.clone, recording, transcript, transcribe=transcribe)
-            voice = await asyncio.wrap_future(cloning)
+            pool = self._transcribing if transcribe else self._cloning
+            voice = await asyncio.wrap_future(
+                pool.submit(self._tts.clone, recording, transcript, transcribe=transcribe)
+            )
         self._clones[key] = voice
         if len(self._clones) > _CLONES_KEPT:
             del self._clones[next(iter(self._clones))]
@@ -65,7 +107,8 @@ class ServedVoices:
         self._clones.clear()  # a deleted voice should not linger
 
     def close(self) -> None:
-        self._cloning.shutdown(cancel_futures=True)
+        for pool in (self._transcribing, self._cloning):
+            pool.shutdown(cancel_futures=True)
 
     def _exists(self, name: str) -> bool:
         return name in self._tts.frontend.spk2info or name in self._voices.saved
@@ -82,8 +125,10 @@ class ServedVoices:
         try:
             if name not in self._aliases:
                 return self._voices.add(name, voice)
-        except InputError:
-            if not self._exists(name):  # asked only now, since another request or process may have just saved it
+        except InputError as error:
+            if error.code == "voice_name_invalid":
+                raise Problem(400, str(error), param="name", code=error.code) from None
+            if error.code != "voice_exists":
                 raise
         remedy = "Choose another name" if self._is_built_in(name) else "Choose another name, or delete it first"
         message = f"A voice named {name!r} exists. {remedy}."
@@ -104,18 +149,20 @@ class Service:
         self.tts, self.settings = tts, settings
         self.voices = ServedVoices(tts, settings.aliases)
         self.clients = Clients()
+        self.silences, self._uploads = BulkWork(self.clients), BulkWork(self.clients)
         self.metrics = Metrics(tts.status, lambda: self.clients.count)
         folders = {"<model folder>": tts.model_dir, "<voice folder>": tts.voices.saved.folder}
         self._private = {str(path): label for label, path in folders.items()}
 
     def warm_up(self) -> None:
         """For a process that is only a server: find a bad alias now, and spare the first client the cold start."""
-        # These warnings quote a request, and by default Python remembers each one that it has shown.
-        warnings.simplefilter("always", CosyVoiceWarning)
         for name in self.settings.aliases.values():
             self.tts.voices.get(name)
         with closing(self.tts.stream("Hello.", seed=0)) as chunks:
             next(chunks, None)
+        # From here on, a warning about a text or a recording may quote it. Those about the engine's state cannot.
+        warnings.simplefilter("ignore", CosyVoiceWarning)
+        warnings.filterwarnings("default", category=CosyVoiceWarning, module=r"cosyvoice\.(engine|llm|runners)\.")
 
     @property
     def engine_alive(self) -> bool:
@@ -131,8 +178,8 @@ class Service:
             message = str(error)
             for folder in sorted(self._private, key=len, reverse=True):
                 message = message.replace(folder, self._private[folder])
-            return Problem(400, message, param=param, code="invalid_value")
-        logger.error("A request failed. Its id is %s.", request_id.get(), exc_info=error)
+            return Problem(400, message, param=param, code=error.code or "invalid_value")
+        logger.error("A request failed. Its id is %s.\n%s", request_id.get(), _traceback_without_text(error))
         if self.tts.status().ready:
             return Problem(500, "The request failed. The server's log has the reason.", code="internal_error")
         return Problem(503, "The engine has stopped. The server's log has the reason.", code="engine_stopped")
@@ -146,6 +193,12 @@ class Service:
             raise
         except Exception as error:
             raise self.problem(error, param) from error
+
+    async def parse(self, document: str | bytes) -> Any:
+        return await self._read_upload(len(document), partial(parse_json, document, self.settings))
+
+    async def _read_upload(self, size: int, read: Callable[[], T]) -> T:
+        return read() if size < _LARGE_UPLOAD else await self._uploads.run(read)
 
     def check_text(self, **fields: str | None) -> None:
         limit = self.settings.max_text_chars
@@ -166,7 +219,7 @@ class Service:
         with self.blaming("language"):
             self.tts.frontend.text_normalize("", language=options.language)
         if options.ref_audio or options.ref_text:
-            recording = await asyncio.to_thread(options.recording)
+            recording = await self._read_upload(len(options.ref_audio or ""), options.recording)
             return await self.clone(recording, options.ref_text, "ref_audio", options.transcribe)
         with self.blaming("voice"):
             return await self.voices.named(options.voice_name)
@@ -192,10 +245,29 @@ class Service:
                 try:
                     async for chunk in chunks:
                         note(chunk)
+                        if chunk.finish_reason == "length" or chunk.differences:
+                            fault = (
+                                "was cut at the length limit" if chunk.finish_reason == "length" else "failed verify"
+                            )
+                            logger.warning("A segment %s. Its request's id is %s.", fault, request_id.get())
                         yield chunk
                 except BusyError:
                     self.clients.drop_longest_stalled(in_engine=True)  # for the retry
                     raise
+
+
+def _traceback_without_text(error: BaseException) -> str:
+    """Every cause's frames and type, but no message that may quote a request."""
+    chain = [error]
+    while (cause := chain[0].__cause__ or chain[0].__context__) and cause not in chain:
+        chain.insert(0, cause)
+    lines, may_quote = [], False
+    for one in chain:
+        may_quote = may_quote or not isinstance(one, _LOGGED_IN_FULL)  # a wrapper repeats its cause's message
+        lines += traceback.format_tb(one.__traceback__)
+        lines += [f"{note}\n" for note in getattr(one, "__notes__", ())]  # the engine keeps a worker's frames there
+        lines.append(f"{type(one).__name__}: {'(its message may quote the request)' if may_quote else one}\n")
+    return "".join(lines).rstrip()
 
 
 async def _service_of(connection: HTTPConnection) -> Service:

@@ -19,6 +19,7 @@ _FRAMING_BYTES = 1 << 16
 @dataclass(frozen=True)
 class Settings:
     api_key: str | None = field(default=None, repr=False)
+    allow_open: bool = False
     open_listings: bool = False
     allow_origins: Sequence[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -39,6 +40,11 @@ class Settings:
                 raise InputError(f"{name} must be a positive number, not {getattr(self, name)}.")
         if not 0 <= self.drain_seconds < math.inf:
             raise InputError(f"drain_seconds must be zero or more, not {self.drain_seconds}.")
+
+    @property
+    def is_local_only(self) -> bool:
+        """With no key, whoever reaches the server can delete its voices, so other machines need asking for."""
+        return self.api_key is None and not self.allow_open
 
     @property
     def max_upload_bytes(self) -> int:

@@ -4,21 +4,23 @@ import asyncio
 import base64
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from fastapi import WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from cosyvoice import Chunk, TimedSegment, Voice
+from cosyvoice import Chunk, Voice
 from cosyvoice._concurrency import first_of, stop
 from cosyvoice.audio.encode import FileEncoder, StreamEncoder, media_type
-from cosyvoice.server.gate import cut_off, reset_on_close
+from cosyvoice.server.gate import can_reset, cut_off, reset_on_close
 from cosyvoice.server.protocol import (
     CLIENT_MESSAGES,
     InputText,
@@ -26,13 +28,15 @@ from cosyvoice.server.protocol import (
     SessionConfig,
     SpeechOptions,
     invalid_fields,
-    parse_json,
     shutting_down,
 )
 from cosyvoice.server.service import Service
 
 EVENT_STREAM = "text/event-stream"
 DIFFERENCES_HEADER = "x-speech-differences"
+FINISH_HEADER = "x-speech-finish-reason"
+_PIECE_SECONDS = 2  # the most audio that is encoded or sent at a stretch
+_MAX_WAITING_CONFIGS = 4  # each holds a recording
 _TOKENS_PER_SECOND = 25
 _FILE_PIECE_BYTES = 1 << 16
 _MAX_WAITING_UTTERANCES = 64
@@ -40,21 +44,35 @@ _NORMAL_CLOSURE, _SERVICE_RESTART, _TRY_AGAIN_LATER = 1000, 1012, 1013
 _UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
 
 
-class _Encoder:
-    """A StreamEncoder whose codec runs off the event loop, unless the hop would cost more than the work."""
+T = TypeVar("T")
 
-    def __init__(self, service: Service, options: SpeechOptions) -> None:
-        with service.blaming("sample_rate"):
-            self._encoder = StreamEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)
-        self._is_quick = options.response_format in _UNCOMPRESSED
-        self.sample_rate = self._encoder.sample_rate
 
-    async def encode(self, chunk: Chunk) -> bytes:
-        encode = self._encoder.encode
-        return encode(chunk.samples) if self._is_quick else await asyncio.to_thread(encode, chunk.samples)
+class _Pacer:
+    """Passes one request's audio to its encoder in short pieces, between which the event loop serves others."""
 
-    def finish(self) -> bytes:
-        return self._encoder.finish()
+    def __init__(self, service: Service, *, is_quick: bool) -> None:
+        """A codec that `is_quick` runs on the loop, since the hop to a thread would cost more than its work."""
+        self._service, self._is_quick = service, is_quick
+        self._speech_less_silence = 0  # in samples
+
+    async def encoded(self, chunk: Chunk, encode: Callable[[np.ndarray], T]) -> AsyncIterator[T]:
+        size = _PIECE_SECONDS * chunk.sample_rate
+        for start in range(0, len(chunk.samples), size):
+            work = partial(encode, samples := chunk.samples[start : start + size])
+            self._speech_less_silence += len(samples) if chunk.text else -len(samples)
+            # The engine's own speed holds speech back, but it makes any length of pause at once.
+            if self._speech_less_silence < 0 and not chunk.text:
+                yield await self._service.silences.run(work)
+            elif self._is_quick:
+                yield work()
+                await asyncio.sleep(0)
+            else:
+                yield await asyncio.to_thread(work)
+
+
+def _encoder(service: Service, options: SpeechOptions) -> StreamEncoder:
+    with service.blaming("sample_rate"):
+        return StreamEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)
 
 
 class SpeechResponse(Response):
@@ -72,8 +90,7 @@ class SpeechResponse(Response):
     ) -> None:
         self._service, self._text, self._find_voice, self._options = service, text, find_voice, options
         self._events, self._stream = events, stream
-        self._encoder = _Encoder(service, options)
-        self._seconds = 0.0
+        self._encoder = _encoder(service, options)
         self.status_code, self.background = 200, None
         self.media_type = EVENT_STREAM if events else media_type(options.response_format)
         # The second keeps nginx from holding the audio back.
@@ -100,7 +117,9 @@ class SpeechResponse(Response):
                 reset_on_close(scope, False)
                 await send({"type": "http.response.body"})
 
-        make = self._event_pieces if self._events else self._audio_pieces if self._stream else self._file_pieces
+        # Where a failure could not be shown by a reset, a file's stated length shows it.
+        streams = self._stream and (can_reset(scope) or not ends_by_closing)
+        make = self._event_pieces if self._events else self._audio_pieces if streams else self._file_pieces
         async with aclosing(make()) as pieces:
             try:
                 piece: bytes | None = await anext(pieces, b"")
@@ -119,47 +138,53 @@ class SpeechResponse(Response):
                     return  # without the last chunk, so no client takes it for complete
             await send_body(b"", more=False)
 
-    async def _encoded(self) -> AsyncGenerator[tuple[bytes, Sequence[TimedSegment]], None]:
-        """Audio, and the segments that end with it."""
-        voice = await self._find_voice()
-        async with aclosing(self._service.speak(self._text, voice, self._options)) as chunks:
-            async for chunk in chunks:
-                self._seconds += chunk.duration if chunk.text else 0  # a pause takes no tokens
-                yield await self._encoder.encode(chunk), chunk.segments
-        yield self._encoder.finish(), ()
+    async def _chunks(self) -> AsyncGenerator[Chunk, None]:
+        return self._service.speak(self._text, await self._find_voice(), self._options)
 
     async def _audio_pieces(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._encoded()) as pieces:
-            async for audio, _ in pieces:
-                if audio:
-                    yield audio
+        pacer = _Pacer(self._service, is_quick=self._options.response_format in _UNCOMPRESSED)
+        async with aclosing(await self._chunks()) as chunks:
+            async for chunk in chunks:
+                async for audio in pacer.encoded(chunk, self._encoder.encode):
+                    if audio:
+                        yield audio
+        yield self._encoder.finish()
 
     async def _file_pieces(self) -> AsyncGenerator[bytes, None]:
-        service, options, voice = self._service, self._options, await self._find_voice()
-        differences = 0
-        with closing(FileEncoder(options.response_format, service.tts.sample_rate, options.sample_rate)) as file:
-            async with aclosing(service.speak(self._text, voice, options)) as chunks:
+        options, pacer, differences, reason = self._options, _Pacer(self._service, is_quick=False), 0, "stop"
+        file = FileEncoder(options.response_format, self._service.tts.sample_rate, options.sample_rate)
+        try:
+            async with aclosing(await self._chunks()) as chunks:
                 async for chunk in chunks:
-                    await asyncio.to_thread(file.encode, chunk.samples)
+                    async for _ in pacer.encoded(chunk, file.encode):
+                        pass
                     differences += len(chunk.differences)
+                    reason = "length" if chunk.finish_reason == "length" else reason
             if options.verify:
                 self.headers[DIFFERENCES_HEADER] = str(differences)
+            self.headers[FINISH_HEADER] = reason
             self.headers["Content-Length"] = str(await asyncio.to_thread(file.finish))
             while piece := await asyncio.to_thread(file.read, _FILE_PIECE_BYTES):
                 yield piece
+        finally:
+            await asyncio.shield(asyncio.to_thread(file.close))  # freeing a large file takes long
 
     async def _event_pieces(self) -> AsyncGenerator[bytes, None]:
-        segments = []
-        async with aclosing(self._encoded()) as pieces:
-            async for audio, ended in pieces:
-                if audio:
-                    yield _event("speech.audio.delta", audio=base64.b64encode(audio).decode())
-                for segment in map(asdict, ended):
+        service, options = self._service, self._options
+        pacer, segments, seconds = _Pacer(service, is_quick=options.response_format in _UNCOMPRESSED), [], 0.0
+        async with aclosing(await self._chunks()) as chunks:
+            async for chunk in chunks:
+                seconds += chunk.duration if chunk.text else 0  # a pause takes no tokens
+                async for event in pacer.encoded(chunk, lambda samples: _delta(self._encoder.encode(samples))):
+                    if event:
+                        yield event
+                for segment in map(asdict, chunk.segments):
                     segments.append(segment)
-                    if self._options.timestamps:  # unasked, an event of a new type could trip a client
+                    if options.timestamps:  # unasked, an event of a new type could trip a client
                         yield _event("speech.audio.segment", **segment)
-        read = sum(map(self._service.tts.count_tokens, [self._text, self._options.instructions or ""]))
-        written = round(self._seconds * self._options.speed * _TOKENS_PER_SECOND)
+        yield _delta(self._encoder.finish())
+        read = await asyncio.to_thread(sum, map(service.tts.count_tokens, [self._text, options.instructions or ""]))
+        written = round(seconds * options.speed * _TOKENS_PER_SECOND)
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         yield _event("speech.audio.done", usage=usage, segments=segments)
 
@@ -172,9 +197,20 @@ def _event(kind: str, **fields: Any) -> bytes:
     return f"data: {json.dumps({'type': kind, **fields})}\n\n".encode()
 
 
+def _delta(audio: bytes) -> bytes:
+    """Base64 needs no escaping, and `json.dumps` would take longer to find that out than the codec took."""
+    return b'data: {"type": "speech.audio.delta", "audio": "%b"}\n\n' % base64.b64encode(audio) if audio else b""
+
+
 async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+@dataclass(frozen=True)
+class _Config:
+    options: SpeechOptions
+    voice: Voice | None  # None is the default, which is looked up when it speaks
 
 
 @dataclass(eq=False)
@@ -182,9 +218,7 @@ class _Utterance:
     """The text between two flushes, which is one request to the engine."""
 
     index: int
-    options: SpeechOptions
-    voice: Voice | None
-    is_refused: bool  # its config was, so no other voice may speak it
+    config: asyncio.Future[_Config | None]  # None if it was refused, and then no other voice may speak
     unread: str = ""
     is_flushed: bool = False
     sentences: int = 0
@@ -201,13 +235,12 @@ class _Utterance:
 
 
 class Session:
-    """Messages are read by one task and each utterance is spoken by another, so a cancel never waits for speech."""
+    """Messages are read by one task and others clone and speak, so a cancel waits for neither."""
 
     def __init__(self, socket: WebSocket, service: Service) -> None:
         self._socket, self._service = socket, service
-        self._options = SpeechOptions()
-        self._voice: Voice | None = None
-        self._is_refused = False
+        self._config = _settled(_Config(SpeechOptions(), None))
+        self._cloning: set[asyncio.Task[_Config | None]] = set()
         self._numbers = count()
         self._open: _Utterance | None = None
         self._unfinished: dict[asyncio.Task[None], _Utterance] = {}
@@ -221,14 +254,14 @@ class Session:
                 async with self._service.clients.for_sender(self._unused_since):
                     await first_of(self._listen(), self._close_when_asked(), self._gone.wait())
             finally:
-                await stop([*self._unfinished])
+                await stop([*self._unfinished, *self._cloning])
         except TimeoutError:
             reason = "The server is full, and this connection was idle."
             await self._send({"type": "websocket.close", "code": _TRY_AGAIN_LATER, "reason": reason})
 
     def _unused_since(self) -> float:
-        is_owed_speech = any(utterance.is_flushed for utterance in self._unfinished.values())
-        return time.monotonic() if is_owed_speech else self._last_use
+        is_owed_work = self._cloning or any(utterance.is_flushed for utterance in self._unfinished.values())
+        return time.monotonic() if is_owed_work else self._last_use
 
     async def _close_when_asked(self) -> None:
         await first_of(self._closing.wait(), self._service.clients.draining.wait())
@@ -248,19 +281,15 @@ class Session:
     async def _obey(self, frame: str | None) -> None:
         if frame is None:
             raise Problem(400, "Send messages as JSON in text frames.", code="invalid_body")
-        fields = await parse_json(frame, self._service.settings)
+        fields = await self._service.parse(frame)
         if isinstance(fields, dict) and fields.get("type") == "session.config":
-            self._is_refused = True  # unless all of it is accepted
+            self._config = _settled(None)  # refused, unless all of it is accepted
         try:
             message = CLIENT_MESSAGES.validate_python(fields)
         except ValidationError as error:
             raise invalid_fields(error.errors()) from None
         if isinstance(message, SessionConfig):
-            _Encoder(self._service, message)  # refuses a sample rate now
-            self._voice = await self._service.voice_for(message)
-            self._options, self._is_refused = message.model_copy(update={"ref_audio": None}), False
-            if isinstance(fields.get("session"), dict):  # clients of that form wait for an answer
-                await self._tell("session.configured")
+            await self._configure(message, is_answered=isinstance(fields.get("session"), dict))
         elif isinstance(message, InputText):
             self._add_text(message.text)
         elif message.type == "input.done":
@@ -273,6 +302,30 @@ class Session:
         else:
             self._flush()
             self._closing.set()
+
+    async def _configure(self, message: SessionConfig, is_answered: bool) -> None:
+        _encoder(self._service, message)  # refuses a sample rate now
+        await stop(self._cloning - {utterance.config for utterance in self._unfinished.values()})  # none will use them
+        if not message.ref_audio:
+            self._config = _settled(await self._accept(message, is_answered))
+            return
+        if len(self._cloning) >= _MAX_WAITING_CONFIGS:
+            await asyncio.wait(self._cloning, return_when=asyncio.FIRST_COMPLETED)
+        self._config = task = asyncio.create_task(self._accept(message, is_answered))
+        self._cloning.add(task)
+        task.add_done_callback(self._cloning.remove)
+
+    async def _accept(self, message: SessionConfig, is_answered: bool) -> _Config | None:
+        with suppress(WebSocketDisconnect):
+            try:
+                voice = await self._service.voice_for(message)
+            except Problem as problem:
+                await self._tell_of(problem)
+                return None
+            if is_answered:  # clients that nest the fields wait for this
+                await self._tell("session.configured")
+            return _Config(message.model_copy(update={"ref_audio": None}), voice)
+        return None
 
     def _add_text(self, text: str) -> None:
         limit = self._service.settings.max_text_chars
@@ -299,7 +352,7 @@ class Session:
         if len(self._unfinished) >= _MAX_WAITING_UTTERANCES:
             message = f"This message was dropped: {_MAX_WAITING_UTTERANCES} utterances are waiting."
             raise Problem(429, message, code="queue_full")
-        utterance = _Utterance(next(self._numbers), self._options, self._voice, self._is_refused)
+        utterance = _Utterance(next(self._numbers), self._config)
         task = asyncio.create_task(self._take_turn(utterance))
         self._unfinished[task] = utterance
         task.add_done_callback(self._unfinished.pop)
@@ -320,24 +373,30 @@ class Session:
                 await self._tell("session.done", utterance_index=utterance.index, total_sentences=utterance.sentences)
 
     async def _speak(self, utterance: _Utterance) -> None:
-        service, options, encoder = self._service, utterance.options, None
-        if utterance.is_refused:
+        if (config := await asyncio.shield(utterance.config)) is None:  # it outlasts a cancel
             raise Problem(400, "The last session.config was refused. Send another.", code="config_refused")
-        voice = utterance.voice or await service.voice_for(options)
+        service, options, encoder = self._service, config.options, None
+        voice = config.voice or await service.voice_for(options)
+        pacer = _Pacer(service, is_quick=options.response_format in _UNCOMPRESSED)
         async with aclosing(service.speak(utterance.pieces(), voice, options)) as chunks:
             async for chunk in chunks:
                 place = {"utterance_index": utterance.index, "sentence_index": utterance.sentences}
                 if encoder is None:  # one for each sentence, so that no codec holds its end back
-                    encoder = _Encoder(service, options)
+                    encoder = _encoder(service, options)
                     sound = {"format": options.response_format, "sample_rate": encoder.sample_rate}
                     await self._tell("audio.start", **place, sentence_text=chunk.source_text, **sound)
-                if audio := await encoder.encode(chunk) + (encoder.finish() if chunk.finish_reason else b""):
-                    await self._send({"type": "websocket.send", "bytes": audio})
+                async for audio in pacer.encoded(chunk, encoder.encode):
+                    await self._send_audio(audio)
                 if chunk.finish_reason:
+                    await self._send_audio(encoder.finish())
                     timed = asdict(chunk.segments[0]) if chunk.segments else {"finish_reason": chunk.finish_reason}
                     await self._tell("audio.done", **place, **timed)
                     encoder = None
                     utterance.sentences += 1
+
+    async def _send_audio(self, audio: bytes) -> None:
+        if audio:
+            await self._send({"type": "websocket.send", "bytes": audio})
 
     async def _tell_of(self, problem: Problem, **place: int) -> None:
         """The message stands at the top too, where vllm-omni's clients look."""
@@ -357,3 +416,9 @@ class Session:
             raise WebSocketDisconnect from None
         except RuntimeError:  # what a send raises once another task has found the socket closed
             raise WebSocketDisconnect from None
+
+
+def _settled(config: _Config | None) -> asyncio.Future[_Config | None]:
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(config)
+    return future

@@ -1,9 +1,13 @@
 """Replicas behind Ray Serve's proxy. test_ray.py runs this where loopback is the only network."""
 
+import json
 import os
 import signal
+import socket
+import subprocess
 import sys
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import psutil
 import pytest
@@ -12,10 +16,11 @@ from ray import serve
 from websockets.exceptions import InvalidStatus
 
 from cosyvoice.server.ray_serve import build_app
-from tests.server.support import LONG_TEXT, Client, audio_of, error_of, metric_in, wait_for
+from tests.server.support import LONG_TEXT, SPEECH, VOICES, Client, audio_of, error_of, metric_in, wait_for
 from tests.support.isolation import blocked_attempts
 
 PORT = 8000  # the namespace has ports of its own
+PUBLIC = "192.0.2.1"  # given to its loopback device, to stand for a node's address on a network
 
 
 def running_replicas():
@@ -34,6 +39,25 @@ def completed_by_replica(server):
 
     wait_for(has_both)
     return found
+
+
+def check_that_no_key_means_this_machine_only():
+    subprocess.run(["ip", "address", "add", PUBLIC, "dev", "lo"], check=True)
+    with Client(f"http://127.0.0.1:{PORT}") as local, Client(f"http://{PUBLIC}:{PORT}") as remote:
+        assert local.get(VOICES).status_code == 200
+        assert error_of(remote.delete(f"{VOICES}/me"), 403)["code"] == "local_only"
+        with pytest.raises(InvalidStatus), remote.session():
+            pass
+
+
+def check_that_http_1_0_is_told_the_length(server):
+    body = json.dumps({"input": "A", "response_format": "pcm"})
+    headers = {**server.key_header, "Content-Type": "application/json", "Content-Length": len(body)}
+    lines = [f"POST {SPEECH} HTTP/1.0", *(f"{name}: {value}" for name, value in headers.items()), "", body]
+    with socket.create_connection(("127.0.0.1", PORT)) as connection, HTTPResponse(connection) as reply:
+        connection.sendall("\r\n".join(lines).encode())
+        reply.begin()
+        assert (reply.status, int(reply.headers["content-length"])) == (200, len(reply.read()))
 
 
 def check_guards(server):
@@ -95,14 +119,18 @@ def check_the_loss_of_a_replica(server):
 
 def main(model, voices):
     ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=100 << 20)
-    serve.start(http_options={"host": "127.0.0.1", "port": PORT})
+    serve.start(http_options={"host": "0.0.0.0", "port": PORT})  # as a config file does by default
     options = {"voices_dir": voices, "flow_steps": 1}
     fleet = {"num_gpus": 0, "max_replicas": 2, "target_ongoing_requests": 3}
+    serve.run(build_app({"model": model, "options": options, **fleet}))
+    check_that_no_key_means_this_machine_only()
+    serve.delete("default")
     serve.run(build_app({"model": model, "options": options, "api_key": "sesame", **fleet}))
     with Client(f"http://127.0.0.1:{PORT}", "sesame") as server:
         for check in (
             check_guards,
             check_streaming_and_cancellation,
+            check_that_http_1_0_is_told_the_length,
             check_that_load_adds_a_replica,
             check_that_both_speak_an_uploaded_voice,
             check_the_loss_of_a_replica,

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT
+from cosyvoice.server.app import create_app
 from cosyvoice.server.process import Server, bind
 from cosyvoice.server.service import Service
 from cosyvoice.server.settings import Settings
@@ -116,11 +117,16 @@ def serving(tts, **settings):
             thread.join()
 
 
+def without_sockets(tts, **settings):
+    """A client of the application alone, as Ray Serve runs it. No socket is opened, whatever the URL."""
+    return httpx.AsyncClient(transport=httpx.ASGITransport(create_app(Service(tts, Settings(**settings)))))
+
+
 @contextmanager
-def serve_command(log, *flags, **popen_options):
+def serve_command(log, *flags, verbose=False, **popen_options):
     """`cosyvoice serve` as a process, and its URL."""
-    command = [sys.executable, "-m", "cosyvoice", "serve", "--port", "0", *map(str, flags)]
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **popen_options) as process:
+    command = [sys.executable, "-m", "cosyvoice", *["-v"] * verbose, "serve", "--port", "0", *map(str, flags)]
+    with log.open("w") as errors, subprocess.Popen(command, stdout=errors, stderr=errors, **popen_options) as process:
         try:
             wait_for(lambda: "Listening" in log.read_text() or process.poll() is not None)
             found = re.search(r"Listening on (\S+)", log.read_text())

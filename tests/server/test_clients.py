@@ -33,6 +33,7 @@ ID = "x-request-id"
 def test_a_finished_file_states_its_length(server, tts, format):
     reply, expected = server.speak(response_format=format, stream=False), streamed(tts)
     assert int(reply.headers["content-length"]) == len(reply.content) and "transfer-encoding" not in reply.headers
+    assert reply.headers["x-speech-finish-reason"] == "length"  # these weights never stop by themselves
     if format in ("wav", "flac"):
         assert_same_speech(soundfile.read(io.BytesIO(reply.content), dtype="int16")[0].tobytes(), expected)
     if format == "wav":
@@ -47,7 +48,8 @@ def test_a_finished_file_states_its_length(server, tts, format):
 
 def test_a_file_that_fails_late_is_an_error_and_one_of_nothing_is_empty(server, break_engine):
     assert soundfile.info(io.BytesIO(server.speak("...", response_format="wav", stream=False).content)).frames == 0
-    assert server.speak("...", stream=False).headers["content-length"] == "0"
+    headers = server.speak("...", stream=False).headers
+    assert (headers["content-length"], headers["x-speech-finish-reason"]) == ("0", "stop")
     break_engine(1)
     assert error_of(server.speak("Hello there.", stream=False), 500)["code"] == "internal_error"
 
@@ -104,6 +106,7 @@ def test_references_and_a_nested_session_choose_the_voice(server, tts):
         ({"session": {"voice": "preset"}, "voice": "default"}, "session"),
         ({"speaker": "nobody"}, "voice"),
         ({"speaker": "preset", "voice": "alloy"}, "speaker"),
+        ({"ref_audio": "data:audio/wav;base64,AAAA"}, "ref_audio"),
         ({"speaker_id": 0}, "speaker_id"),
         ({"voice": "nobody"}, "voice"),
         ({"voice": "preset", "speed": 9}, "speed"),

@@ -1,7 +1,9 @@
 """No one client holds up the rest, or spoils the server for them; and a broken reply never looks whole."""
 
+import asyncio
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -12,9 +14,14 @@ from websockets.exceptions import ConnectionClosed
 from websockets.uri import parse_uri
 
 from cosyvoice.server import gate
+from cosyvoice.server.app import create_app
+from cosyvoice.server.service import Service
+from cosyvoice.server.settings import Settings
 from tests.server.support import (
+    DATA_URL,
     LONG_TEXT,
     PATIENCE,
+    RECORDING,
     SPEECH,
     VOICES,
     assert_same_speech,
@@ -160,7 +167,7 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(server, monkeypa
 @pytest.mark.filterwarnings("ignore:The transcript is too long")
 @pytest.mark.parametrize("letter", ["x", "好"])
 def test_no_one_can_save_a_default_voice_that_cannot_speak(server, letter):
-    assert "transcript" in error_of(server.upload("default", ref_text=letter * 4096), 400)["message"]
+    assert error_of(server.upload("default", ref_text=letter * 4096), 400)["param"] == "ref_text"
     assert server.speak("A").status_code == 200
 
 
@@ -206,6 +213,95 @@ def test_and_so_is_a_server_that_stops(tts):
         assert connection.recv(12).endswith(b"200")
     with connection, pytest.raises(ConnectionResetError):
         rest_of(connection)
+
+
+async def asked_directly(app, send, version="1.1", **fields):
+    """As another ASGI server would, such as Ray's proxy, whose sockets the application cannot reach."""
+    body = asyncio.Queue()
+    body.put_nowait({"type": "http.request", "body": json.dumps({"response_format": "pcm", **fields}).encode()})
+    scope = {"type": "http", "http_version": version, "method": "POST", "path": SPEECH, "query_string": b""}
+    await app({**scope, "headers": [(b"content-type", b"application/json")]}, body.get, send)
+
+
+def test_where_there_can_be_no_reset_http_1_0_gets_a_length_or_an_error(tts, break_engine):
+    def reply():
+        sent = asyncio.Queue()
+        asyncio.run(asked_directly(create_app(Service(tts, Settings())), sent.put, "1.0", input="Hello there."))
+        start, *rest = (sent.get_nowait() for _ in range(sent.qsize()))
+        return start["status"], dict(start["headers"]), b"".join(message.get("body", b"") for message in rest)
+
+    status, headers, body = reply()
+    assert (status, int(headers[b"content-length"])) == (200, len(body)) and body
+    break_engine(1)
+    assert reply()[0] == 500
+
+
+@pytest.mark.parametrize("stream_format", ["audio", "sse"])
+def test_long_pauses_take_turns_with_all_else_on_the_loop(tts, stream_format):
+    """However many clients ask for them, one turn of the loop sends no more than a few seconds."""
+    turns, fields = [0], {"input": '<break time="10s"/>' * 3, "sample_rate": 96000, "stream_format": stream_format}
+
+    async def send(message):
+        turns[-1] += len(message.get("body", b""))
+
+    async def count_turns():
+        app = create_app(Service(tts, Settings()))
+        clients = asyncio.gather(*(asked_directly(app, send, **fields) for _ in range(4)))
+        while not clients.done():
+            await asyncio.sleep(0)
+            turns.extend([0] * bool(turns[-1]))
+        await clients
+
+    asyncio.run(count_turns())
+    assert sum(turns) > 4 * 29 * 96000 * 2 and max(turns) < 1 << 20
+
+
+def test_no_frame_is_too_large_for_a_client_with_default_settings(server):
+    with server.session() as session:
+        session.send("session.config", sample_rate=96000)
+        session.say('A<break time="10s"/>')
+        sizes = [len(message.get("bytes", b"")) for message in session.until("session.done")]
+    assert max(sizes) < 1 << 20 < sum(sizes)
+
+
+@pytest.fixture
+def held_listener(server, tts, monkeypatch):
+    """No transcription ends until this is set. It counts those that have begun."""
+    released, clone = threading.Event(), tts.clone
+    released.begun = 0
+
+    def slow_clone(audio, transcript=None, *, transcribe=False):
+        if transcribe:
+            released.begun += 1
+            released.wait()
+        return clone(audio, transcript)
+
+    monkeypatch.setattr(tts, "clone", slow_clone)
+    yield released
+    released.set()
+
+
+def test_transcriptions_hold_up_no_plain_clone(server, held_listener):
+    with ExitStack() as held:
+        for _ in range(6):
+            held.enter_context(post(server, input=".", ref_audio=DATA_URL, transcribe=True))
+        wait_for(lambda: held_listener.begun >= 2)
+        assert server.speak("A", ref_audio=DATA_URL).content
+
+
+def test_a_cancel_waits_for_no_recording_and_later_text_does(server, tts, held_listener):
+    with server.session() as session:
+        session.say(LONG_TEXT)
+        session.until("audio")
+        for _ in range(10):
+            session.send("session.config", ref_audio=DATA_URL, transcribe=True, seed=1)
+        session.say("Dropped.")
+        session.send("input.cancel")
+        session.until("input.cancelled")
+        session.say("A")
+        held_listener.set()
+        audio = audio_of(session.until("session.done"))
+    assert_same_speech(audio, streamed(tts, ["A"], tts.clone(RECORDING)))
 
 
 def test_a_name_that_grows_when_it_is_normalised(server):

@@ -1,5 +1,6 @@
 """The key, origins, limits, and what a request can make the server touch or reveal."""
 
+import asyncio
 import re
 import select
 import socket
@@ -12,7 +13,17 @@ from websockets.exceptions import InvalidStatus
 
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
 from cosyvoice.server import gate
-from tests.server.support import DATA_URL, PATIENCE, RECORDING, SPEECH, VOICES, Client, error_of, serving
+from tests.server.support import (
+    DATA_URL,
+    PATIENCE,
+    RECORDING,
+    SPEECH,
+    VOICES,
+    Client,
+    error_of,
+    serving,
+    without_sockets,
+)
 
 FOREIGN = "https://elsewhere.example"
 
@@ -47,6 +58,17 @@ def test_the_key_covers_every_route_but_health_and_the_page(tts):
         with server.session() as session:
             session.send("input.cancel")
             assert session.receive()["type"] == "input.cancelled"
+
+
+def test_whatever_runs_it_a_server_with_no_key_serves_only_its_own_machine(tts):
+    def get(host, path=VOICES, **settings):
+        headers = {"Authorization": "Bearer sesame"}
+        return asyncio.run(without_sockets(tts, **settings).get(f"http://{host}{path}", headers=headers))
+
+    public = "192.0.2.1"  # the address that the request came to, as the application is told it
+    assert error_of(get(public), 403)["code"] == "local_only"
+    let_in = get("127.0.0.1"), get(public, "/health"), get(public, api_key="sesame"), get(public, allow_open=True)
+    assert [reply.status_code for reply in let_in] == [200] * 4
 
 
 def test_open_listings_open_nothing_else(tts):

@@ -1,11 +1,14 @@
 """OpenAI's speech API, through its official client wherever that can send the request."""
 
 import base64
+import io
 import json
+import wave
 
 import numpy as np
 import openai
 import pytest
+import soundfile
 
 from tests.server.support import (
     DATA_URL,
@@ -51,9 +54,15 @@ def test_formats(server, tts, asked, media_type, codec):
     assert 0 <= len(samples) / rate - len(streamed(tts)) / 24000 < 0.12
 
 
+def test_a_wav_or_a_flac_states_its_true_length(server, tts):
+    wav, flac = (io.BytesIO(create(server, response_format=format).content) for format in ("wav", "flac"))
+    with wave.open(wav) as file:
+        assert file.getnframes() == len(soundfile.read(flac)[0]) == len(streamed(tts))
+
+
 @pytest.mark.parametrize("format", ["mp3", "opus", "aac", "flac", "wav", "pcm"])
 def test_audio_leaves_while_the_rest_is_being_made(server, tts, format):
-    with server.speaking(response_format=format) as reply:
+    with server.speaking(response_format=format, stream=format in ("wav", "flac") or None) as reply:
         pieces, size = reply.iter_raw(), 0
         while size < 1000:  # more than any header
             size += len(next(pieces))
@@ -167,6 +176,23 @@ def test_bad_uploads_and_deletions_change_nothing(server, tts):
     assert error_of(server.post(VOICES, data={"name": "none"}), 400)["param"] == "audio_sample"
     error_of(server.delete(f"{VOICES}/preset"), 400)
     assert tts.voices.list() == ["preset"]
+
+
+def test_a_refusal_has_a_code_for_its_cause(server):
+    def wav(samples):
+        soundfile.write(file := io.BytesIO(), samples, 8000, format="WAV")
+        return file.getvalue()
+
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 40 * 8000)
+    for reply, param, code in [
+        (server.upload("me", b"text"), "audio_sample", "audio_unreadable"),
+        (server.upload("me", wav(np.zeros(8000))), "audio_sample", "audio_silent"),
+        (server.upload("me", wav(noise[:800])), "audio_sample", "audio_too_short"),
+        (server.upload("me", wav(noise)), "audio_sample", "audio_too_long"),
+        (server.upload("a/b"), "name", "voice_name_invalid"),
+        (server.speak(voice="nobody"), "voice", "voice_not_found"),
+    ]:
+        assert (error_of(reply, 400)["param"], error_of(reply, 400)["code"]) == (param, code)
 
 
 def test_openais_names_are_the_default_voice_unless_mapped_or_taken(tts):

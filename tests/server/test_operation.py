@@ -11,7 +11,7 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from cosyvoice import CosyVoice2, InputError
+from cosyvoice import CosyVoice2, EngineError, InputError
 from cosyvoice.server import gate
 from cosyvoice.server.process import bind, serve
 from cosyvoice.server.settings import Settings
@@ -20,6 +20,7 @@ from tests.server.support import (
     LONG_TEXT,
     PATIENCE,
     SPEECH,
+    VOICES,
     Client,
     audio_of,
     error_of,
@@ -150,6 +151,51 @@ def test_the_drain_has_an_end(endless_model, tmp_path):
 def test_the_port_refuses_connections_while_the_model_loads():
     with bind("127.0.0.1", 0) as listener, pytest.raises(ConnectionRefusedError):
         socket.create_connection(listener.getsockname())
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_no_key_and_no_flag_no_address_beyond_loopback(host):
+    with pytest.raises(InputError, match=r"COSYVOICE_API_KEY.*--allow-open"):
+        serve(lambda: pytest.fail("The model was loaded."), Settings(), host, 0, verbose=False)
+
+
+@pytest.mark.parametrize("settings", [{"api_key": "sesame"}, {"allow_open": True}])
+def test_either_is_enough(settings):
+    with pytest.raises(ZeroDivisionError):  # it has gone on to load the model, and has not listened yet
+        serve(lambda: 1 / 0, Settings(**settings), "0.0.0.0", 0, verbose=False)
+
+
+def test_the_log_quotes_no_request(endless_model, tmp_path):
+    flags = ["--model", endless_model, "--options", '{"flow_steps": 1}']
+    with serve_command(log := tmp_path / "log", *flags, verbose=True) as (_, url), Client(url) as server:
+        cut = server.speak('Zebra<break time="zebra"/>')
+        error_of(server.speak(["zebra"]), 400)
+        error_of(server.get("/inference_sft?tts_text=zebra"), 400)
+        error_of(server.post(SPEECH, content='{"zebra', headers={"Content-Type": "application/json"}), 400)
+    assert "zebra" not in log.read_text().lower() and "/inference_sft" in log.read_text()
+    assert f"cut at the length limit. Its request's id is {cut.headers['x-request-id']}" in log.read_text()
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_nor_does_a_traceback(tts, monkeypatch, caplog, capfd, is_wrapped):
+    def look_up(*arguments, **_):
+        try:
+            return {}[text]
+        except KeyError as error:
+            if is_wrapped:
+                raise EngineError(f"It failed: {error}") from error
+            raise
+
+    text = "zebra"
+    monkeypatch.setattr(tts, "astream", look_up)
+    monkeypatch.setattr(tts.voices, "list", look_up)  # whose route foresees no failure
+    with serving(tts) as server, server.session() as session:
+        error_of(server.speak(text), 500)
+        error_of(server.get(VOICES), 500)
+        session.say(text)
+        assert session.receive()["error"]["code"] == "internal_error"
+    logged = caplog.text + capfd.readouterr().err
+    assert text not in logged and logged.count("KeyError") == 3 and "in look_up" in logged
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads():
