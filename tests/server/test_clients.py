@@ -31,7 +31,7 @@ ID = "x-request-id"
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_finished_file_states_its_length(server, tts, format):
-    reply, expected = server.speak(response_format=format, stream=False), streamed(tts)
+    reply, expected = server.speak(response_format=format, stream=False, sample_rate=24000), streamed(tts)
     assert int(reply.headers["content-length"]) == len(reply.content) and "transfer-encoding" not in reply.headers
     assert reply.headers["x-speech-finish-reason"] == "length"  # these weights never stop by themselves
     if format in ("wav", "flac"):

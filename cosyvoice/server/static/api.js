@@ -1,6 +1,6 @@
 // The server's routes, and each way that they fail as a Trouble. Paths are relative, so a prefix works too.
 
-import { state } from "./state.js";
+import { chosenVoice, state } from "./state.js";
 import { Trouble } from "./words.js";
 
 const QUIET_MS = 4000;
@@ -14,6 +14,19 @@ const PLACES = {
   ref_audio: "recording",
   audio_sample: "recording",
 };
+// The server's messages are in English and written for programmers, so each cause has the page's own words.
+const WORDS_BY_CODE = {
+  audio_unreadable: "badRecording",
+  audio_silent: "silentRecording",
+  audio_too_short: "shortRecording",
+  audio_too_long: "longRecording",
+  voice_name_invalid: "badName",
+  voice_not_found: "voiceGone",
+  voice_exists: "nameTaken",
+  local_only: "localOnly",
+  origin_refused: "originRefused",
+};
+const WORDS_BY_PLACE = { recording: "badRecording", transcript: "badTranscript", voice: "badVoice" };
 
 function refusal(status, { message = "", param, code } = {}) {
   const place = PLACES[param];
@@ -22,9 +35,9 @@ function refusal(status, { message = "", param, code } = {}) {
   if (status >= 500) return new Trouble(code ? "failed" : "gone"); // without a code, it is a proxy that answers
   if (code === "text_too_long") return new Trouble("tooLong", { values: message.match(/\d+/g).slice(-1), place });
   if (status === 413) return new Trouble("largeRecording", { place: "recording" });
-  if (code === "voice_exists") return new Trouble("nameTaken", { values: [state.fields.name.trim()] });
-  const detail = message.replace("The prompt audio", "It") || status;
-  return new Trouble(place === "recording" ? "badRecording" : "refused", { values: [detail], place });
+  const key = WORDS_BY_CODE[code] ?? WORDS_BY_PLACE[place];
+  const name = code === "voice_exists" ? state.fields.name.trim() : chosenVoice();
+  return new Trouble(key ?? "refused", { values: [key ? name : message || status], place });
 }
 
 // A slow server may take minutes, so a long wait is given up only if its health check goes unanswered too.
@@ -86,20 +99,24 @@ export async function deleteVoice(name) {
   await call(`${VOICES}/${encodeURIComponent(name)}`, { method: "DELETE" });
 }
 
-// Yields 16-bit samples as they arrive.
+// Yields 16-bit samples as they arrive, and returns the segments. Only events tell how each of those ended.
 export async function* speak(fields, request = new AbortController()) {
-  const body = JSON.stringify({ ...fields, response_format: "pcm" });
+  const body = JSON.stringify({ ...fields, response_format: "pcm", stream_format: "sse" });
   const headers = { "Content-Type": "application/json" };
-  const reader = (await call("v1/audio/speech", { method: "POST", headers, body }, request)).body.getReader();
-  let rest = new Uint8Array(); // the network may cut a sample in two
+  const response = await call("v1/audio/speech", { method: "POST", headers, body }, request);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  let segments = null;
   for (let read; !(read = await awaited(reader.read(), request, "cut")).done; ) {
-    const bytes = new Uint8Array(rest.length + read.value.length);
-    bytes.set(rest);
-    bytes.set(read.value, rest.length);
-    const count = bytes.length >> 1;
-    rest = bytes.subarray(2 * count);
-    if (count) yield new Int16Array(bytes.buffer, 0, count);
+    const events = (rest + read.value).split("\n\n");
+    rest = events.pop();
+    for (const event of events.map((one) => JSON.parse(one.slice("data: ".length)))) {
+      if (event.audio) yield new Int16Array(Uint8Array.from(atob(event.audio), (byte) => byte.charCodeAt(0)).buffer);
+      segments ??= event.segments;
+    }
   }
+  if (!segments) throw new Trouble("cut");
+  return segments;
 }
 
 // Has the server clone a recording and say nothing: it reads more formats than a browser does, and has rules of its own.

@@ -3,7 +3,7 @@
 import * as api from "./api.js";
 import { startRecording } from "./recorder.js";
 import { Player, Speech } from "./speech.js";
-import { OWN_RECORDING, change, chosenVoice, shownSpeech, start, state } from "./state.js";
+import { OWN_RECORDING, change, chosenVoice, shownSpeech, start, state, typedWords, wordsFor } from "./state.js";
 import { draw, element, label, render } from "./view.js";
 import { Trouble, say } from "./words.js";
 
@@ -12,6 +12,7 @@ const TICK_MS = 250;
 const MOST_FILE_BYTES = 200 << 20; // past this, even asking the server would exhaust the tab's memory
 // Clients that name no voice get the first; those written for OpenAI name one of the others.
 const SHARED_NAMES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split(" ");
+const OUTAGES = ["gone", "frozen"];
 
 let listings = 0;
 let retry = null;
@@ -22,9 +23,17 @@ const answer = (key, ...values) => ({ text: say(key, ...values), isAnswer: true 
 function report(error, place) {
   if (error.name === "AbortError") return;
   const trouble = error instanceof Trouble ? error : new Trouble("broken", { values: [error.message] });
-  const notes = { [trouble.place ?? place]: { text: trouble.message, isError: true, isAnswer: place !== "listing" } };
-  if (trouble.place === "key" && place !== "key") notes[place] = { text: say("keyFirst"), isError: true, isForKey: true };
+  const note = { text: trouble.message, key: trouble.key, isError: true, isAnswer: place !== "listing" };
+  const notes = { [trouble.place ?? place]: note };
+  if (trouble.place === "key" && place !== "key") notes[place] = { text: say("keyFirst"), key: "keyFirst", isError: true };
   change({ notes, asksForKey: state.asksForKey || trouble.place === "key" });
+  if (OUTAGES.includes(trouble.key)) refreshSoon();
+}
+
+// The changes that put `note` in place of each that says one of `keys`.
+function replacing(keys, note) {
+  const places = Object.keys(state.notes).filter((place) => keys.includes(state.notes[place]?.key));
+  return Object.fromEntries(places.map((place) => [place, note]));
 }
 
 // A handler whose failure is told at `place`, unless its cause lies elsewhere.
@@ -49,18 +58,29 @@ async function whileBusy(busy, work) {
   }
 }
 
+function refreshSoon() {
+  clearTimeout(retry);
+  retry = setTimeout(refreshVoices, RETRY_MS);
+}
+
+// This is also how the page finds out that the server is back, perhaps with another model.
 async function refreshVoices() {
   const mine = ++listings;
   clearTimeout(retry);
   try {
-    const vocabulary = state.vocabulary ?? new Set(await api.vocabulary());
+    const vocabulary = new Set(await api.vocabulary());
     const voices = await api.listVoices();
-    if (mine === listings) change({ voices, vocabulary, notes: { listing: null } });
+    if (mine !== listings) return;
+    const over = { ...replacing(OUTAGES, { text: say("back") }), ...replacing(["voiceGone"], null), listing: null };
+    change({ voices, vocabulary, notes: over });
   } catch (error) {
     if (mine !== listings || (error.place === "key" && state.asksForKey)) return;
     report(error, "listing");
-    if (error.place !== "key") retry = setTimeout(refreshVoices, RETRY_MS);
+    if (error.place !== "key") refreshSoon();
+    return;
   }
+  if (state.unchecked && state.busy) refreshSoon();
+  else if (state.unchecked) await checkRecording().catch((error) => report(error, "recording"));
 }
 
 async function useKey() {
@@ -69,8 +89,7 @@ async function useKey() {
   if (wrong) throw new Trouble("keyCharacter", { values: wrong });
   change({ key });
   await api.checkKey();
-  const answered = Object.keys(state.notes).filter((place) => state.notes[place]?.isForKey);
-  change({ asksForKey: false, notes: Object.fromEntries(answered.map((place) => [place, null])) });
+  change({ asksForKey: false, notes: replacing(["keyFirst"], null) });
   await refreshVoices();
 }
 
@@ -103,7 +122,7 @@ function silence() {
 function settle(incoming) {
   if (state.incoming !== incoming) return;
   const { speech } = incoming;
-  const kept = speech.madeInMs === null ? { partial: speech } : { whole: speech, partial: null };
+  const kept = speech.madeInMs === null || speech.isOverLimit ? { partial: speech } : { whole: speech, partial: null };
   change({ incoming: null, notes: { speak: null }, ...(speech.samples ? kept : {}) });
 }
 
@@ -123,19 +142,20 @@ async function speak() {
   try {
     const fields = await requestFields(speech.seed);
     const began = performance.now();
-    for await (const piece of api.speak(fields, incoming.request)) {
+    const pieces = api.speak(fields, incoming.request);
+    let next;
+    while (!(next = await pieces.next()).done) {
       if (state.incoming !== incoming) return;
       speech.firstAudioMs ??= performance.now() - began;
-      speech.add(piece);
-      player.play(piece);
+      speech.add(next.value);
+      player.play(next.value);
       change();
     }
+    speech.isOverLimit = next.value.some((segment) => segment.finish_reason === "length");
     speech.madeInMs = performance.now() - began;
   } catch (error) {
-    if (error.place !== "voice") throw error;
-    await refreshVoices();
-    if (state.voices?.some(({ id }) => id === chosenVoice()) ?? true) throw error;
-    throw new Trouble("voiceGone", { values: [chosenVoice()], place: "voice" });
+    if (error.key === "voiceGone") await refreshVoices();
+    throw error;
   } finally {
     settle(incoming);
   }
@@ -147,16 +167,28 @@ function replay() {
   shownSpeech().pieces.forEach((piece) => player.play(piece));
 }
 
-// The earlier recording stays if this one is refused. A server that cannot be asked now judges it when it is used.
-async function useRecording(recording, name) {
-  change({ notes: { recording: answer("checking") } });
-  await whileBusy("checking", () => api.checkRecording(recording)).catch((error) => {
-    if (error.place === "recording") throw error;
-  });
-  const mayBeStale = state.recording && state.fields.transcript;
-  const transcript = mayBeStale ? { text: say("checkTranscript") } : null;
-  const notes = { recording: answer("ready", name), transcript, voice: null, save: null };
-  change({ recording, fields: { voice: OWN_RECORDING }, notes });
+// A recording takes the place of the earlier one only once the server has accepted it.
+async function useRecording(sound, name, type) {
+  change({ unchecked: new File([sound], name, { type }), notes: { recording: answer("checking") } });
+  await whileBusy("checking", checkRecording);
+}
+
+async function checkRecording() {
+  const recording = state.unchecked;
+  const error = await api.checkRecording(recording).catch((error) => error);
+  if (state.unchecked !== recording) return;
+  if (!error) {
+    const fields = { ...wordsFor(recording, { isNew: true }), voice: OWN_RECORDING };
+    const notes = { recording: null, transcript: null, voice: null, save: null };
+    change({ recording, unchecked: null, fields, notes });
+  } else if (error.place === "recording") {
+    change({ unchecked: null });
+    throw error;
+  } else {
+    change({ notes: { recording: null } });
+    report(error, "listing");
+    if (error.place !== "key") refreshSoon();
+  }
 }
 
 async function useFile({ target }) {
@@ -168,7 +200,7 @@ async function useFile({ target }) {
   const bytes = await whileBusy("checking", () => file.arrayBuffer()).catch(() => {
     throw new Trouble("unreadable");
   });
-  await useRecording(new Blob([bytes], { type: file.type }), file.name);
+  await useRecording(bytes, file.name, file.type);
 }
 
 async function record() {
@@ -180,12 +212,13 @@ async function record() {
   const recording = await whileBusy("recording", () => microphone.finished);
   clearInterval(ticking);
   change({ microphone: null });
-  await useRecording(recording, say("ownRecording"));
+  await useRecording(recording, say("ownRecording"), recording.type);
 }
 
 function discardRecording() {
   element("preview").pause();
-  change({ recording: null, notes: { recording: null, transcript: null } });
+  const fields = { transcript: "", earlierWords: "" };
+  change({ recording: null, unchecked: null, fields, notes: { recording: null, transcript: null } });
 }
 
 async function saveVoice() {
@@ -219,9 +252,17 @@ label();
 start(render);
 for (const id of Object.keys(state.fields)) {
   element(id)?.addEventListener("input", ({ target }) => {
-    change({ fields: { [id]: target.value }, notes: { [id === "name" ? "save" : id]: null } });
+    const fields = id === "transcript" ? typedWords(target.value) : { [id]: target.value };
+    change({ fields, notes: { [id === "name" ? "save" : id]: null } });
   });
 }
+// This also stops Enter in a form's field, which clicks its button.
+function ignoreIfDisabled(event) {
+  if (event.target.ariaDisabled !== "true") return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+document.addEventListener("click", ignoreIfDisabled, { capture: true });
 element("key-form").onsubmit = action("key", useKey);
 element("speech-form").onsubmit = action("speak", speak);
 element("voice-form").onsubmit = action("save", saveVoice);
@@ -230,6 +271,7 @@ element("record").onclick = action("recording", record);
 element("upload").onchange = action("recording", useFile);
 element("choose").onclick = () => element("upload").click();
 element("discard").onclick = discardRecording;
+element("restore").onclick = () => change({ fields: typedWords(state.fields.earlierWords) });
 element("replay").onclick = replay;
 element("stop").onclick = element("preview").onplay = stopPlayback;
 element("previous").onclick = () => {

@@ -12,6 +12,7 @@ export class Speech {
   seed = null;
   firstAudioMs = null;
   madeInMs = null; // stays null unless all of it arrived
+  isOverLimit = false; // the model's, on the length of a segment
 
   add(piece) {
     this.pieces.push(piece);

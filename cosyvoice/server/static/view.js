@@ -20,6 +20,7 @@ export function label() {
 }
 
 export function render() {
+  const focused = document.activeElement;
   for (const [id, value] of Object.entries(state.fields)) {
     if (id !== "voice" && element(id) && element(id).value !== value) element(id).value = value;
   }
@@ -28,6 +29,7 @@ export function render() {
   renderSpeech();
   renderRecording();
   renderNotes();
+  element(focused?.closest("[data-next][hidden]")?.dataset.next)?.focus();
 }
 
 export function draw() {
@@ -37,6 +39,11 @@ export function draw() {
 // Writing the same text again would have a screen reader repeat it.
 function write(id, text) {
   if (element(id).textContent !== text) element(id).textContent = text;
+}
+
+// A button with `disabled` would lose the focus, and a keyboard could not press it again to stop what it began.
+function disable(id, isDisabled) {
+  element(id).ariaDisabled = Boolean(isDisabled);
 }
 
 function link(target, attribute, source, toBlob) {
@@ -56,7 +63,7 @@ function renderVoices() {
     element("voice").replaceChildren(...options.map((option) => new Option(...option)));
   }
   element("voice").value = chosen;
-  element("delete").disabled = !voices.some(({ id, built_in }) => id === chosen && !built_in);
+  disable("delete", !voices.some(({ id, built_in }) => id === chosen && !built_in));
 }
 
 function renderSpeech() {
@@ -68,9 +75,9 @@ function renderSpeech() {
   write("made-in", speech?.madeInMs ? seconds(speech.madeInMs / 1000) : "–");
   write("seed-used", `${speech?.seed ?? "–"}`);
   const mustBeQuiet = Boolean(state.busy) && state.busy !== "saving";
-  element("speak").disabled = mustBeQuiet;
-  element("stop").disabled = !state.player;
-  element("replay").disabled = mustBeQuiet || !offered;
+  disable("speak", mustBeQuiet);
+  disable("stop", !state.player);
+  disable("replay", mustBeQuiet || !offered);
   element("previous").hidden = !(offered && state.partial && state.whole);
   element("download").download = state.partial ? "speech-incomplete.wav" : "speech.wav";
   link(element("download"), "href", offered, (one) => one.wav());
@@ -82,24 +89,32 @@ function renderRecording() {
   write("record", say(busy === "recording" ? "stopRecording" : "record"));
   write("timer", microphone ? say("timer", Math.floor((performance.now() - microphone.began) / 1000), MAX_SECONDS) : "");
   write("save", say(busy === "saving" ? "saving" : "save"));
-  element("record").disabled = Boolean(busy) && busy !== "recording";
-  element("choose").disabled = element("discard").disabled = Boolean(busy);
-  element("save").disabled = Boolean(busy) || !recording;
+  disable("record", busy && busy !== "recording");
+  disable("choose", busy);
+  disable("discard", busy);
+  disable("save", busy || !recording);
   element("recording-details").hidden = !recording || busy === "recording";
+  element("restore").hidden = !offersEarlierWords();
   link(element("preview"), "src", recording, (blob) => blob);
 }
 
+const offersEarlierWords = () => state.recording && state.fields.earlierWords && !state.fields.transcript;
+
 // Notes that hold for as long as their cause does.
 function standingNotes() {
-  const { voices, vocabulary, partial, incoming } = state;
+  const { voices, vocabulary, partial, incoming, recording, unchecked } = state;
   const chosen = chosenVoice();
   const isGone = voices && chosen !== OWN_RECORDING && chosen !== "default" && !voices.some(({ id }) => id === chosen);
-  const words = vocabulary?.size ? (state.fields.text.toLowerCase().match(/\p{L}+(?:'\p{L}+)?/gu) ?? []) : [];
+  const text = state.fields.text.toLowerCase().replace(/<\/?[a-z][^<>]*>/g, " "); // tags are not spoken
+  const words = vocabulary?.size ? (text.match(/\p{L}+(?:'\p{L}+)?/gu) ?? []) : [];
   const unknown = [...new Set(words)].filter((word) => !vocabulary.has(word)).slice(0, MOST_UNKNOWN_WORDS);
+  const ready = chosen === OWN_RECORDING ? { text: say("ready", recording.name ?? say("ownRecording")) } : null;
   return {
     text: unknown.length ? { text: say("unknownWords", unknown.join(", ")) } : null,
     voice: isGone ? { text: say("voiceGone", chosen), isError: true } : null,
-    result: partial && !incoming ? { text: say("incomplete"), isError: true } : null,
+    result: partial && !incoming ? { text: say(partial.isOverLimit ? "overLimit" : "incomplete"), isError: true } : null,
+    recording: unchecked ? { text: say("unchecked", unchecked.name), isError: true } : ready,
+    transcript: offersEarlierWords() ? { text: say("earlierWords", state.fields.earlierWords) } : null,
   };
 }
 

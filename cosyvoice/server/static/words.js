@@ -33,6 +33,7 @@ const WORDS = {
   timer: ["{0} s of {1}", "{0} 秒 / {1} 秒"],
   discard: ["Discard", "丢弃"],
   transcript: ["Its exact words (optional)", "录音的原话（可选）"],
+  restore: ["Use the earlier words", "沿用之前的文字"],
   name: ["Name, to keep it on the server", "名称（用于保存到服务器）"],
   save: ["Save voice", "保存音色"],
   saving: ["Saving…", "正在保存…"],
@@ -42,10 +43,19 @@ const WORDS = {
   making: ["Making speech…", "正在合成…"],
   checking: ["Checking the recording…", "正在检查录音…"],
   ready: ["Using “{0}”. Press Speak to hear the text in this voice.", "已选用“{0}”。点击“合成”即可试听。"],
-  checkTranscript: ["Check that these are the words of the new recording.", "请确认这些文字与新录音一致。"],
+  unchecked: [
+    "“{0}” is not in use yet. It will be checked once the server can be asked.",
+    "“{0}”尚未启用，服务器可用后会自动检查。",
+  ],
+  earlierWords: ["The earlier recording said: {0}", "之前那段录音的原话：{0}"],
   saved: ["Saved the voice “{0}”.", "已保存音色“{0}”。"],
   deleted: ["Deleted the voice “{0}”.", "已删除音色“{0}”。"],
   incomplete: ["This is only the start of the text.", "这段语音不完整，只有文本的开头部分。"],
+  overLimit: [
+    "The model ran into its length limit, so words may be missing or garbled. Try another seed.",
+    "模型达到了长度上限，可能漏读或读错。请换一个随机种子重试。",
+  ],
+  back: ["The server answers again. Try once more.", "服务器已恢复，请重试。"],
   unknownWords: [
     "The demo model knows few words, and will garble these: {0}",
     "演示模型只会少量英文单词，以下内容会读错：{0}",
@@ -63,6 +73,14 @@ const WORDS = {
     "密钥中不会有字符 [{0}]。请去掉引号和空格后重新粘贴。",
   ],
   keyFirst: ["Enter the API key at the top, then try again.", "请先在页面顶部输入 API 密钥，然后重试。"],
+  localOnly: [
+    "This server has no API key, so it serves only its own machine. Ask whoever runs it.",
+    "此服务器未设置 API 密钥，只为本机提供服务。请联系管理员。",
+  ],
+  originRefused: [
+    "The server does not accept pages at this address. Whoever runs it can add it with --allow-origin.",
+    "服务器不接受来自此地址的页面。管理员可以用 --allow-origin 添加该地址。",
+  ],
   gone: [
     "The server cannot be reached. Check that it is running and that you are online.",
     "无法连接服务器。请确认服务器正在运行且网络正常。",
@@ -74,13 +92,31 @@ const WORDS = {
   ],
   busy: ["The server is busy. Try again in a moment.", "服务器繁忙，请稍后重试。"],
   failed: ["The server failed. Try again; if it goes on, its log has the reason.", "服务器出错。请重试；若仍失败，请查看其日志。"],
-  refused: ["The server refused this. {0}", "服务器拒绝了请求。{0}"],
+  refused: ["The server refused this. {0}", "服务器拒绝了请求。它给出的英文说明：{0}"],
   broken: ["The page failed: {0}", "页面出错：{0}"],
   nothingToSay: ["The text holds nothing to say.", "文本中没有可朗读的内容。"],
   tooLong: ["This is too long. Shorten it to {0} characters.", "内容过长，请缩短到 {0} 个字符以内。"],
   voiceGone: ["“{0}” is no longer on the server. Choose another voice.", "服务器上已没有“{0}”，请选择其他音色。"],
   nameTaken: ["There is a voice named “{0}” already. Choose another name.", "已有名为“{0}”的音色，请换一个名称。"],
-  badRecording: ["That recording cannot be used. {0}", "这段录音无法使用。{0}"],
+  badName: [
+    'That name cannot be used. Choose a short one with none of / \\ : * ? " < > | and no dot at either end.',
+    '不能使用这个名称。请换一个简短的名称，不含 / \\ : * ? " < > |，首尾不能是句点。',
+  ],
+  badVoice: [
+    "This model cannot use that voice. Choose another, or clone it again.",
+    "当前模型无法使用该音色。请选择其他音色，或重新复刻。",
+  ],
+  badTranscript: [
+    "These words cannot be the recording's. Give exactly what it says, or nothing.",
+    "这些文字与录音不符。请填写录音的原话，或者留空。",
+  ],
+  badRecording: [
+    "That is not a recording that can be read. Choose an audio file, such as a WAV, MP3 or M4A.",
+    "无法识别这段录音。请选择 WAV、MP3 或 M4A 等音频文件。",
+  ],
+  silentRecording: ["That recording is silent. Check the microphone, and record again.", "这段录音没有声音。请检查麦克风后重新录音。"],
+  shortRecording: ["That recording is too short. Use 3 to 10 seconds of speech.", "这段录音太短。请使用 3 到 10 秒的人声。"],
+  longRecording: ["That recording is too long. Cut it to 3 to 10 seconds of speech.", "这段录音太长。请剪成 3 到 10 秒的人声。"],
   largeRecording: [
     "That file is too large for the server. Cut it to 3 to 10 seconds of speech.",
     "文件太大。请剪成 3 到 10 秒的人声。",
