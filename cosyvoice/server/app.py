@@ -48,6 +48,16 @@ _Route = TypeVar("_Route", bound=Callable[..., Any])
 
 
 class _BoundedRequest(Request):
+    _whole: bytearray | None = None
+
+    async def body(self) -> Any:
+        """Grown as it comes: Starlette joins the pieces at the end, which for many uploads at once stalls the loop."""
+        if self._whole is None:
+            self._whole = bytearray()
+            async for piece in self.stream():
+                self._whole += piece
+        return self._whole
+
     async def json(self) -> Any:
         return await self.app.state.service.parse(await self.body())
 

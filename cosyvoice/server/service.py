@@ -1,8 +1,10 @@
 """What every route shares: the model and its voices, behind calls that keep blocking work off the event loop."""
 
 import asyncio
+import gc
 import hashlib
 import logging
+import sys
 import time
 import traceback
 import warnings
@@ -160,6 +162,7 @@ class Service:
             self.tts.voices.get(name)
         with closing(self.tts.stream("Hello.", seed=0)) as chunks:
             next(chunks, None)
+        _exempt_imports_from_collection()
         # From here on, a warning about a text or a recording may quote it. Those about the engine's state cannot.
         warnings.simplefilter("ignore", CosyVoiceWarning)
         warnings.filterwarnings("default", category=CosyVoiceWarning, module=r"cosyvoice\.(engine|llm|runners)\.")
@@ -245,15 +248,28 @@ class Service:
                 try:
                     async for chunk in chunks:
                         note(chunk)
-                        if chunk.finish_reason == "length" or chunk.differences:
-                            fault = (
-                                "was cut at the length limit" if chunk.finish_reason == "length" else "failed verify"
-                            )
-                            logger.warning("A segment %s. Its request's id is %s.", fault, request_id.get())
+                        if chunk.finish_reason == "length":
+                            logger.warning("Request %s had a segment cut at the length limit.", request_id.get())
+                        elif chunk.differences:
+                            logger.warning("Request %s had a segment that failed verify.", request_id.get())
                         yield chunk
                 except BusyError:
                     self.clients.drop_longest_stalled(in_engine=True)  # for the retry
                     raise
+
+
+def _exempt_imports_from_collection() -> None:
+    """A full collection walks all that torch and Whisper have imported, and stops every thread for as long."""
+    modules = 0
+
+    def freeze_after_imports(phase: str, details: dict[str, int]) -> None:
+        nonlocal modules
+        if phase == "stop" and details["generation"] == 2 and len(sys.modules) > modules:
+            modules = len(sys.modules)
+            gc.freeze()
+
+    gc.callbacks.append(freeze_after_imports)  # Whisper is imported at its first use
+    gc.collect()
 
 
 def _traceback_without_text(error: BaseException) -> str:

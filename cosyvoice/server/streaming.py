@@ -36,13 +36,12 @@ EVENT_STREAM = "text/event-stream"
 DIFFERENCES_HEADER = "x-speech-differences"
 FINISH_HEADER = "x-speech-finish-reason"
 _PIECE_SECONDS = 2  # the most audio that is encoded or sent at a stretch
-_MAX_WAITING_CONFIGS = 4  # each holds a recording
 _TOKENS_PER_SECOND = 25
 _FILE_PIECE_BYTES = 1 << 16
 _MAX_WAITING_UTTERANCES = 64
+_MAX_WAITING_CONFIGS = 4  # each holds a recording
 _NORMAL_CLOSURE, _SERVICE_RESTART, _TRY_AGAIN_LATER = 1000, 1012, 1013
 _UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
-
 
 T = TypeVar("T")
 

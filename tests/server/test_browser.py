@@ -382,7 +382,19 @@ def test_a_file_that_cannot_be_checked_replaces_nothing_until_it_has_been(page, 
         assert page.input_value("#transcript") == words
 
 
-def test_nor_does_one_that_is_chosen_before_the_key_is_given(browser, tts, recordings):
+def test_words_for_a_file_that_is_then_refused_do_not_go_to_the_earlier_one(page, recordings):
+    choose(page)
+    page.route("**/v1/**", lambda route: route.abort())
+    page.set_input_files("#upload", recordings["text"])
+    note(page, "recording").to_contain_text("not in use yet")
+    page.fill("#transcript", "Other words.")
+    expect(page.locator("#save")).to_be_disabled()
+    page.unroute("**/v1/**")
+    note(page, "recording").to_contain_text("not a recording")
+    assert page.input_value("#transcript") == ""
+
+
+def test_a_file_that_is_chosen_before_the_key_is_checked_after_it(browser, tts, recordings):
     with serving(tts, api_key="sesame") as server, opened(browser, server.url) as page:
         page.set_input_files("#upload", recordings["text"])
         note(page, "recording").to_contain_text("not in use yet")

@@ -173,7 +173,7 @@ def test_the_log_quotes_no_request(endless_model, tmp_path):
         error_of(server.get("/inference_sft?tts_text=zebra"), 400)
         error_of(server.post(SPEECH, content='{"zebra', headers={"Content-Type": "application/json"}), 400)
     assert "zebra" not in log.read_text().lower() and "/inference_sft" in log.read_text()
-    assert f"cut at the length limit. Its request's id is {cut.headers['x-request-id']}" in log.read_text()
+    assert f"{cut.headers['x-request-id']} had a segment cut at the length limit" in log.read_text()
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -182,7 +182,7 @@ async function checkRecording() {
     const notes = { recording: null, transcript: null, voice: null, save: null };
     change({ recording, unchecked: null, fields, notes });
   } else if (error.place === "recording") {
-    change({ unchecked: null });
+    change({ unchecked: null, fields: wordsFor(state.recording) });
     throw error;
   } else {
     change({ notes: { recording: null } });

@@ -87,9 +87,9 @@ export function start(render) {
 
 const idOf = (recording) => (recording ? recording.lastModified : NEXT_RECORDING);
 
-// The fields for words that the user gives for the present recording or, if there is none, for the next.
+// The fields for words that the user gives for the latest recording or, if there is none, for the next.
 export function typedWords(transcript) {
-  return { transcript, transcriptOf: idOf(state.recording) };
+  return { transcript, transcriptOf: idOf(state.recording && (state.unchecked ?? state.recording)) };
 }
 
 // The changes that leave only a recording's own words beside it. With another's, a voice leaks or drops words.

@@ -92,7 +92,7 @@ function renderRecording() {
   disable("record", busy && busy !== "recording");
   disable("choose", busy);
   disable("discard", busy);
-  disable("save", busy || !recording);
+  disable("save", busy || !recording || state.unchecked);
   element("recording-details").hidden = !recording || busy === "recording";
   element("restore").hidden = !offersEarlierWords();
   link(element("preview"), "src", recording, (blob) => blob);
