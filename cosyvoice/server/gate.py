@@ -31,6 +31,9 @@ _REPLY_STARTS = ("http.response.start", "websocket.accept", "websocket.http.resp
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _STALLED_BODY_SECONDS = 30
 _WHOLE_BODY_SECONDS = 300
+# Reading bodies at full speed would keep the GIL from the engine, so past their first bytes they share one rate.
+_FREE_BODY_BYTES = 1 << 18
+_BODY_BYTES_PER_SECOND = 32 << 20
 
 
 @dataclass(eq=False)
@@ -100,6 +103,7 @@ class Gate:
         self, app: ASGIApp, settings: Settings, clients: Clients, explain: Callable[[Exception], Problem]
     ) -> None:
         self._app, self._settings, self._clients, self._explain = app, settings, clients, explain
+        self._next_read_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -192,8 +196,13 @@ class Gate:
                     message = await receive()
             except TimeoutError:
                 raise Problem(408, "The rest of the request did not arrive.", code="request_timeout") from None
-            size, is_complete = size + len(message.get("body", b"")), not message.get("more_body")
+            piece = len(message.get("body", b""))
+            size, is_complete = size + piece, not message.get("more_body")
             self._check_size(size, headers)
+            if size > _FREE_BODY_BYTES and self._clients.count > 1:
+                now = time.monotonic()
+                self._next_read_at = max(self._next_read_at, now) + piece / _BODY_BYTES_PER_SECOND
+                await asyncio.sleep(self._next_read_at - now)
             return message
 
         return receive_within_limits

@@ -10,6 +10,7 @@ from contextlib import closing
 from types import FrameType
 from typing import Any
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual minute, and than the pauses of a conversation
 _DRAIN_CHECK_SECONDS = 0.05
 _READ_BYTES = 1 << 13  # all of one read is parsed at a stretch, and it may hold a frame or chunk every six bytes
+_READ_BODY_BYTES = 1 << 16  # a body of a stated length needs no parsing
 _LINGER_SECONDS = 10
 
 
@@ -70,6 +72,12 @@ class _Http(H11Protocol):
         self.app_state = {**self.app_state, gate.TRANSPORT: transport}  # a WebSocket inherits it
         super().connection_made(transport)
         self._watch(None, was_idle=False)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        is_in_body = self.conn.their_state is h11.SEND_BODY
+        is_plain = is_in_body and all(name != b"transfer-encoding" for name, _ in self.headers)
+        self.transport.max_size = _READ_BODY_BYTES if is_plain else _READ_BYTES  # type: ignore[attr-defined]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
