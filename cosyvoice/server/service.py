@@ -1,74 +1,191 @@
-"""What every route shares: the model, the limits on what it is given, and the state of the server."""
+"""What every route shares: the model and its voices, behind calls that keep blocking work off the event loop."""
 
 import asyncio
-import socket
-import struct
+import gc
+import hashlib
+import logging
 import sys
+import time
+import traceback
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
-from contextlib import aclosing, closing, contextmanager, suppress
-from typing import Annotated
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing, contextmanager
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
-from starlette.types import Scope
 
-from cosyvoice import Chunk, CosyVoice2, Voice
-from cosyvoice.audio.encode import StreamEncoder
-from cosyvoice.errors import BusyError, CosyVoiceWarning
+from cosyvoice import Chunk, CosyVoice2, InputError, Voice
+from cosyvoice.errors import BusyError, CosyVoiceWarning, ModelError
+from cosyvoice.server.gate import Clients
 from cosyvoice.server.metrics import Metrics
-from cosyvoice.server.problems import Problem, from_error
-from cosyvoice.server.schemas import SessionConfig, SpeechOptions, SpeechRequest
+from cosyvoice.server.protocol import (
+    DEFAULT_VOICE,
+    Problem,
+    SessionConfig,
+    SpeechOptions,
+    SpeechRequest,
+    parse_json,
+    request_id,
+)
 from cosyvoice.server.settings import Settings
-from cosyvoice.server.voices import ServedVoices
-from cosyvoice.server.waits import ClientWaits
 
-_UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
-TRANSPORT = "cosyvoice.transport"  # in a scope's state, where the ASGI server is our own
+logger = logging.getLogger(__name__)
+
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+_CLONES_AT_ONCE = 2
+_CLONES_KEPT = 32
+_LARGE_UPLOAD = 1 << 20  # bytes or characters; reading fewer takes a few milliseconds
+_REST_PER_SECOND_OF_WORK = 4
+# These come from the system or from a network, which sees no text. A KeyError or a ValueError quotes its value.
+_LOGGED_IN_FULL = (OSError, MemoryError, RuntimeError, ModelError)
+
+T = TypeVar("T")
 
 
-class Encoder:
-    """A StreamEncoder whose codec runs off the event loop, unless the hop would cost more than the work."""
+class BulkWork:
+    """Work of which a client can ask for any amount at once, so that it would crowd out everyone else's.
 
-    def __init__(self, options: SpeechOptions, source_rate: int) -> None:
-        self._encoder = StreamEncoder(options.response_format, source_rate, options.sample_rate)
-        self._is_quick = options.response_format in _UNCOMPRESSED
-        self.sample_rate = self._encoder.sample_rate
+    It runs a piece at a time. While others are being served it rests between pieces, since a thread alone would not
+    do: it would hold the GIL, which the event loop and the engine need.
+    """
 
-    async def encode(self, chunk: Chunk) -> bytes:
-        encode = self._encoder.encode
-        return encode(chunk.samples) if self._is_quick else await asyncio.to_thread(encode, chunk.samples)
+    def __init__(self, clients: Clients) -> None:
+        self._clients, self._turn, self._rested_at = clients, asyncio.Lock(), 0.0
 
-    def finish(self) -> bytes:
-        return self._encoder.finish()
+    async def run(self, work: Callable[[], T]) -> T:
+        async with self._turn:
+            if self._clients.count > 1:
+                await asyncio.sleep(self._rested_at - time.monotonic())
+            began = time.monotonic()
+            try:
+                return await asyncio.to_thread(work)
+            finally:
+                ended = time.monotonic()
+                self._rested_at = ended + _REST_PER_SECOND_OF_WORK * (ended - began)
+
+
+class ServedVoices:
+    def __init__(self, tts: CosyVoice2, aliases: Mapping[str, str]) -> None:
+        self._tts, self._voices, self._aliases = tts, tts.voices, aliases
+        # Pools of their own, so that uploads delay no stream, and the listener's long work delays no plain clone.
+        self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
+        self._transcribing = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-transcribe")
+        self._clones: dict[tuple[bytes, str | None, bool], Voice] = {}  # least recently used first
+
+    async def listing(self) -> dict[str, bool]:
+        """Each name, and whether it is built in."""
+        return await asyncio.to_thread(
+            lambda: {name: self._is_built_in(name) for name in [*self._voices.list(), *self._aliases]}
+        )
+
+    async def named(self, name: str) -> Voice:
+        return await asyncio.to_thread(self._find, name)
+
+    async def cloned(self, recording: bytes, transcript: str | None, transcribe: bool) -> Voice:
+        """Remembered, because many clients send the same recording with every sentence."""
+        key = (await asyncio.to_thread(hashlib.sha256, recording)).digest(), transcript, transcribe
+        voice = self._clones.pop(key, None)
+        if voice is None:
+            pool = self._transcribing if transcribe else self._cloning
+            voice = await asyncio.wrap_future(
+                pool.submit(self._tts.clone, recording, transcript, transcribe=transcribe)
+            )
+        self._clones[key] = voice
+        if len(self._clones) > _CLONES_KEPT:
+            del self._clones[next(iter(self._clones))]
+        return voice
+
+    async def save(self, name: str, voice: Voice) -> None:
+        await asyncio.to_thread(self._save, name, voice)
+
+    async def delete(self, name: str) -> None:
+        await asyncio.to_thread(self._delete, name)
+        self._clones.clear()  # a deleted voice should not linger
+
+    def close(self) -> None:
+        for pool in (self._transcribing, self._cloning):
+            pool.shutdown(cancel_futures=True)
+
+    def _exists(self, name: str) -> bool:
+        return name in self._tts.frontend.spk2info or name in self._voices.saved
+
+    def _is_built_in(self, name: str) -> bool:
+        """Whether it comes from the model, the package or a flag, so that no client can delete it."""
+        return name in self._aliases or name in self._tts.frontend.spk2info or name not in self._voices.saved
+
+    def _find(self, name: str) -> Voice:
+        name = self._aliases.get(name, name)
+        return self._voices.get(DEFAULT_VOICE if name in OPENAI_VOICES and not self._exists(name) else name)
+
+    def _save(self, name: str, voice: Voice) -> None:
+        try:
+            if name not in self._aliases:
+                return self._voices.add(name, voice)
+        except InputError as error:
+            if error.code == "voice_name_invalid":
+                raise Problem(400, str(error), param="name", code=error.code) from None
+            if error.code != "voice_exists":
+                raise
+        remedy = "Choose another name" if self._is_built_in(name) else "Choose another name, or delete it first"
+        message = f"A voice named {name!r} exists. {remedy}."
+        raise Problem(409, message, param="name", code="voice_exists")
+
+    def _delete(self, name: str) -> None:
+        try:
+            self._voices.remove(name)
+        except InputError:
+            if self._exists(name):
+                raise
+            message = f"There is no saved voice named {name!r}."
+            raise Problem(404, message, param="name", code="voice_not_found") from None
 
 
 class Service:
     def __init__(self, tts: CosyVoice2, settings: Settings) -> None:
         self.tts, self.settings = tts, settings
         self.voices = ServedVoices(tts, settings.aliases)
-        self.connections = 0
-        self.waits = ClientWaits()
-        self.draining = asyncio.Event()
-        self.metrics = Metrics(tts.status, lambda: self.connections)
+        self.clients = Clients()
+        self.silences, self._uploads = BulkWork(self.clients), BulkWork(self.clients)
+        self.metrics = Metrics(tts.status, lambda: self.clients.count)
         folders = {"<model folder>": tts.model_dir, "<voice folder>": tts.voices.saved.folder}
         self._private = {str(path): label for label, path in folders.items()}
 
     def warm_up(self) -> None:
         """For a process that is only a server: find a bad alias now, and spare the first client the cold start."""
-        # These warnings quote a request, and by default Python remembers each one that it has shown.
-        warnings.simplefilter("always", CosyVoiceWarning)
         for name in self.settings.aliases.values():
             self.tts.voices.get(name)
         with closing(self.tts.stream("Hello.", seed=0)) as chunks:
             next(chunks, None)
+        _exempt_imports_from_collection()
+        # From here on, a warning about a text or a recording may quote it. Those about the engine's state cannot.
+        warnings.simplefilter("ignore", CosyVoiceWarning)
+        warnings.filterwarnings("default", category=CosyVoiceWarning, module=r"cosyvoice\.(engine|llm|runners)\.")
 
     @property
     def engine_alive(self) -> bool:
         return self.tts.status().alive
 
     def problem(self, error: Exception, param: str | None = None) -> Problem:
-        return from_error(error, engine_ready=self.tts.status().ready, private=self._private, param=param)
+        """What a client is told of a failure."""
+        if isinstance(error, Problem):
+            return error
+        if isinstance(error, BusyError):
+            return Problem(429, "The queue is full. Try again shortly.", code="queue_full")
+        if isinstance(error, InputError) and not isinstance(error.__cause__, OSError):  # a disk's fault is the server's
+            message = str(error)
+            for folder in sorted(self._private, key=len, reverse=True):
+                message = message.replace(folder, self._private[folder])
+            return Problem(400, message, param=param, code=error.code or "invalid_value")
+        logger.error("A request failed. Its id is %s.\n%s", request_id.get(), _traceback_without_text(error))
+        if self.tts.status().ready:
+            return Problem(500, "The request failed. The server's log has the reason.", code="internal_error")
+        return Problem(503, "The engine has stopped. The server's log has the reason.", code="engine_stopped")
 
     @contextmanager
     def blaming(self, param: str) -> Iterator[None]:
@@ -79,6 +196,12 @@ class Service:
             raise
         except Exception as error:
             raise self.problem(error, param) from error
+
+    async def parse(self, document: str | bytes) -> Any:
+        return await self._read_upload(len(document), partial(parse_json, document, self.settings))
+
+    async def _read_upload(self, size: int, read: Callable[[], T]) -> T:
+        return read() if size < _LARGE_UPLOAD else await self._uploads.run(read)
 
     def check_text(self, **fields: str | None) -> None:
         limit = self.settings.max_text_chars
@@ -99,14 +222,10 @@ class Service:
         with self.blaming("language"):
             self.tts.frontend.text_normalize("", language=options.language)
         if options.ref_audio or options.ref_text:
-            recording = await asyncio.to_thread(options.recording)
+            recording = await self._read_upload(len(options.ref_audio or ""), options.recording)
             return await self.clone(recording, options.ref_text, "ref_audio", options.transcribe)
         with self.blaming("voice"):
             return await self.voices.named(options.voice_name)
-
-    def encoder(self, options: SpeechOptions) -> Encoder:
-        with self.blaming("sample_rate"):
-            return Encoder(options, self.tts.sample_rate)
 
     async def speak(
         self, text: str | AsyncIterable[str], voice: Voice, options: SpeechOptions
@@ -129,25 +248,42 @@ class Service:
                 try:
                     async for chunk in chunks:
                         note(chunk)
+                        if chunk.finish_reason == "length":
+                            logger.warning("Request %s had a segment cut at the length limit.", request_id.get())
+                        elif chunk.differences:
+                            logger.warning("Request %s had a segment that failed verify.", request_id.get())
                         yield chunk
                 except BusyError:
-                    self.waits.make_room(in_engine=True)  # for the retry
+                    self.clients.drop_longest_stalled(in_engine=True)  # for the retry
                     raise
 
 
-def reset_on_close(scope: Scope, wanted: bool) -> None:
-    """Have the connection end in a reset, however it ends, even if this process is killed."""
-    if transport := scope.get("state", {}).get(TRANSPORT):
-        linger = struct.pack("HH" if sys.platform == "win32" else "ii", wanted, 0)
-        with suppress(OSError):  # it has ended already
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+def _exempt_imports_from_collection() -> None:
+    """A full collection walks all that torch and Whisper have imported, and stops every thread for as long."""
+    modules = 0
+
+    def freeze_after_imports(phase: str, details: dict[str, int]) -> None:
+        nonlocal modules
+        if phase == "stop" and details["generation"] == 2 and len(sys.modules) > modules:
+            modules = len(sys.modules)
+            gc.freeze()
+
+    gc.callbacks.append(freeze_after_imports)  # Whisper is imported at its first use
+    gc.collect()
 
 
-def cut_off(scope: Scope) -> None:
-    """A plain close would keep the socket until its client had read all that was sent."""
-    reset_on_close(scope, True)
-    if transport := scope.get("state", {}).get(TRANSPORT):
-        transport.abort()
+def _traceback_without_text(error: BaseException) -> str:
+    """Every cause's frames and type, but no message that may quote a request."""
+    chain = [error]
+    while (cause := chain[0].__cause__ or chain[0].__context__) and cause not in chain:
+        chain.insert(0, cause)
+    lines, may_quote = [], False
+    for one in chain:
+        may_quote = may_quote or not isinstance(one, _LOGGED_IN_FULL)  # a wrapper repeats its cause's message
+        lines += traceback.format_tb(one.__traceback__)
+        lines += [f"{note}\n" for note in getattr(one, "__notes__", ())]  # the engine keeps a worker's frames there
+        lines.append(f"{type(one).__name__}: {'(its message may quote the request)' if may_quote else one}\n")
+    return "".join(lines).rstrip()
 
 
 async def _service_of(connection: HTTPConnection) -> Service:
