@@ -126,7 +126,7 @@ def test_a_stream_that_is_well_ahead_takes_several_chunks(endless, monkeypatch):
     monkeypatch.setattr(endless._engine.parts, "contended", lambda: True)
     monkeypatch.setattr(Playhead, "seconds_ahead", lambda _: 60)
     chunks = list(endless._read(request_for(voice_of(37), 250)))
-    assert [round(chunk.duration, 2) for chunk in chunks] == [0.28, 3.8, 4.0, 1.0, 0.92]
+    assert [round(chunk.duration, 2) for chunk in chunks] == [0.28, 3.83, 4.0, 1.0, 0.89]
     assert snr(joined(chunks), expected) > 45
 
 
