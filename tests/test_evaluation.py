@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cosyvoice import CosyVoice2, CosyVoiceError, CosyVoiceWarning
 from cosyvoice.cli.main import main
 from cosyvoice.cli.recital import recite, report
-from cosyvoice.listener.normalise import comparable_words
+from cosyvoice.listener.compare import comparable_words
 from cosyvoice.listener.scoring import Judge, error_rate, score
 from cosyvoice.text import TextFrontend
 

@@ -12,11 +12,10 @@ import pytest
 from cosyvoice import CosyVoice2, CosyVoice3, CosyVoiceWarning, Difference, EngineError, InputError, ModelError, Voices
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT
 from cosyvoice.audio.decode import Clip, read_audio
-from cosyvoice.listener.align import monotonic_path
-from cosyvoice.listener.compare import differences
+from cosyvoice.listener.compare import comparable_words, differences
 from cosyvoice.listener.listener import Listener, to_end
-from cosyvoice.listener.normalise import comparable_words
 from cosyvoice.listener.scoring import bundled_sentences
+from cosyvoice.listener.whisper import monotonic_path
 from cosyvoice.text import Segment
 from tests.server.support import serving
 from tests.support.speech import silences

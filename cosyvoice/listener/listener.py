@@ -13,17 +13,16 @@ import torch
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, Clip
 from cosyvoice.audio.resample import resample
+from cosyvoice.audio.silence import FRAME_SECONDS, is_sounding, levels
 from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.errors import EngineError, InputError
-from cosyvoice.listener.align import Span, align
-from cosyvoice.listener.compare import Difference, differences
-from cosyvoice.listener.normalise import comparable_words
-from cosyvoice.listener.stretch import between_words, cleanest_window
-from cosyvoice.listener.whisper import RATE, Encoded, Steps, T, Whisper
+from cosyvoice.listener.compare import Difference, comparable_words, differences
+from cosyvoice.listener.whisper import RATE, Encoded, Span, Steps, T, Whisper, align
 from cosyvoice.text import Segment
 from cosyvoice.text.characters import is_unspaced
 from cosyvoice.text.language import OTHER, detect, short_code
 from cosyvoice.text.reader import Word
+from cosyvoice.text.segments import last_mark
 from cosyvoice.text.written import written_words
 
 # After this, Whisper is less inclined to mend the speaker's grammar.
@@ -32,6 +31,10 @@ _VERBATIM = {
     "Cat sat mat. Weather cold cold and he not know what do."
 }
 _SUSPECT_LETTERS = 4.5  # of time that a word has to spare, at its segment's pace
+_WINDOW_SECONDS = 24  # of a long recording, in which a prompt is looked for
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 5, 15  # of a prompt; a longer one slows every request
+_EDGE_SECONDS = 0.2  # the most silence that is kept beside a word
+_DOUBT_SECONDS = 0.04  # of a word's time
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,10 @@ class Listener:
     def choose_prompt(self, clip: Clip) -> Steps[tuple[Clip, str]]:
         """The recording, or a clean stretch of a long one, and what that says."""
         if clip.seconds > MAX_PROMPT_SECONDS:
-            clip = yield from cleanest_window(clip)
+            clip = yield from _cleanest_window(clip)
             heard, encoded = yield from self._hear(samples := _at_rate(clip), None, padded=True)
             if words := [word.text for word in written_words([Word(heard, heard)])]:
-                clip = between_words(clip, words, (yield from align(self._whisper, samples, words, None, encoded)))
+                clip = _between_words(clip, words, (yield from align(self._whisper, samples, words, None, encoded)))
         if not any(map(str.isalnum, heard := (yield from self.transcribe(clip)))):
             raise InputError("No words were heard in the recording. Use 3 to 10 s of clear speech.")
         return clip, heard
@@ -158,3 +161,48 @@ def _language_of(segment: Segment, asked: str | None) -> str | None:
 def _is_spaced(words: Sequence[Word], index: int) -> bool:
     first = words[index].source[:1]
     return first.isspace() or not (index or is_unspaced(first))
+
+
+def _cleanest_window(clip: Clip) -> Steps[Clip]:
+    """Well above its noise, mostly speech, and not clipped."""
+    size, frame = _WINDOW_SECONDS * clip.rate, round(FRAME_SECONDS * clip.rate)
+
+    def merit(start: int) -> float:
+        samples = clip.samples[start : start + size]
+        loudness = levels(samples, frame)
+        seconds = loudness[: len(loudness) // 200 * 200].reshape(-1, 200)  # two each, which hold a word and a gap
+        quiet, loud = np.percentile(seconds + 1e-4, [5, 90], axis=1)
+        contrast = np.minimum(20 * np.log10(loud / quiet), 30).mean()
+        return contrast + 20 * min(is_sounding(loudness).mean(), 0.6) - 2000 * (np.abs(samples) > 0.99).mean()
+
+    merits = {}
+    for start in range(0, len(clip.samples) - size + 1, clip.rate):
+        yield
+        merits[start] = merit(start)
+    start = max(merits, key=merits.__getitem__)
+    return Clip(clip.samples[start : start + size], clip.rate)
+
+
+def _between_words(window: Clip, words: Sequence[str], spans: Sequence[Span]) -> Clip:
+    """From one gap to another, the clearest that give a good length. The window's own ends may cut a word."""
+    ends, starts = [0, *(span.end for span in spans)], [*(span.start for span in spans), window.seconds]
+    marks = [False, *(last_mark(word) in ".!?。！？" for word in words[:-1]), False]
+    clarity = [min(start - end, 0.4) + 0.2 * mark for end, start, mark in zip(ends, starts, marks, strict=True)]
+    for edge in (0, -1):
+        clarity[edge] -= clarity[edge] < _EDGE_SECONDS / 2
+
+    def merit(gaps: tuple[int, int]) -> float:
+        seconds = ends[gaps[1]] - starts[gaps[0]]
+        misfit = max(_SHORTEST_SECONDS - seconds, seconds - _LONGEST_SECONDS, 0)
+        return clarity[gaps[0]] + 2 * clarity[gaps[1]] - misfit + seconds / 1000  # a bad end leaks into all speech
+
+    first, last = max(((first, last) for last in range(len(ends)) for first in range(last)), key=merit)
+    start = _quietest(window, max(ends[first] - _DOUBT_SECONDS, starts[first] - _EDGE_SECONDS), starts[first])
+    end = _quietest(window, ends[last] - _DOUBT_SECONDS, min(starts[last], ends[last] + _EDGE_SECONDS))
+    return Clip(window.samples[start:end].copy(), window.rate)
+
+
+def _quietest(clip: Clip, earliest: float, latest: float) -> int:
+    frame, start = round(FRAME_SECONDS * clip.rate), max(round(earliest * clip.rate), 0)
+    loudness = levels(clip.samples[start : round((latest + _DOUBT_SECONDS) * clip.rate)], frame)
+    return start + (int(loudness.argmin()) * frame + frame // 2 if len(loudness) else 0)

@@ -11,8 +11,8 @@ import torch
 from cosyvoice._assets import EVALUATION_SENTENCES
 from cosyvoice.audio.decode import Clip
 from cosyvoice.errors import InputError
+from cosyvoice.listener.compare import comparable_words
 from cosyvoice.listener.listener import Listener, to_end
-from cosyvoice.listener.normalise import comparable_words
 from cosyvoice.text.characters import CJK
 from cosyvoice.text.language import detect
 

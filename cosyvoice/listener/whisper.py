@@ -1,31 +1,38 @@
-"""Whisper in small steps, between which a worker can turn to more urgent work."""
+"""Running Whisper for words and their times, in small steps between which a worker can turn to more urgent work."""
 
 import math
+import re
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.audio.silence import is_sounding, levels
 from cosyvoice.errors import ModelError
 from cosyvoice.models.layers import Linear
 from cosyvoice.runners.precision import has_bfloat16, pack_matmuls
+from cosyvoice.text.characters import is_unspaced
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 
-RATE, FRAME_SAMPLES = 16000, 320
-FRAME_SECONDS = FRAME_SAMPLES / RATE
-MOST_TOKENS = 440
+RATE, _FRAME_SAMPLES = 16000, 320
+_FRAME_SECONDS = _FRAME_SAMPLES / RATE
+_MOST_TOKENS = 440
 # Generous for speech, and it ends Whisper's own loops early.
 _TOKENS_PER_SECOND, _SPARE_TOKENS = 12, 12
 # Whisper was trained on 30 s. On a CPU, a clip and this much silence do as well in a third of the time.
 _SILENT_FRAMES = 400
+_WINDOW_FRAMES = 1250  # the most that are aligned at once
+_USUAL_TOKENS = 320  # in a window of a longer text, which leaves room for speech that is faster than its mean
+_TRUSTED_SHARE = 0.75  # of such a window; the words after it are left to the next
+_LEAD_FRAMES = 2  # by which a word starts before its first letter is attended to
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,12 @@ class Whisper:
 
     def encode(self, samples: np.ndarray, language: str | None, *, padded: bool = False) -> Steps[Encoded]:
         """Up to 30 s at `RATE`. A language that it does not know is told from the sound."""
-        encoder, frames = self._model.model.encoder, max(math.ceil(len(samples) / FRAME_SAMPLES), 1)
+        encoder, frames = self._model.model.encoder, max(math.ceil(len(samples) / _FRAME_SAMPLES), 1)
         positions = encoder.embed_positions.weight
         if not padded and self._device.type == "cpu":
             positions = positions[: frames + _SILENT_FRAMES]
         mel = self._processor.feature_extractor(
-            samples, sampling_rate=RATE, return_tensors="pt", max_length=len(positions) * FRAME_SAMPLES
+            samples, sampling_rate=RATE, return_tensors="pt", max_length=len(positions) * _FRAME_SAMPLES
         ).input_features.to(self._device, self._dtype)
         states = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT + positions
         for layer in encoder.layers:
@@ -90,8 +97,8 @@ class Whisper:
         """It follows the style of `example`, which it takes for what was said before."""
         before = self.tokenizer.encode(f"<|startofprev|> {example}", add_special_tokens=False) if example else []
         ids, cache, text = before + encoded.prompt, None, list[int]()
-        limit = round(encoded.frames * FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS
-        for _ in range(min(limit, MOST_TOKENS - len(before))):
+        limit = round(encoded.frames * _FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS
+        for _ in range(min(limit, _MOST_TOKENS - len(before))):
             yield
             logits, cache = self._next_logits(encoded.states, ids, cache)
             ids = [int(logits[: self._end + 1].index_fill(0, self._unwanted, -math.inf).argmax())]
@@ -137,3 +144,89 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
     if device.type != "cpu":
         return torch.float16
     return torch.bfloat16 if has_bfloat16() else torch.float32
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    sound: float  # the seconds of it that are not silent
+    letters: int
+
+
+def align(
+    whisper: Whisper, samples: np.ndarray, words: Sequence[str], language: str | None, encoded: Encoded | None = None
+) -> Steps[list[Span]]:
+    """When each word of a known text is said. `samples` are at `RATE`; `encoded` is all of them, if that is at hand.
+
+    Whisper is made to read the text letter by letter, and the monotonic path through its attention gives the times.
+    With its usual tokens a word's start comes 80 to 200 ms early (Yeh, Meng and Tang, 2025: arXiv 2509.09987).
+    """
+    sounding = is_sounding(levels(samples, _FRAME_SAMPLES))
+    if not (words and len(sounding)):
+        return [Span(0, 0, 0, 1)] * len(words)
+    spelled, starts = [_spelled(whisper, word) for word in words], list[int]()
+    begin = 0
+    while rest := spelled[len(starts) :]:
+        sizes, frames = np.cumsum([len(ids) for ids, _ in rest]), len(sounding) - begin
+        is_last = frames <= _WINDOW_FRAMES and sizes[-1] <= _MOST_TOKENS
+        if not is_last:
+            frames = max(min(_WINDOW_FRAMES, frames * _USUAL_TOKENS // max(sizes[-1], _USUAL_TOKENS)), 1)
+            rest = rest[: np.searchsorted(sizes, _MOST_TOKENS, "right")]
+        if starts or not is_last or encoded is None:
+            window = samples[begin * _FRAME_SAMPLES : (begin + frames) * _FRAME_SAMPLES]
+            encoded = yield from whisper.encode(window, language)
+        yield
+        attention = whisper.attention(encoded, [id for ids, _ in rest for id in ids])[:, :frames]
+        similarity = attention / np.maximum(np.linalg.norm(attention, axis=0), 1e-20) * sounding[begin:][:frames]
+        found = _word_starts(monotonic_path(similarity, to_end=is_last), rest)
+        kept = len(found) if is_last else max(sum(start < _TRUSTED_SHARE * frames for start in found) - 1, 1)
+        starts += [begin + start for start in found[:kept]]
+        begin = min(begin + found[min(kept, len(found) - 1)], len(sounding) - 1)
+    starts[:1] = [0] * bool(starts)
+    bounds = zip(starts, [*starts[1:], len(sounding)], spelled, strict=True)
+    return [_span(sounding, start, max(start, end), len(ids)) for start, end, (ids, _) in bounds]
+
+
+def _spelled(whisper: Whisper, word: str) -> tuple[list[int], bool]:
+    """Its ids, and whether the first is a space."""
+    letters = re.sub(r"[^\w' ]|_", "", word.lower()).strip()[: _MOST_TOKENS // 8]
+    is_spaced = not is_unspaced(letters[:1])
+    by_letter = whisper.tokenizer([*" " * is_spaced, *letters], add_special_tokens=False).input_ids
+    return [id for ids in by_letter for id in ids], is_spaced
+
+
+def monotonic_path(similarity: np.ndarray, *, to_end: bool) -> list[int]:
+    """The frame at which each row begins, on the path with the greatest sum. Each frame goes to one row.
+
+    A row may get no frame. Unless `to_end`, those that the path does not reach begin after the last frame.
+    """
+    rows, frames = similarity.shape
+    best, entries = np.full(frames + 1, -np.inf), np.zeros((rows, frames + 1), np.int64)
+    best[0], totals = 0, []
+    for row in range(rows):  # best[t] is for the rows so far on the first t frames
+        sums = np.concatenate([[0], np.cumsum(similarity[row], dtype=np.float64)])
+        gains = best - sums
+        leading = np.maximum.accumulate(gains)
+        entries[row] = np.maximum.accumulate(np.where(gains == leading, np.arange(frames + 1), 0))
+        best = leading + sums
+        totals.append(best[-1])
+    last = rows - 1 if to_end else int(np.argmax(np.array(totals) >= totals[-1] - 1))
+    starts, frame = [frames] * rows, frames
+    for row in range(last, -1, -1):
+        starts[row] = frame = int(entries[row, frame])
+    return starts
+
+
+def _word_starts(path: list[int], spelled: Sequence[tuple[list[int], bool]]) -> list[int]:
+    starts, row = [], 0
+    for ids, is_spaced in spelled:
+        starts.append(max(path[row], path[row + is_spaced] - _LEAD_FRAMES))
+        row += len(ids)
+    return starts
+
+
+def _span(sounding: np.ndarray, start: int, end: int, letters: int) -> Span:
+    """Without the silence at its ends."""
+    found = start + np.flatnonzero(sounding[start:end])
+    first, last = (found[0], found[-1] + 1) if len(found) else (start, end)
+    return Span(int(first) * _FRAME_SECONDS, int(last) * _FRAME_SECONDS, len(found) * _FRAME_SECONDS, letters)

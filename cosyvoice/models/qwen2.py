@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import Family, LmPrompt, LmSpec, Qwen2Config, SamplingConfig
 from cosyvoice.models.layers import Linear
 

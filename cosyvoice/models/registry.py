@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from cosyvoice._assets import DEMO_MODEL, DEMO_NAME
-from cosyvoice.checkpoint.folder import Manifest, ModelFolder, read_yaml
+from cosyvoice.checkpoint.folder import CLASS_KEY, Manifest, ModelFolder, read_yaml
 from cosyvoice.checkpoint.hub import locate
-from cosyvoice.checkpoint.yaml_data import CLASS_KEY
 from cosyvoice.errors import InputError, ModelError
 from cosyvoice.models.base import Family
 from cosyvoice.models.cosyvoice2 import CosyVoice2Family

@@ -18,7 +18,7 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
         from vllm import SamplingParams as VllmParams
         from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
 
-        from cosyvoice.llm.vllm.sampler import SpeechSampler
+        from cosyvoice.llm.vllm.model import SpeechSampler
 
     history, lengths = torch.full((4, 64), 1, dtype=torch.int32), torch.tensor([3, 20, 7, 5], dtype=torch.int32)
     buffers = [SimpleNamespace(gpu=tensor) for tensor in (history, lengths, lengths, lengths)]

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from cosyvoice.checkpoint.folder import read_json
-from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.checkpoint.folder import Section, read_json
 from cosyvoice.models.cosyvoice2 import CosyVoice2Config
 from cosyvoice.text.tags import CONTROL_TAGS
 from cosyvoice.text.tokenizer import WORD_PATTERN

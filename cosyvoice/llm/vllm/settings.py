@@ -75,7 +75,7 @@ class VllmSettings:
             "dtype": str(self.dtype).removeprefix("torch."),
             "skip_tokenizer_init": True,
             "generation_config": "vllm",
-            "logits_processors": ["cosyvoice.llm.vllm.sampler:SpeechSampler"],
+            "logits_processors": ["cosyvoice.llm.vllm.model:SpeechSampler"],
             "max_model_len": CONTEXT_LENGTH,
             "max_num_seqs": batch,
             "enable_prefix_caching": True,

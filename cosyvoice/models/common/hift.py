@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import MIN_SIZE, Function, MelConfig, Probe, Profile, Runtime, Sizes
 from cosyvoice.models.common.buckets import REQUESTS, rounded_up
 from cosyvoice.models.common.onnx_writer import Program

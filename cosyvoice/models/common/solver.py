@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN, MIN_SIZE, ChunkTask, Runtime
 from cosyvoice.models.common.buckets import CAPTURED_CHUNKS, flow_batches
 from cosyvoice.models.common.estimator_program import run_step

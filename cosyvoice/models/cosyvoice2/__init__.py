@@ -7,9 +7,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from cosyvoice.checkpoint.derived import file_identity
-from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder
+from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder, Section
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import LmSpec, PromptFeatures
 from cosyvoice.models.common.estimator_graph import EstimatorGraph
 from cosyvoice.models.common.hift import VocoderConfig

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN
 from cosyvoice.models.common.attention import LayerCache
 from cosyvoice.models.common.paged_cache import CacheSpec

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
 from cosyvoice.models.common.attention import LayerCache
 from cosyvoice.models.common.solver import Estimator, time_code
 from cosyvoice.models.layers import CausalConv, FrameConv, LayerNorm, Linear
