@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cosyvoice
-from cosyvoice import CosyVoice2, ModelError
+from cosyvoice import AutoModel, CosyVoice2, ModelError
 from cosyvoice._assets import DEMO_MODEL
 from cosyvoice.checkpoint import derived, weights
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
@@ -27,10 +27,10 @@ BACKBONE = [
 FILES = ["cosyvoice2.yaml", *WEIGHTS, "speech_tokenizer_v2.onnx", "campplus.onnx", *BACKBONE]
 
 
-def refused(folder, *words):
+def refused(folder, *words, advice="cosyvoice download"):
     with pytest.raises(ModelError) as caught:
         CosyVoice2(folder, device="cpu")
-    for word in (*words, "cosyvoice download"):
+    for word in (*words, advice):
         assert word in str(caught.value)
 
 
@@ -129,8 +129,33 @@ def test_a_configuration_that_does_not_fit(model_copy, change, words):
     refused(model_copy, *words)
 
 
+@pytest.mark.parametrize(
+    ("name", "lm_file", "command"),
+    [
+        ("cosyvoice3.yaml", None, "cosyvoice3"),
+        ("flow.pt", None, "cosyvoice3"),
+        (BACKBONE[0], None, "cosyvoice3"),
+        ("llm.rl.pt", "llm.rl.pt", "cosyvoice3 --lm-file llm.rl.pt"),
+    ],
+)
+def test_the_advice_names_this_model_and_this_folder(small3_model, tmp_path, name, lm_file, command):
+    folder = shutil.copytree(small3_model, tmp_path / "my model")
+    for damage in (lambda path: path.unlink(missing_ok=True), lambda path: path.write_text("{cut")):
+        damage(folder / name)
+        with pytest.raises(ModelError, match=re.escape(f"`cosyvoice download {command} -o '{folder}'`")):
+            AutoModel(model_dir=folder, device="cpu", lm_file=lm_file)
+
+
+def test_the_advice_for_a_cached_model_names_its_id(small_model, tmp_path):
+    folder = shutil.copytree(small_model, tmp_path / "models--someone--tuned/snapshots/c0ffee")
+    (folder / "hift.pt").unlink()
+    refused(folder, advice=f"`cosyvoice download someone/tuned -o {folder}`")
+
+
 def test_a_missing_folder(tmp_path):
-    refused(tmp_path / "nowhere", "nowhere")
+    refused(tmp_path / "nowhere", "nowhere", advice="`cosyvoice download cosyvoice2`")
+    with pytest.raises(ModelError, match=r"`cosyvoice download cosyvoice3 --lm-file llm\.rl\.pt`"):
+        AutoModel(model_dir=tmp_path / "Fun-CosyVoice3-0.5B", lm_file="llm.rl.pt")
 
 
 def test_derived_files_are_made_once_atomically_and_trimmed(tmp_path):
@@ -170,7 +195,7 @@ def test_new_weights_have_a_new_identity(model_copy):
     assert file_identity(model_copy / "hift.pt") != before
 
 
-def test_derived_files_do_not_outlive_any_of_the_code(tmp_path):
+def test_derived_files_outlive_all_code_but_their_makers(tmp_path):
     """In a copy of the package, each folder's code is edited in turn."""
     package = shutil.copytree(
         Path(cosyvoice.__file__).parent, tmp_path / "cosyvoice", ignore=shutil.ignore_patterns("assets", "__pycache__")
@@ -186,8 +211,10 @@ def test_derived_files_do_not_outlive_any_of_the_code(tmp_path):
     sources = {path.parent: path for path in package.rglob("*.py")}
     for source in sources.values():
         source.write_text(source.read_text(encoding="utf-8") + "\n", encoding="utf-8")
+        is_maker = source.relative_to(package).parts[0] in ("checkpoint", "llm", "models", "runners")
+        assert (derived_file() not in files) == is_maker, source
         files.append(derived_file())
-    assert len(set(files)) == len(files) > 12
+    assert len(files) > len(set(files)) > 4
 
 
 def zero_the_middle(path, size=1 << 16):
@@ -200,7 +227,7 @@ def zero_the_middle(path, size=1 << 16):
 @pytest.mark.parametrize("name", [*WEIGHTS, "spk2info.pt"])
 def test_zeros_inside_a_tensor_are_found(model_copy, name):
     zero_the_middle(model_copy / name, 64)
-    refused(model_copy, name, "damaged")
+    refused(model_copy, name, "damaged", advice="Restore it from a copy" if name == "spk2info.pt" else "download")
 
 
 def test_a_large_file_is_checked_once_until_it_changes(model_copy, monkeypatch):

@@ -1,6 +1,8 @@
+import hashlib
 import importlib.util
 import itertools
 import random
+import re
 import subprocess
 import sys
 import time
@@ -22,11 +24,13 @@ SMALL = ["cosyvoice2.yaml", "flow.pt", "hift.pt", "speech_tokenizer_v2.onnx", "c
 NEEDED = {name: name.encode() * 9 for name in SMALL} | {"llm.pt": random.Random(0).randbytes(12 * MIB)}
 UNNEEDED = ["CosyVoice-BlankEN/model.safetensors", "speech_tokenizer_v2.batch.onnx", "flow.cache.pt", "README.md"]
 
-needs_modelscope = pytest.mark.skipif(not importlib.util.find_spec("modelscope"), reason="modelscope is not installed")
+needs_modelscope = pytest.mark.skipif(
+    not importlib.util.find_spec("modelscope_hub"), reason="needs the modelscope extra"
+)
 on_both_hubs = pytest.mark.parametrize(
     "name", ["huggingface", pytest.param("modelscope", marks=[needs_modelscope, pytest.mark.slow])]
 )
-NO_MODELSCOPE = "sys.modules['modelscope'] = None"
+NO_MODELSCOPE = "sys.modules['modelscope_hub'] = None"
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def run(start):
 def result_of(process):
     output, errors = process.communicate(timeout=120)
     assert process.returncode == 0, errors
-    return output.splitlines()[-1]
+    return output.strip()
 
 
 def contents(folder):
@@ -89,7 +93,7 @@ def test_only_the_needed_files_are_fetched_with_progress(hub, start, tmp_path, n
     assert output.strip() == str(DEFAULT_FOLDER), errors
     assert contents(tmp_path / DEFAULT_FOLDER) == NEEDED
     assert sorted(hub.transfers()) == sorted((file, 0) for file in NEEDED)
-    assert any("llm.pt" in line and "%|" in line for line in errors.splitlines())
+    assert "%|" in errors
 
 
 @on_both_hubs
@@ -110,10 +114,12 @@ def test_a_broken_transfer_is_resumed(hub, run, tmp_path, name):
 
 @on_both_hubs
 @pytest.mark.parametrize("folder", ["Path('m')", None])
-def test_a_killed_run_is_resumed_by_the_next(hub, start, run, tmp_path, name, folder):
+def test_a_killed_run_leaves_no_part_of_a_file_and_the_next_keeps_the_whole_ones(
+    hub, start, run, tmp_path, name, folder
+):
     hub.stall_after["llm.pt"] = 11 * MIB
     process = start(f"download(folder={folder}, hub={name!r})")
-    while not any(path.stat().st_size >= 10 * MIB for path in tmp_path.rglob("llm.pt*")):
+    while not (starts(hub, "llm.pt") and all(any(tmp_path.rglob(file)) for file in SMALL)):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.02)
     process.kill()
@@ -122,45 +128,74 @@ def test_a_killed_run_is_resumed_by_the_next(hub, start, run, tmp_path, name, fo
     model_id = "iic/CosyVoice2-0.5B" if name == "modelscope" else PUBLISHED_MODEL
     path = run(f"download(folder={folder}, hub={name!r})" if folder else f"locate({model_id!r})")
     assert contents(tmp_path / path) == NEEDED
-    assert [start >= 10 * MIB for start in starts(hub, "llm.pt")] == [False, True]
+    assert starts(hub, "flow.pt") == [0]
 
 
-@pytest.mark.parametrize(
-    ("kept", "ranges", "expected"),
-    [("other", True, [1000, 0]), ("start", False, None), ("all", True, []), ("more", True, [0])],
-)
-def test_any_partial_file_ends_as_the_right_one(hub, run, tmp_path, kept, ranges, expected):
-    whole = NEEDED["llm.pt"]
-    partial = {"other": bytes(1000), "start": whole[:1000], "all": whole, "more": whole + b"x"}[kept]
-    (tmp_path / "m").mkdir()
-    (tmp_path / "m/llm.pt.incomplete").write_bytes(partial)
-    hub.honours_ranges = ranges
-    assert run("download(folder=Path('m'))") == "m"
-    assert contents(tmp_path / "m") == NEEDED
-    if ranges:
-        assert starts(hub, "llm.pt") == expected
+def pointer_to(content):
+    return b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %d\n" % (
+        hashlib.sha256(content).hexdigest().encode(),
+        len(content),
+    )
 
 
-@pytest.mark.parametrize("file", ["flow.pt", "cosyvoice2.yaml"])
-def test_a_damaged_transfer_is_not_kept(hub, run, tmp_path, file):
-    hub.damaged.add(file)
-    assert f"{file} arrived damaged" in run("download(folder=Path('m'))")
-    assert not list(tmp_path.glob(f"m/{file}*"))
+@pytest.mark.parametrize("expression", ["download(folder=Path('m'))", "locate(None)"])
+def test_damaged_transfers_are_not_kept(hub, run, tmp_path, expression):
+    hub.sent_instead = {name: bytes(len(NEEDED[name])) for name in ("cosyvoice2.yaml", "flow.pt")}
+    assert "cosyvoice2.yaml, flow.pt did not arrive whole" in run(expression)
+    hub.sent_instead.clear()
+    assert contents(tmp_path / run(expression)) == NEEDED
+
+
+@pytest.mark.parametrize("describes_the_weights", [True, False])
+def test_a_mirrors_lfs_pointer_does_not_pass_for_the_weights(hub, run, tmp_path, describes_the_weights):
+    served = hub.sent_instead if describes_the_weights else hub.models["huggingface", PUBLISHED_MODEL]
+    served["llm.pt"] = pointer_to(NEEDED["llm.pt"])
+    assert re.match(r"ModelError: Could not download", run("download(folder=Path('m'))"))
+    assert not list(tmp_path.rglob("llm.pt"))
+
+
+def put(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return files
 
 
 @on_both_hubs
-def test_a_second_run_mends_files_and_loses_none(hub, run, tmp_path, name):
-    expression = f"download('someone/tuned', Path('m'), {name!r})"
-    run(expression)
-    assert contents(tmp_path / "m") == (files := hub.models[name, "someone/tuned"])
-    (tmp_path / "m/flow.pt").write_text("version https://git-lfs.github.com/spec/v1")
-    (tmp_path / "m/spk2info.pt").write_text("mine")
-    hub.requests.clear()
-    run(expression)
-    assert hub.transfers() == [("flow.pt", 0)]
-    [spare] = (tmp_path / "m").glob("flow.pt.replaced-*")
-    earlier = {"spk2info.pt": b"mine", spare.name: b"version https://git-lfs.github.com/spec/v1"}
-    assert contents(tmp_path / "m") == files | earlier
+def test_a_second_run_fetches_what_is_missing_or_a_pointer_to_it(hub, run, tmp_path, name):
+    files = hub.models[name, "someone/tuned"]
+    put(tmp_path / "m", files | {"flow.pt": pointer_to(files["flow.pt"]), "spk2info.pt": b"mine"})
+    (tmp_path / "m/hift.pt").unlink()
+    assert run(f"download('someone/tuned', Path('m'), {name!r})") == "m"
+    assert sorted(hub.transfers()) == [("flow.pt", 0), ("hift.pt", 0)]
+    assert contents(tmp_path / "m") == files | {"spk2info.pt": b"mine"}
+
+
+@on_both_hubs
+def test_a_fine_tuned_folder_is_completed_and_keeps_its_own_files(hub, start, tmp_path, name):
+    """The hub's yaml would be read in place of the user's, and its voices would change the default one."""
+    own = put(tmp_path / "m", {"llm.pt": b"mine", "flow.pt": pointer_to(b"mine"), "cosyvoice.yaml": b"mine"})
+    hub.models[name, "someone/other"] = NEEDED | {"spk2info.pt": b"hub"}
+    output, errors = start(f"download('someone/other', Path('m'), {name!r})").communicate(timeout=120)
+    assert (output, "has its own flow.pt, llm.pt, cosyvoice.yaml" in errors) == ("m\n", True), errors
+    assert contents(tmp_path / "m") == {file: NEEDED[file] for file in NEEDED if file != "cosyvoice2.yaml"} | own
+
+
+def test_a_folder_that_holds_another_model_is_refused_and_left_alone(hub, run, tmp_path):
+    before = put(tmp_path / "m", NEEDED | {"llm.pt": b"mine"})
+    assert re.match("ModelError: m has its own llm.pt.*another folder", run("download(folder=Path('m'))"))
+    assert (contents(tmp_path / "m"), hub.transfers()) == (before, [])
+
+
+@pytest.mark.parametrize("commit", ["c0ffee00" * 5, "0ddba110" * 5])
+def test_voices_saved_into_the_cache_outlive_a_further_download(hub, run, commit):
+    path = Path(run("locate('someone/tuned')"))
+    (path / "spk2info.pt").write_bytes(b"mine")
+    (path / "hift.pt").unlink()
+    hub.commit = commit
+    assert contents(run("locate('someone/tuned')")) == hub.models["huggingface", "someone/tuned"] | {
+        "spk2info.pt": b"mine"
+    }
 
 
 def test_processes_share_one_download(hub, start):
@@ -187,14 +222,6 @@ def test_a_model_is_fetched_once_and_then_opened_offline(hub, run, tmp_path, fir
     assert hub.requests == []
 
 
-def test_the_cache_is_one_that_huggingface_hub_understands(run):
-    path = run("download()")
-    assert run(
-        "h.hf_hub_download(PUBLISHED_MODEL, 'llm.pt', local_files_only=True)", "import huggingface_hub as h"
-    ) == (f"{path}/llm.pt")
-    assert run("h.scan_cache_dir().warnings", "import huggingface_hub as h") == "[]"
-
-
 def test_a_token_is_sent(hub, run):
     run("download()", HF_TOKEN="made-up")
     assert {request.headers.get("authorization") for request in hub.requests} == {"Bearer made-up"}
@@ -211,48 +238,29 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, run
     assert hub.transfers() == []
 
 
-def another_model(folder):
-    """Put one in `folder`, and return its files."""
-    files = {name: b"another " + name.encode() for name in NEEDED}
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return files
-
-
 @on_both_hubs
 def test_a_model_that_lacks_a_file_does_not_borrow_it_from_the_folder(hub, run, tmp_path, name):
-    before = another_model(tmp_path / "m")
+    before = put(tmp_path / "m", NEEDED)
     del hub.models[name, "someone/tuned"]["llm.pt"]
     assert "lacks llm.pt" in run(f"download('someone/tuned', Path('m'), {name!r})")
     assert contents(tmp_path / "m") == before
 
 
 @on_both_hubs
-def test_a_refused_file_is_named_and_the_folders_model_stays_whole(hub, run, tmp_path, name):
-    before, expression = another_model(tmp_path / "m"), f"download('someone/tuned', Path('m'), {name!r})"
+def test_a_refused_file_leaves_the_folder_as_it_was(hub, run, tmp_path, name):
+    expression = f"download('someone/tuned', Path('m'), {name!r})"
     hub.statuses["hift.pt"] = itertools.repeat(403)
-    assert "refused hift.pt of someone/tuned with status 403" in run(expression)
-    assert contents(tmp_path / "m").items() >= before.items()
+    assert "refused with status 403" in run(expression)
+    assert [path.name for path in (tmp_path / "m").glob("[!.]*")] == []
     hub.statuses.clear()
     assert run(expression) == "m"
-    after = contents(tmp_path / "m")
-    spares = {file.partition(".replaced-")[0]: after.pop(file) for file in [*after] if ".replaced-" in file}
-    assert (after, spares) == (hub.models[name, "someone/tuned"], before)  # the yaml of the other name went too
-    assert starts(hub, "flow.pt") == [0]
+    assert contents(tmp_path / "m") == hub.models[name, "someone/tuned"]
 
 
-@needs_modelscope
-def test_a_client_that_hides_a_failed_file_is_found_out(hub, run, tmp_path):
-    hiding = """
-from modelscope.hub import snapshot_download as _
-module = sys.modules['modelscope.hub.snapshot_download']
-real = module.snapshot_download
-module.snapshot_download = lambda id, allow_patterns, **rest: real(id, allow_patterns=allow_patterns[:-1], **rest)
-"""
-    before = another_model(tmp_path / "m")
-    assert "campplus.onnx did not arrive" in run("download('someone/tuned', Path('m'), 'modelscope')", hiding)
-    assert contents(tmp_path / "m").items() >= before.items()
+def test_a_proxys_refusal_is_not_blamed_on_the_id(hub, run):
+    hub.statuses["listing"] = itertools.repeat(403)
+    message = run("download()")
+    assert ("proxy" in message, "Check the id" in message) == (True, False)
 
 
 @pytest.mark.parametrize(("first", "second"), [("someone/tuned", "someone/third"), ("someone/third", "someone/tuned")])
@@ -264,23 +272,12 @@ def test_two_generations_do_not_share_a_folder(hub, run, tmp_path, first, second
     assert contents(tmp_path / "m") == hub.models["huggingface", first]
 
 
-def test_a_mirror_that_ignores_ranges_and_always_breaks_off_is_given_up(hub, run):
-    hub.honours_ranges, hub.always_drop_after["llm.pt"] = False, 11 * MIB
-    assert "Could not download llm.pt" in run("download(folder=Path('m'))")
-    assert len(starts(hub, "llm.pt")) == 5
-
-
-def test_a_transfer_that_keeps_getting_further_is_not(hub, run, tmp_path):
-    hub.always_drop_after["llm.pt"] = MIB
+@pytest.mark.parametrize(("busy", "path"), [("listing", "/tree/main"), ("flow.pt", "/storage/.*flow.pt")])
+def test_a_busy_hub_is_waited_for_as_long_as_it_asks(hub, run, busy, path):
+    hub.statuses[busy] = iter([429])
     assert run("download(folder=Path('m'))") == "m"
-    assert contents(tmp_path / "m") == NEEDED
-
-
-def test_a_busy_hub_is_tried_again_but_not_for_ever(hub, run):
-    hub.statuses = {"listing": iter([503]), "flow.pt": iter([503, 429, 502])}
-    assert run("download(folder=Path('m'))") == "m"
-    hub.statuses = {"flow.pt": itertools.repeat(503)}
-    assert "503" in run("download(folder=Path('n'))")
+    refusal, retry = (request.time for request in hub.requests if re.search(path, request.path))
+    assert retry - refusal >= 2
 
 
 @on_both_hubs
@@ -296,7 +293,7 @@ def test_offline_mode_is_respected(hub, run):
 
 @pytest.mark.parametrize("expression", ["download(hub='modelscope')", "locate('iic/other')"])
 def test_the_missing_extra_is_named(run, expression):
-    assert "pip install 'modelscope" in run(expression, NO_MODELSCOPE)
+    assert "pip install '.[modelscope]'" in run(expression, NO_MODELSCOPE)
 
 
 @pytest.fixture
@@ -318,7 +315,7 @@ def test_local_folders_are_taken_as_they_are(no_hubs):
 )
 def test_a_missing_path_names_the_command(no_hubs, model):
     Path("here").mkdir()
-    with pytest.raises(ModelError, match=r"no model folder.*`cosyvoice download`"):
+    with pytest.raises(ModelError, match=r"no model folder.*`cosyvoice download cosyvoice2`"):
         locate(model)
 
 

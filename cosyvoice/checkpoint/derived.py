@@ -34,9 +34,12 @@ def file_digest(*paths: Path) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-# All of the package, so that no move or new module escapes it; and now, since an upgrade may replace the files of a
-# program that is running.
-_SOURCE_DIGEST = file_digest(*sorted(Path(__file__).parents[1].rglob("*.py")))
+# The packages whose code decides what a derived file holds. They are read now, since an upgrade may replace the files
+# of a program that is running.
+_MAKERS = ("checkpoint", "llm", "models", "runners")
+_SOURCE_DIGEST = file_digest(
+    *sorted(path for name in _MAKERS for path in (Path(__file__).parents[1] / name).rglob("*.py"))
+)
 
 
 class DerivedFiles:

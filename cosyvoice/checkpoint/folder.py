@@ -4,6 +4,7 @@ import json
 import math
 import re
 import reprlib
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ BACKBONE_FILES = tuple(
 )
 VOICES_FILE = "spk2info.pt"  # optional
 MODELS_FOLDER = Path("pretrained_models")
-_LFS_POINTER = b"version https://git-lfs"
 
 CLASS_KEY = "!class"
 # Without these, a few lines could stand for more than fits in memory.
@@ -87,9 +87,7 @@ class Section:
         try:
             values = yaml.load(file.read_bytes(), _DataLoader)
         except Exception as error:  # PyYAML lets through whatever a wrong date, number or tag raises
-            raise ModelError(
-                f"{file} cannot be read as YAML ({error}). Restore it with `cosyvoice download`."
-            ) from None
+            raise ModelError(f"{file} cannot be read as YAML ({error}). {remedy(file)}") from None
         return cls(file, values if isinstance(values, dict) else {})
 
     def __contains__(self, key: str) -> bool:
@@ -155,9 +153,7 @@ class Section:
         return math.prod(factors)
 
     def _error(self, key: str, problem: str) -> ModelError:
-        return ModelError(
-            f"{self.file}: `{self._path}{key}` {problem}. Correct it, or restore the file with `cosyvoice download`."
-        )
+        return ModelError(f"{self.file}: `{self._path}{key}` {problem}. Correct it. {remedy(self.file)}")
 
 
 def _shown(value: Any) -> str:
@@ -186,25 +182,47 @@ def read_yaml(folder: Path, names: Sequence[str]) -> Section:
     return Section.from_yaml(_checked(folder.absolute() / name))
 
 
-def _checked(path: Path) -> Path:
-    try:
-        with path.open("rb") as file:
-            head = file.read(len(_LFS_POINTER))
-    except FileNotFoundError:
-        raise ModelError(f"{path} is missing. Fetch the model with `cosyvoice download`.") from None
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
-    if head == _LFS_POINTER:
-        raise ModelError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there, or `cosyvoice download`."
-        )
-    if not head and path.name != "merges.txt":  # a tokenizer of single bytes has no merges
-        raise ModelError(f"{path} is empty. Delete it and run `cosyvoice download`.")
-    return path
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (TypeError, ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is truncated or damaged ({error}). Delete it and run `cosyvoice download`.") from None
+        raise ModelError(f"{path} is truncated or damaged ({error}). {remedy(path)}") from None
+
+
+def _checked(path: Path) -> Path:
+    try:
+        is_pointer = lfs_pointer(path)
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing. {remedy(path)}") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
+    if is_pointer:
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there. {remedy(path)}")
+    if not path.stat().st_size and path.name != "merges.txt":  # a tokenizer of single bytes has no merges
+        raise ModelError(f"{path} is empty. {remedy(path)}")
+    return path
+
+
+def lfs_pointer(path: Path) -> str:
+    """Its text if it is one, and else nothing."""
+    with path.open("rb") as file:
+        head = file.read(1024)
+    return head.decode(errors="replace") if head.startswith(b"version https://git-lfs") else ""
+
+
+def remedy(path: Path) -> str:
+    """A sentence on how to fetch one file of a model folder again: from the same model, and into the same folder."""
+    folder = path.parents[1] if "/".join(path.parts[-2:]) in BACKBONE_FILES else path.parent
+    names = " ".join([*(one.name for one in folder.glob("*.*")), path.name])
+    numbered = re.search(r"\b(?:cosyvoice|speech_tokenizer_v)([2-9])\.(?:yaml|onnx)\b", names)
+    if path.name == VOICES_FILE or not (numbered or "cosyvoice.yaml" in names.split()):
+        return "Restore it from a copy."  # no hub has the user's voices
+    cached = re.search(r"/models(?:--|/)([\w.-]+)--([\w.-]+)/snapshots/\w+$", folder.as_posix())
+    model = "/".join(cached.groups()) if cached else f"cosyvoice{numbered[1] if numbered else 2}"
+    is_lm = path.suffix == ".pt" and path.name not in ("flow.pt", "hift.pt")
+    command = f"{download_command(model, path.name if is_lm else Manifest.lm)} -o {shlex.quote(str(folder))}"
+    return f"To get the published file, {'move it away and ' * path.exists()}run `{command}`."
+
+
+def download_command(model: str, lm_file: str) -> str:
+    return shlex.join(["cosyvoice", "download", model, *["--lm-file", lm_file] * (lm_file != Manifest.lm)])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity, once_per_content
+from cosyvoice.checkpoint.folder import remedy
 from cosyvoice.errors import ModelError
 
 T = TypeVar("T")
@@ -52,12 +53,10 @@ def load_tensors(path: Path, *, mapped: bool = True) -> Any:
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"{path} is damaged, or holds objects other than tensors, which are not loaded because they can run code. "
-            "Save it again as plain tensors, or restore it with `cosyvoice download`."
+            f"Save it again as plain tensors. {remedy(path)}"
         ) from error
     except Exception as error:  # a cut file fails in many ways, by where it was cut
-        raise ModelError(
-            f"{path} is truncated or damaged ({error}). Delete it and run `cosyvoice download`."
-        ) from error
+        raise ModelError(f"{path} is truncated or damaged ({error}). {remedy(path)}") from error
 
 
 def _check_archive(path: Path) -> str:
@@ -121,8 +120,7 @@ class WeightFile:
 
     def _mismatch(self, problem: str) -> ModelError:
         return ModelError(
-            f"{self._path} {problem}. Use weights and configuration from the same model, "
-            "or restore them with `cosyvoice download`."
+            f"{self._path} {problem}. Use weights and configuration from the same model. {remedy(self._path)}"
         )
 
 
@@ -131,7 +129,7 @@ def _plain_state(path: Path, loaded: Any) -> dict[str, Tensor]:
     if isinstance(loaded, dict) and isinstance(loaded.get("module"), dict):
         loaded = loaded["module"]
     if not isinstance(loaded, dict):
-        raise ModelError(f"{path} is not a state dict. Restore it with `cosyvoice download`.")
+        raise ModelError(f"{path} is not a state dict. {remedy(path)}")
     return {
         name.removeprefix("module.").removeprefix("generator."): value
         for name, value in loaded.items()

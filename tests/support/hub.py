@@ -4,12 +4,11 @@ import hashlib
 import json
 import os
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
-
-COMMIT = "c0ffee00" * 5
 
 # Put before a child's code: it ends the process ahead of any lookup or connection that is not for the stand-in.
 ONLY_THE_STAND_IN = """
@@ -32,6 +31,7 @@ class Request:
     headers: dict
     file: str | None = None
     start: int = 0
+    time: float = field(default_factory=time.monotonic)
 
 
 class StandInHub(ThreadingHTTPServer):
@@ -43,10 +43,9 @@ class StandInHub(ThreadingHTTPServer):
         self.requests = []
         self.drop_after = {}  # file name: bytes sent before its next transfer breaks
         self.stall_after = {}  # the same, but the connection then stays open
-        self.always_drop_after = {}  # the same, for every transfer
         self.statuses = {}  # file name, or "listing": an iterator of those of its next replies
-        self.damaged = set()
-        self.honours_ranges = True
+        self.sent_instead = {}  # file name: what is sent in place of the bytes that the hub describes
+        self.commit = "c0ffee00" * 5
         self.closing = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
@@ -92,17 +91,26 @@ class _Handler(BaseHTTPRequestHandler):
         except KeyError:
             self.reply(404, {"Code": 404, "Message": "Not found"}, {"X-Error-Code": "RepoNotFound"})
 
+    do_HEAD = do_GET
+
     def route(self, parts, query):
         models = self.server.models
-        if parts[:2] == ["api", "models"] and self.refused("listing"):
-            return
         match parts:
-            case ["api", "models", owner, name]:
+            case ["api", "models", owner, name] | ["api", "models", owner, name, "revision", _]:
+                siblings = [{"rfilename": file} for file in models["huggingface", f"{owner}/{name}"]]
+                self.reply(200, {"id": f"{owner}/{name}", "sha": self.server.commit, "siblings": siblings})
+            case ["api", "models", owner, name, "tree", _]:
+                # As some mirrors do, it gives no true sizes or checksums here.
                 files = models["huggingface", f"{owner}/{name}"]
-                siblings = [_sibling(*item) for item in files.items()]
-                self.reply(200, {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings})
-            case [owner, name, "resolve", commit, *file] if commit == COMMIT:
-                self.reply(302, {}, {"Location": "/".join(["/storage", owner, name, *file])})
+                if not self.refused("listing"):
+                    self.reply(200, [{"type": "file", "path": file, "size": 0, "oid": "0" * 40} for file in files])
+            case [owner, name, "resolve", _, *file]:
+                data = models["huggingface", f"{owner}/{name}"]["/".join(file)]
+                headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{_checksum(file[-1], data)}"'}
+                if self.command == "HEAD":
+                    self.begin(200, len(data), headers)
+                else:
+                    self.reply(302, {}, {"Location": "/".join(["/storage", owner, name, *file])})
             case ["storage", owner, name, *file]:
                 self.send_file(models["huggingface", f"{owner}/{name}"], "/".join(file))
             case ["api", "v1", "models", owner, name, "repo", "files"]:
@@ -119,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def refused(self, name):
         if status := next(self.server.statuses.get(name, iter([])), None):
-            self.reply(status, {"Code": status, "Message": "Refused"})
+            self.reply(status, {"Code": status, "Message": "Refused"}, {"Retry-After": "2"} if status == 429 else {})
         return status
 
     def reply(self, status, body, headers=None):
@@ -137,21 +145,18 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         if self.refused(name):
             return
-        data = bytes(len(files[name])) if name in hub.damaged else files[name]
-        ranged = hub.honours_ranges and "Range" in self.headers
+        data, ranged = hub.sent_instead.get(name, files[name]), "Range" in self.headers
         start = int(self.headers["Range"].removeprefix("bytes=").partition("-")[0]) if ranged else 0
         self.record.file, self.record.start = name, start
         headers = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if ranged else {}
         self.begin(206 if ranged else 200, len(data) - start, headers)
         stall = hub.stall_after.pop(name, None)
-        self.wfile.write(data[start:][: stall or hub.drop_after.pop(name, hub.always_drop_after.get(name))])
+        self.wfile.write(data[start:][: stall or hub.drop_after.pop(name, None)])
         if stall:
             hub.closing.wait()
 
 
-def _sibling(name, data):
-    entry = {"rfilename": name, "size": len(data)}
+def _checksum(name, data):
     if name.endswith((".pt", ".onnx")):
-        lfs = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}
-        return {**entry, "blobId": "0" * 40, "lfs": lfs}
-    return {**entry, "blobId": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()

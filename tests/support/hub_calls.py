@@ -22,7 +22,6 @@ MANIFESTS = (
     Manifest("CosyVoice3", ("cosyvoice3.yaml",), "speech_tokenizer_v3.onnx", THIRD_IDS, THIRD_FOLDER),
 )
 
-hubs._RETRY_SECONDS = (0,) * len(hubs._RETRY_SECONDS)
 locate = partial(hubs.locate, MANIFESTS)
 
 
