@@ -272,11 +272,11 @@ def test_two_generations_do_not_share_a_folder(hub, run, tmp_path, first, second
     assert contents(tmp_path / "m") == hub.models["huggingface", first]
 
 
-@pytest.mark.parametrize(("busy", "path"), [("listing", "/tree/main"), ("flow.pt", "/storage/.*flow.pt")])
+@pytest.mark.parametrize(("busy", "path"), [("listing", "/api/models/"), ("flow.pt", "/storage/.*flow.pt")])
 def test_a_busy_hub_is_waited_for_as_long_as_it_asks(hub, run, busy, path):
     hub.statuses[busy] = iter([429])
     assert run("download(folder=Path('m'))") == "m"
-    refusal, retry = (request.time for request in hub.requests if re.search(path, request.path))
+    refusal, retry, *_ = (request.time for request in hub.requests if re.search(path, request.path))
     assert retry - refusal >= 2
 
 

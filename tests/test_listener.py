@@ -1,23 +1,32 @@
 import asyncio
 import itertools
 import json
+import os
+import shutil
 import subprocess
 import sys
 import threading
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from torch.nn import functional as F
 
 from cosyvoice import CosyVoice2, CosyVoice3, CosyVoiceWarning, Difference, EngineError, InputError, ModelError, Voices
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT
 from cosyvoice.audio.decode import Clip, read_audio
+from cosyvoice.listener import whisper
 from cosyvoice.listener.compare import comparable_words, differences
 from cosyvoice.listener.listener import Listener, to_end
 from cosyvoice.listener.scoring import bundled_sentences
-from cosyvoice.listener.whisper import monotonic_path
+from cosyvoice.listener.whisper import Whisper, monotonic_path
 from cosyvoice.text import Segment
 from tests.server.support import serving
+from tests.support.hub import ONLY_THE_STAND_IN, StandInHub
 from tests.support.speech import silences
 from tools.listener_check import (
     FAULTS,
@@ -160,6 +169,21 @@ def tts():
         yield model
 
 
+@pytest.fixture
+def tiny_whisper(tmp_path):
+    published = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    return shutil.copytree(published, tmp_path / "whisper")
+
+
+def remove(folder, *patterns):
+    for path in {path for pattern in patterns for path in folder.glob(pattern)}:
+        path.unlink()
+
+
+def change(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
 @pytest.mark.slow
 class TestWithWhisper:
     @pytest.mark.parametrize("speed", SPEEDS)
@@ -238,6 +262,60 @@ class TestWithWhisper:
         assert all(0 <= word.start <= word.end <= audio.duration for word in audio.words)
         with pytest.raises(ModelError, match="Whisper"):
             Voices("demo", whisper=tmp_path).clone(DEFAULT_VOICE_AUDIO, transcribe=True)
+
+    @pytest.mark.parametrize(
+        ("damage", "problem"),
+        [
+            (
+                lambda at: remove(at, "tokenizer*", "vocab.json", "merges.txt", "*tokens*"),
+                "tokenizer files are missing",
+            ),
+            (lambda at: remove(at, "tokenizer.json", "vocab.json", "merges.txt"), "tokenizer files are missing"),
+            (lambda at: os.truncate(at / "model.safetensors", 10**7), "cannot be loaded"),
+            (lambda at: os.truncate(at / "tokenizer.json", 10**5), "cannot be loaded"),
+            (lambda at: change(at / "config.json", decoder_layers=5), "weights lack `model.decoder.layers.4"),
+            (lambda at: change(at / "preprocessor_config.json", feature_size=128), "another model's"),
+            (shutil.rmtree, "no such folder"),
+        ],
+    )
+    def test_a_damaged_whisper_is_an_error(self, cli, tiny_whisper, damage, problem):
+        damage(tiny_whisper)
+        status, _, errors = cli("say", "Hello.", "--verify", "--whisper", tiny_whisper, model="demo")
+        assert (status != 0, problem in errors) == (True, True), errors
+
+    def test_a_whisper_without_generation_settings_still_knows_its_languages(self, tiny_whisper):
+        named = json.loads((tiny_whisper / "generation_config.json").read_text())["lang_to_id"]
+        remove(tiny_whisper, "generation_config.json")
+        assert {f"<|{code}|>": id for code, id in Whisper(tiny_whisper, torch.device("cpu")).languages.items()} == named
+
+    def test_whisper_is_fetched_once_and_the_hub_asked_nothing_else(self, tiny_whisper, tmp_path):
+        """With weights in the older format, which transformers would have the hub convert."""
+        torch.save(load_file(tiny_whisper / "model.safetensors"), tiny_whisper / "pytorch_model.bin")
+        remove(tiny_whisper, "model.safetensors")
+        files = {path.name: path.read_bytes() for path in tiny_whisper.iterdir()}
+        program = f"""{ONLY_THE_STAND_IN}
+import cosyvoice
+voices = cosyvoice.Voices("demo", whisper="someone/older")
+assert "welcome" in voices.clone({str(DEFAULT_VOICE_AUDIO)!r}, transcribe=True).transcript"""
+        with StandInHub({("huggingface", "someone/older"): files}) as hub:
+            run = partial(subprocess.run, [sys.executable, "-c", program], env=hub.environment(tmp_path), check=True)
+            run()
+            assert sorted(name for name, _ in hub.transfers()) == sorted(files)
+            assert not any("torch" in one.headers["user-agent"] or "discussions" in one.path for one in hub.requests)
+            hub.requests.clear()
+            run()
+            assert hub.requests == []
+
+    def test_off_the_cpu_it_uses_no_fused_attention(self, tiny_whisper, monkeypatch):
+        """That would be cuDNN's. Here the device is another in name only."""
+        fused, calls = F.scaled_dot_product_attention, []
+        monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k))
+        processor, model = whisper._load(tiny_whisper, torch.float32, torch.device("cuda"))
+        monkeypatch.setattr(whisper, "_load", lambda *_: (processor, model))
+        monkeypatch.setattr(whisper, "_fast_dtype", lambda _: torch.float32)
+        voices = Voices("demo", whisper=tiny_whisper)
+        assert "welcome" in voices.clone(DEFAULT_VOICE_AUDIO, transcribe=True).transcript
+        assert not calls
 
     def test_over_http_and_the_websocket(self, tts):
         asked = {"input": "Room 9 is open.", "seed": 0, "timestamps": True, "verify": True, "duration": 2}

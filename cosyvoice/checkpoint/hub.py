@@ -248,10 +248,17 @@ class _HuggingFace:
 
     @no_telemetry()
     def listing(self, model_id: str, names: Collection[str]) -> dict[str, _HubFile]:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-        # A mirror's list may hold no sizes or checksums, but its client needs both from each file's headers.
-        urls = {name: hf_hub_url(model_id, name) for name in list_repo_files(model_id) if name in names}
+        # `model_info` would give up at once on a hub that is busy, and wait for ever on one that is silent.
+        reply = http_backoff(
+            "GET", f"{constants.ENDPOINT}/api/models/{model_id}", headers=build_hf_headers(), timeout=30
+        )
+        hf_raise_for_status(reply)
+        listed = {file["rfilename"] for file in reply.json()["siblings"]}
+        # A mirror's list may hold no sizes or checksums, but each file's headers do.
+        urls = {name: hf_hub_url(model_id, name) for name in names if name in listed}
         headers = {name: get_hf_file_metadata(url, retry_on_errors=True) for name, url in urls.items()}
         return {name: _HubFile(file.size, file.etag or "") for name, file in headers.items()}
 

@@ -1,11 +1,13 @@
 """Running Whisper for words and their times, in small steps between which a worker can turn to more urgent work."""
 
 import math
+import os
 import re
 import threading
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.audio.silence import is_sounding, levels
+from cosyvoice.checkpoint.hub import is_hub_id, no_telemetry
 from cosyvoice.errors import ModelError
 from cosyvoice.models.layers import Linear
 from cosyvoice.runners.precision import has_bfloat16, pack_matmuls
@@ -25,6 +28,7 @@ Steps = Generator[None, None, T]
 RATE, _FRAME_SAMPLES = 16000, 320
 _FRAME_SECONDS = _FRAME_SAMPLES / RATE
 _MOST_TOKENS = 440
+_ENGLISH_ONLY_TOKENS = 51864  # the vocabulary of the `.en` models; all others have more
 # Generous for speech, and it ends Whisper's own loops early.
 _TOKENS_PER_SECOND, _SPARE_TOKENS = 12, 12
 # Whisper was trained on 30 s. On a CPU, a clip and this much silence do as well in a third of the time.
@@ -45,16 +49,16 @@ class Encoded:
 class Whisper:
     def __init__(self, name: str, device: torch.device) -> None:
         """`name` is a hub id or a folder."""
-        from transformers import WhisperForConditionalGeneration, WhisperProcessor
-
         self._device, self._dtype = device, _fast_dtype(device)
         try:
-            self._processor = WhisperProcessor.from_pretrained(name)
-            self._model = model = WhisperForConditionalGeneration.from_pretrained(name, dtype=self._dtype)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"The Whisper model {name!r} cannot be loaded: {error}") from error
-        self.tokenizer, config, settings = self._processor.tokenizer, model.config, model.generation_config
-        self.languages = {tag[2:-2]: id for tag, id in (getattr(settings, "lang_to_id", None) or {}).items()}
+            self._processor, model = _find(name, lambda folder: _load(folder, self._dtype, device))
+        except Exception as error:  # a damaged file fails in many ways, by which one it is
+            raise ModelError(f"The Whisper model {os.fspath(name)!r} cannot be loaded: {error}") from error
+        self._model, self.tokenizer = model, self._processor.tokenizer
+        config, settings = model.config, model.generation_config
+        # From the tokenizer, since a fine-tuned model's settings may name no languages.
+        tags = self.tokenizer.get_added_vocab() if config.vocab_size > _ENGLISH_ONLY_TOKENS else {}
+        self.languages = {tag[2:-2]: id for tag, id in tags.items() if re.fullmatch(r"<\|[a-z]{2,3}\|>", tag)}
         # A fine-tuned model may not name the heads that follow time. They lie in the later layers.
         self._timing_heads = getattr(settings, "alignment_heads", None) or [
             (layer, head)
@@ -130,6 +134,48 @@ class Whisper:
         with self._decoding:
             output = self._decode(states, ids, cache)
         return self._model.proj_out(output.last_hidden_state[:, -1])[0].cpu(), output.past_key_values
+
+
+def _find(name: str, load: Callable[[Path], T]) -> T:
+    """Load a folder or a hub id. The network is used only for what is absent.
+
+    transformers is never given the id: it would ask a service of the hub to convert weights of the older format.
+    """
+    from huggingface_hub import snapshot_download
+
+    if (folder := Path(name).expanduser()).is_dir():
+        return load(folder)
+    if not is_hub_id(name):
+        raise ValueError("there is no such folder.")
+    with suppress(OSError, ValueError):  # it is not in the cache, or only in part
+        return load(Path(snapshot_download(name, local_files_only=True, allow_patterns="config.json")))
+    for weights in (["model.safetensors", "model-*.safetensors"], ["pytorch_model.bin", "pytorch_model-*.bin"]):
+        with no_telemetry():
+            folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", *weights]))
+        if any(path for pattern in weights for path in folder.glob(pattern)):
+            break
+    return load(folder)
+
+
+def _load(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    """The processor and the model. Left alone, transformers makes up an empty tokenizer, and random weights."""
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    processor = WhisperProcessor.from_pretrained(folder)
+    # From the H100 on, PyTorch's fused attention is cuDNN's, which plans anew for each length, and so for each token.
+    attention = "sdpa" if device.type == "cpu" else "eager"
+    model, report = WhisperForConditionalGeneration.from_pretrained(
+        folder, dtype=dtype, attn_implementation=attention, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"its weights lack `{min(report['missing_keys'])}`.")
+    vocabulary, config = processor.tokenizer.get_vocab(), model.config
+    start = config.decoder_start_token_id
+    if vocabulary.get("<|startoftranscript|>") != start or len(vocabulary) < start:
+        raise ValueError("its tokenizer files are missing, or are another model's.")
+    if processor.feature_extractor.feature_size != config.num_mel_bins:
+        raise ValueError("its preprocessor_config.json is another model's.")
+    return processor, model
 
 
 def _repack(model: nn.Module) -> None:

@@ -98,12 +98,12 @@ class _Handler(BaseHTTPRequestHandler):
         match parts:
             case ["api", "models", owner, name] | ["api", "models", owner, name, "revision", _]:
                 siblings = [{"rfilename": file} for file in models["huggingface", f"{owner}/{name}"]]
-                self.reply(200, {"id": f"{owner}/{name}", "sha": self.server.commit, "siblings": siblings})
+                if not self.refused("listing"):
+                    self.reply(200, {"id": f"{owner}/{name}", "sha": self.server.commit, "siblings": siblings})
             case ["api", "models", owner, name, "tree", _]:
                 # As some mirrors do, it gives no true sizes or checksums here.
                 files = models["huggingface", f"{owner}/{name}"]
-                if not self.refused("listing"):
-                    self.reply(200, [{"type": "file", "path": file, "size": 0, "oid": "0" * 40} for file in files])
+                self.reply(200, [{"type": "file", "path": file, "size": 0, "oid": "0" * 40} for file in files])
             case [owner, name, "resolve", _, *file]:
                 data = models["huggingface", f"{owner}/{name}"]["/".join(file)]
                 headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{_checksum(file[-1], data)}"'}
