@@ -194,7 +194,7 @@ def test_doctor_finds_clashes(cli, monkeypatch):
     for remedy in (
         "pip uninstall onnxruntime onnxruntime-gpu",
         "pip uninstall cosyvoice",
-        "0.32 to 0.35",
+        "0.32 to 0.36",
         "Add `cosyvoice`",
     ):
         assert remedy in report

@@ -1,21 +1,21 @@
 """What seeded weights would flatter, on a trained decoder."""
 
+import re
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from cosyvoice import CosyVoice2, EngineError
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.llm.onnx_decoder import OnnxDecoder
 from cosyvoice.llm.paged_decoder import Row
-from cosyvoice.llm.vllm.drift import SUSPECT_SHARE, decoder_logits, tolerance
-from cosyvoice.models.qwen2 import BACKBONE
+from cosyvoice.models.qwen2 import BACKBONE, decoder_logits
 from cosyvoice.models.registry import open_folder
 from cosyvoice.models.sampling import SamplingParams
-from tests.support.speech import CPU
+from tests.vllm_engine.test_exhaustive import install_plugin
 from tools.calibrate_drift import TRAINED, planted_errors, write_folder
-
-pytestmark = pytest.mark.slow
 
 PROSE = """The ferry left at seven, an hour before the market opened, and most of the passengers slept through the
 crossing. Those who stayed awake stood at the rail and watched the town grow smaller. A woman with two crates of
@@ -35,6 +35,7 @@ def family(tmp_path_factory):
     return open_folder(folder)
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_distribution_of_a_trained_lm(family, monkeypatch):
     words = Tokenizer.from_file(hf_hub_download(TRAINED, "tokenizer.json")).encode(PROSE.replace("\n", " ")).ids[:224]
     ids, table = family.lm.text_ids(words), (family.lm.backbone.text_vocab, family.lm.backbone.width)
@@ -51,7 +52,30 @@ def test_int8_keeps_the_distribution_of_a_trained_lm(family, monkeypatch):
     assert 0 < divergence <= 0.005
 
 
-def test_the_check_of_vllm_notices_each_planted_fault(family):
-    mildest = min(planted_errors(family).values())
-    assert mildest > 2 * tolerance(torch.float16, CPU.device) > 2 * tolerance(torch.float32, CPU.device)
-    assert mildest > SUSPECT_SHARE * tolerance(torch.bfloat16, CPU.device)
+@pytest.mark.slow
+def test_the_check_of_vllm_fails_each_planted_fault_even_in_bfloat16(family):
+    errors = planted_errors(family)
+    assert len(errors) == 4
+    assert all(error > 1.5 * allowed for error, allowed in errors.values()), errors
+
+
+@pytest.mark.exhaustive
+def test_vllm_passes_its_check_in_bfloat16_with_room_to_spare(family):
+    with CosyVoice2(family.folder.path, use_vllm=True, lm_dtype="bfloat16", device="cpu") as tts:
+        error, allowed = map(float, re.search(r"off by (\S+), where (\S+)", tts.status().lm).groups())
+    assert 0.01 < error < allowed / 1.5
+
+
+@pytest.mark.exhaustive
+def test_vllm_with_the_mildest_fault_does_not_load_in_bfloat16(family, tmp_path, monkeypatch):
+    code = """
+        def register():
+            from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+            rotate = RotaryEmbedding.forward
+            RotaryEmbedding.forward = lambda self, at, *rest: rotate(self, at + (len(at) == 1), *rest)
+    """
+    install_plugin(tmp_path, "vllm.general_plugins", code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(EngineError, match="log-probabilities are off") as caught:
+        CosyVoice2(family.folder.path, use_vllm=True, lm_dtype="bfloat16", device="cpu")
+    print(caught.value)

@@ -8,7 +8,6 @@ has the decoder's architecture but for three biases, so it is put into a CosyVoi
 
 import argparse
 import json
-import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,13 +16,13 @@ from unittest import mock
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from torch import Tensor
 
 from cosyvoice import CosyVoice2
 from cosyvoice.llm.vllm import drift
 from cosyvoice.models import qwen2
 from cosyvoice.models.base import Family
 from cosyvoice.models.registry import open_folder
+from cosyvoice.models.sampling import sample_rows
 from tools.seeded.make_checkpoint import SIZES, make, write_all_but_weights
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +30,10 @@ _SHAPE = {"hidden": 576, "layers": 30, "heads": 9, "kv_heads": 3, "mlp": 1536, "
 _ROTATION, _ATTEND = qwen2.rotation_at, qwen2.attend_causally
 _FAULTS: dict[str, tuple[str, Callable[..., object]]] = {
     "no positions": ("rotation_at", lambda config, at: _ROTATION(config, at * 0)),
-    "decoded positions one late": ("rotation_at", lambda config, at: _ROTATION(config, at + (at > len(at) - 12))),
+    "decoded positions one late": (
+        "rotation_at",
+        lambda config, at: _ROTATION(config, at + (at > len(at) - drift.PROBE_STEPS)),
+    ),
     "a stale cache in one layer": (
         "attend_causally",
         lambda layer, query, key, value: _ATTEND(layer, query, key, value.roll(int(layer == 15), 1)),
@@ -59,16 +61,24 @@ def write_folder(folder: Path) -> None:
     torch.save(weights | {"llm_embedding.weight": table[1:3].clone()}, folder / "llm.pt")
 
 
-def planted_errors(family: Family) -> dict[str, float]:
-    def logprobs() -> Tensor:
-        ids = [*drift.probe_prompt(family.lm), *range(100, 1200, 100)]
-        return drift.decoder_logits(family, ids, drift.PROBE_PARAMS.count).log_softmax(dim=1)
-
-    exact, errors = logprobs(), {}
+def planted_errors(family: Family) -> dict[str, tuple[float, float]]:
+    """For an engine with each fault: its error, and what the check would allow in bfloat16, the most lenient type."""
+    spec, tokens = family.lm, list[int]()
+    prompt = drift.probe_prompt(spec)
+    for request in drift.PROBE_REQUESTS:
+        start = len(tokens)
+        for _ in range(drift.PROBE_STEPS):
+            logits = drift.decoder_logits(family, prompt + tokens, 1)
+            tokens += sample_rows(logits, [(request, tokens[start:])], spec.sampling, spec.speech_vocab).tolist()
+    ends, errors = range(drift.PROBE_STEPS - 1, len(tokens), drift.PROBE_STEPS), {}
     for name, (function, faulty) in _FAULTS.items():
         with mock.patch.object(qwen2, function, faulty):
-            given, likeliest = logprobs().topk(drift.PROBE_LOGPROBS)
-        errors[name] = float((exact.gather(1, likeliest) - given).abs().mean())
+            logits = torch.cat([drift.decoder_logits(family, prompt + tokens[:end], drift.PROBE_STEPS) for end in ends])
+        given = logits.log_softmax(dim=1)
+        logprobs = [
+            {**top, at: float(row[at])} for top, row, at in zip(drift.likeliest(logits), given, tokens, strict=True)
+        ]
+        errors[name] = drift.measure_drift(family, torch.bfloat16, torch.device("cpu"), tokens, logprobs)
     return errors
 
 
@@ -77,7 +87,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", nargs="*", default=["float32", "float16", "bfloat16"])
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(drift, "tolerance", lambda *_: math.inf):
+    with tempfile.TemporaryDirectory() as scratch:
         write_folder(folder := Path(scratch))
         print(json.dumps(planted_errors(open_folder(folder))), flush=True)
         for dtype in args.dtype:

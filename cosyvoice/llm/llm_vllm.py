@@ -5,7 +5,6 @@ import logging
 import math
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
@@ -17,11 +16,11 @@ import torch
 
 from cosyvoice._concurrency import off_loop
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
-from cosyvoice.errors import CosyVoiceWarning, EngineError
+from cosyvoice.errors import EngineError
 from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest, Places, RunSteps, Urgency
 from cosyvoice.llm.vllm import drift
 from cosyvoice.llm.vllm.process import VllmProcess
-from cosyvoice.llm.vllm.settings import VllmSettings, require_vllm
+from cosyvoice.llm.vllm.settings import SUPPORTED, VllmSettings, require_vllm
 from cosyvoice.models.sampling import SamplingParams, failure_id
 from cosyvoice.runners.device import describe
 
@@ -48,7 +47,7 @@ class VllmQwen2LM:
         self.spec = settings.family.lm
         self._settings, self._derived, self._stall_seconds, self._busy = settings, derived, stall_seconds, busy
         # vLLM is given no more than it runs at once, so a request that is silent there is stuck, not queued.
-        self._places = Places(settings.arguments()["max_num_seqs"])
+        self._places = Places(settings.batch)
         self._parity = "not checked yet"
         self._process = VllmProcess(settings, derived)
         self._checked: VllmProcess | None = None
@@ -175,35 +174,29 @@ class VllmQwen2LM:
         tokens: list[int] = []
         logprobs: list[dict[int, float]] = []
         settings, version = self._settings, self._process.version
-        params = self._params(drift.PROBE_PARAMS, drift.PROBE_LOGPROBS)
-        async for output in self._process.generate(drift.probe_prompt(self.spec), params, 0, _PROBE_SECONDS):
-            tokens += output.tokens
-            logprobs += output.logprobs
-
-        allowed = drift.tolerance(settings.dtype, settings.device)
+        for request in drift.PROBE_REQUESTS:
+            prompt, params = drift.probe_prompt(self.spec) + tokens, self._params(request, drift.PROBE_LOGPROBS)
+            async for output in self._process.generate(prompt, params, 0, _PROBE_SECONDS):
+                tokens += output.tokens
+                logprobs += output.logprobs
 
         def judge(verdict: Path) -> None:
             try:
-                error = drift.measure_drift(settings.family, allowed, tokens, logprobs)
+                error, allowed = drift.measure_drift(settings.family, settings.dtype, settings.device, tokens, logprobs)
+                finding = f"log-probabilities are off by {error:.2g}, where {allowed:.2g} is allowed"
+                if not error <= allowed:
+                    raise drift.Drift(f"its {finding}")
             except drift.Drift as problem:
                 raise EngineError(
                     f"vLLM {version} with torch {torch.__version__} disagrees with the PyTorch decoder: {problem}. "
-                    "Install a vLLM from 0.32 to 0.35, try lm_dtype='float32', or pass use_vllm=False."
+                    f"Install a vLLM from {SUPPORTED}, try lm_dtype='float32', or pass use_vllm=False."
                 ) from None
-            verdict.write_text(str(error))
+            verdict.write_text(finding)
 
         # With the output itself in the key, a drift that changes no version number is judged too.
         weights = file_identity(settings.family.folder.lm)
         key = [weights, self.spec, version, describe(settings.device), settings.dtype, logprobs]
-        error = float(await off_loop(lambda: self._derived.get("vllm-check", key, judge).read_text()))
-        self._parity = f"passed, with log-probabilities off by {error:.1e} on average"
-        if error > drift.SUSPECT_SHARE * allowed:
-            warnings.warn(
-                f"vLLM {version}'s log-probabilities are off by {error:.2g}, which is much for {settings.dtype}. "
-                "Load once with lm_dtype='float32': if that passes its check, the cause is only rounding.",
-                CosyVoiceWarning,
-                stacklevel=1,
-            )
+        self._parity = "passed: " + await off_loop(lambda: self._derived.get("vllm-check", key, judge).read_text())
 
     async def _supervise(self) -> None:
         restarts: deque[float] = deque(maxlen=MAX_RESTARTS)

@@ -150,7 +150,7 @@ def test_streams_have_priority_in_vllm_too(served, monkeypatch):
     list(served.stream("A"))
     one_shot, *_, stream = (message.priority for message in sent if isinstance(message, frontend.Generate))
     assert stream < one_shot
-    assert served._engine.parts.lm._settings.arguments()["scheduling_policy"] == "priority"
+    assert served._engine.parts.lm._settings.arguments("0.32.0")["scheduling_policy"] == "priority"
 
 
 def test_on_a_cpu_it_decodes_nothing_while_the_flow_works_and_that_is_no_stall(served, outputs, monkeypatch):

@@ -17,7 +17,7 @@ import pytest
 from cosyvoice import CosyVoice2, EngineError
 from cosyvoice.llm import llm_vllm
 from tests.support.isolation import isolated
-from tests.support.lm import generate
+from tests.support.lm import check_expected_tokens, generate
 from tests.support.speech import wait_until
 from tests.vllm_engine.test_engine import engine_core
 
@@ -203,6 +203,13 @@ def test_a_dropped_head_bias_is_caught_even_after_a_pass(small_model, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(EngineError, match=r"vLLM 0\.\d+.* with torch 2\..* log-probabilities are off"):
         CosyVoice2(small_model, use_vllm=True, device="cpu", lm_dtype=dtype)
+
+
+def test_compiled_as_on_a_gpu_it_gives_the_reference_tokens(small_model, stages, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    with CosyVoice2(small_model, use_vllm=True, device="cpu", vllm_options={"enforce_eager": False}) as tts:
+        check_expected_tokens(tts, stages)
+    assert any(path.is_file() for path in (tmp_path / "torch_compile_cache").rglob("*"))
 
 
 @pytest.mark.parametrize("executor", ["mp", "ray"])

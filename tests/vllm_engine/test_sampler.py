@@ -60,9 +60,8 @@ def test_slots_draw_what_the_pytorch_engine_does(endless_model):
 
 def test_an_engine_that_skips_our_sampler_is_noticed(endless_model):
     family, tokens, logprobs = open_folder(endless_model), [], []
-    for _ in range(drift.PROBE_PARAMS.count):
-        top = drift.decoder_logits(family, drift.probe_prompt(family.lm) + tokens, 1)[0].log_softmax(0).topk(20)
-        tokens.append(int(top.indices[0]))
-        logprobs.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+    for _ in range(drift.PROBE_STEPS * len(drift.PROBE_REQUESTS)):
+        logprobs += drift.likeliest(drift.decoder_logits(family, drift.probe_prompt(family.lm) + tokens, 1))
+        tokens.append(max(logprobs[-1], key=logprobs[-1].get))
     with pytest.raises(drift.Drift, match="greedily"):
-        drift.measure_drift(family, drift.tolerance(torch.float32, torch.device("cpu")), tokens, logprobs)
+        drift.measure_drift(family, torch.float32, torch.device("cpu"), tokens, logprobs)

@@ -20,10 +20,15 @@ def published(family):
     return SimpleNamespace(lm=replace(family.lm, backbone=replace(family.lm.backbone, **sizes)))
 
 
+def fit_card(monkeypatch, gigabytes=80, capability=(9, 0)):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 1e9))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+
+
 @pytest.mark.parametrize("card_gb", [6, 12, 80])
 def test_the_gpu_share_covers_weights_cache_and_headroom(published, monkeypatch, card_gb):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=card_gb * 1e9))
-    arguments = VllmSettings(published, GPU, torch.bfloat16, 32).arguments()
+    fit_card(monkeypatch, card_gb)
+    arguments = VllmSettings(published, GPU, torch.bfloat16, 32).arguments("0.32.0")
     cache = 32 * 2048 * 12288  # bytes a token: 24 layers x (key, value) x 128 x 2
     assert arguments["kv_cache_memory_bytes"] == cache
     assert arguments["gpu_memory_utilization"] * card_gb * 1e9 == pytest.approx(1.012e9 + cache + 2**30, rel=0.002)
@@ -31,10 +36,41 @@ def test_the_gpu_share_covers_weights_cache_and_headroom(published, monkeypatch,
     assert "enforce_eager" not in arguments
     assert arguments["max_cudagraph_capture_size"] >= arguments["long_prefill_token_threshold"] + 32
 
-    smaller = VllmSettings(published, GPU, torch.bfloat16, 32, overrides={"max_num_seqs": 8}).arguments()
+    smaller = VllmSettings(published, GPU, torch.bfloat16, 32, overrides={"max_num_seqs": 8}).arguments("0.32.0")
     assert smaller["kv_cache_memory_bytes"] == cache / 4
     assert smaller["gpu_memory_utilization"] < arguments["gpu_memory_utilization"]
-    assert VllmSettings(published, GPU, torch.float16, 32, 0.5).arguments()["gpu_memory_utilization"] == 0.5
+    assert VllmSettings(published, GPU, torch.float16, 32, 0.5).arguments("0.32.0")["gpu_memory_utilization"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "overrides", "backend"),
+    [
+        ((10, 0), torch.bfloat16, {}, "FLASH_ATTN"),
+        ((10, 3), torch.float32, {}, "TRITON_ATTN"),
+        ((10, 0), torch.bfloat16, {"attention_backend": "FLASHINFER"}, "FLASHINFER"),
+        ((10, 0), torch.bfloat16, {"attention_config": {"backend": "FLASHINFER"}}, None),  # vLLM refuses both at once
+        ((9, 0), torch.bfloat16, {}, None),
+        ((12, 0), torch.bfloat16, {}, None),
+    ],
+)
+def test_no_card_gets_attention_that_needs_nvcc(published, monkeypatch, capability, dtype, overrides, backend):
+    fit_card(monkeypatch, capability=capability)
+    arguments = VllmSettings(published, GPU, dtype, 32, overrides=overrides).arguments("0.32.0")
+    assert arguments.get("attention_backend") == backend
+
+
+@pytest.mark.parametrize(
+    ("version", "overrides", "expected"),
+    [
+        ("0.33.0", {}, [512, None]),
+        ("0.34.0", {}, [None, {"max_prefill_cudagraph_capture_tokens": 512}]),
+        ("0.36.0", {"max_cudagraph_capture_size": 64}, [64, None]),
+    ],
+)
+def test_prompts_get_graphs_by_the_option_of_that_version(published, monkeypatch, version, overrides, expected):
+    fit_card(monkeypatch)
+    arguments = VllmSettings(published, GPU, torch.bfloat16, 32, overrides=overrides).arguments(version)
+    assert [arguments.get(name) for name in ("max_cudagraph_capture_size", "compilation_config")] == expected
 
 
 def test_the_folder_that_vllm_starts_from_is_always_the_same(family, tmp_path):
@@ -45,10 +81,10 @@ def test_the_folder_that_vllm_starts_from_is_always_the_same(family, tmp_path):
 
 def test_cpu_defaults_and_overrides(family):
     settings = VllmSettings(family, CPU, choose_lm_dtype(None, CPU), 1)
-    arguments = settings.arguments()
+    arguments = settings.arguments("0.32.0")
     assert (arguments["dtype"], arguments["enforce_eager"]) == ("float32", True)
     assert arguments["kv_cache_memory_bytes"] >= 8192 * 2 * 2 * 64 * 4
-    assert replace(settings, overrides={"enforce_eager": False}).arguments()["enforce_eager"] is False
+    assert replace(settings, overrides={"enforce_eager": False}).arguments("0.32.0")["enforce_eager"] is False
     assert settings.environment().items() >= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}.items()
 
 
@@ -59,8 +95,8 @@ def test_the_lm_type_follows_the_card(monkeypatch, capability, dtype):
 
 
 def test_untested_versions():
-    versions = ("0.31.9", "0.32.0", "0.35.2+cu130", "0.36.0rc1", "dev")
-    assert list(filter(untested_version, versions)) == ["0.31.9", "0.36.0rc1", "dev"]
+    versions = ("0.31.9", "0.32.0", "0.36.2+cu130", "0.37.0rc1", "dev")
+    assert list(filter(untested_version, versions)) == ["0.31.9", "0.37.0rc1", "dev"]
 
 
 def test_a_plugin_list_that_omits_us(small_model, monkeypatch):

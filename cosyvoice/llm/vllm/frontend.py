@@ -81,16 +81,15 @@ def cause_of_death(exit_code: int | None) -> str:
 
 
 async def serve(connection: socket.socket) -> None:
-    """The first message is the engine's arguments. The engine is shut down when the other side hangs up."""
+    """The answer to vLLM's version is the engine's arguments. It is shut down when the other side hangs up."""
     reader, writer = await asyncio.open_connection(sock=connection)
     try:
-        arguments = await receive(reader)
         import vllm
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
         send(writer, Imported(vllm.__version__))
-        engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**await receive(reader)))
     except Exception as error:
         send(writer, Died(f"{error} (its log is on stderr)"))
         return

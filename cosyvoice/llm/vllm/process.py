@@ -46,8 +46,7 @@ class VllmProcess:
         try:
             folder = await off_loop(lambda: str(self._settings.model_folder(self._derived)))
             reader, self._writer = await asyncio.open_connection(sock=self._spawn())
-            self._listener = asyncio.create_task(self._listen(reader, started := asyncio.Event()))
-            frontend.send(self._writer, {"model": folder, **self._settings.arguments()})
+            self._receiver = asyncio.create_task(self._receive(reader, folder, started := asyncio.Event()))
         except Exception as error:
             self.die(f"it did not start: {error}")
             raise EngineError(f"vLLM did not start: {error}") from error
@@ -72,17 +71,20 @@ class VllmProcess:
             )
         return ours.dup()
 
-    async def _listen(self, reader: asyncio.StreamReader, started: asyncio.Event) -> None:
+    async def _receive(self, reader: asyncio.StreamReader, folder: str, started: asyncio.Event) -> None:
         try:
             while (message := await frontend.receive(reader)) is not None and not isinstance(message, Died):
                 if isinstance(message, Imported):
                     self.version = message.version
+                    frontend.send(self._writer, {"model": folder, **self._settings.arguments(self.version)})
                 elif isinstance(message, Started):
                     self.core_pids = message.core_pids
                     started.set()
                 elif queue := self._requests.get(message.request_id):
                     queue.put_nowait(message)
             self.die(message.cause if message else frontend.cause_of_death(await self._exit_code()))
+        except Exception as error:
+            self.die(f"{type(error).__name__}: {error}")
         finally:
             self._writer.close()
             self.die("it was stopped")

@@ -20,8 +20,10 @@ from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
 from cosyvoice.llm.vllm import ARCHITECTURE, register
 from cosyvoice.models.base import Family, LmSpec
 
-SUPPORTED_VERSIONS = ((0, 32), (0, 35))
+_OLDEST, _NEWEST = (0, 32), (0, 36)
+SUPPORTED = f"0.{_OLDEST[1]} to 0.{_NEWEST[1]}"
 PLUGIN_NAME = "cosyvoice"
+_GRAPH_OPTIONS = {"compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 _GPU_HEADROOM = 1 << 30  # activations, CUDA graphs and the sampler
 
 
@@ -33,6 +35,10 @@ class VllmSettings:
     max_batch: int
     gpu_memory_utilization: float | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> int:
+        return self.overrides.get("max_num_seqs", self.max_batch)
 
     def model_config(self) -> dict[str, Any]:
         """A config.json of our own: the folder's names Qwen's end ids, which lie outside the speech head."""
@@ -65,10 +71,10 @@ class VllmSettings:
             scratch.write_text(config)
         return folder
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, version: str) -> dict[str, Any]:
+        """For that version of vLLM."""
         config = self.family.lm.backbone
-        batch = self.overrides.get("max_num_seqs", self.max_batch)
-        tokens = max(batch * TOKENS_PER_PLACE, 2 * CONTEXT_LENGTH)
+        tokens = max(self.batch * TOKENS_PER_PLACE, 2 * CONTEXT_LENGTH)
         needed = tokens * config.layers * 2 * config.kv_heads * config.head_size * self.dtype.itemsize
         cache_bytes = self.overrides.get("kv_cache_memory_bytes") or needed
         arguments = {
@@ -77,7 +83,7 @@ class VllmSettings:
             "generation_config": "vllm",
             "logits_processors": ["cosyvoice.llm.vllm.model:SpeechSampler"],
             "max_model_len": CONTEXT_LENGTH,
-            "max_num_seqs": batch,
+            "max_num_seqs": self.batch,
             "enable_prefix_caching": True,
             "scheduling_policy": "priority",
             "enable_chunked_prefill": True,
@@ -90,8 +96,11 @@ class VllmSettings:
             footprint = _parameters(self.family.lm) * self.dtype.itemsize + cache_bytes + _GPU_HEADROOM
             share = footprint / torch.cuda.get_device_properties(self.device).total_memory
             arguments["gpu_memory_utilization"] = self.gpu_memory_utilization or min(share, 0.95)
-            if not self.overrides.get("enforce_eager") and "compilation_config" not in self.overrides:
-                arguments["max_cudagraph_capture_size"] = 2 * PREFILL_TOKENS  # by default, prompts get no graph
+            if not (self.overrides.get("enforce_eager") or self.overrides.keys() & _GRAPH_OPTIONS):
+                arguments |= _graphs_for_prompts(version)
+            if torch.cuda.get_device_capability(self.device)[0] == 10 and "attention_config" not in self.overrides:
+                # What vLLM takes on other cards. On these it takes FlashInfer, which compiles its kernels with nvcc.
+                arguments["attention_backend"] = "TRITON_ATTN" if self.dtype == torch.float32 else "FLASH_ATTN"
             if self.device.index:
                 arguments["device_ids"] = [self.device.index]
         else:
@@ -128,6 +137,13 @@ class VllmSettings:
         return variables
 
 
+def _graphs_for_prompts(version: str) -> dict[str, Any]:
+    """By default, prompts get no CUDA graph."""
+    if _release(version) < (0, 34):
+        return {"max_cudagraph_capture_size": 2 * PREFILL_TOKENS}
+    return {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 2 * PREFILL_TOKENS}}
+
+
 def _parameters(spec: LmSpec) -> int:
     config = spec.backbone
     layer = 2 * config.width + 2 * config.kv_heads * config.head_size + 3 * config.mlp_width
@@ -139,7 +155,7 @@ def require_vllm() -> None:
     if importlib.util.find_spec("vllm") is None:
         raise EngineError(
             "use_vllm=True needs vLLM, which is not installed. "
-            "Install this package's extra (`pip install '.[vllm]'`), or run `pip install 'vllm>=0.32,<0.36'`."
+            f"Install this package's extra (`pip install '.[vllm]'`), or a vLLM from {SUPPORTED}."
         )
     installed = importlib.metadata.entry_points(group="vllm.general_plugins")
     if not any(entry.name == PLUGIN_NAME and entry.module == register.__module__ for entry in installed):
@@ -154,6 +170,9 @@ def require_vllm() -> None:
 
 def untested_version(version: str) -> str | None:
     """What to tell the user, if it is one."""
-    release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    is_tested = SUPPORTED_VERSIONS[0] <= release <= SUPPORTED_VERSIONS[1]
-    return None if is_tested else f"vLLM {version} is untested; 0.32 to 0.35 are supported."
+    is_tested = _OLDEST <= _release(version) <= _NEWEST
+    return None if is_tested else f"vLLM {version} is untested; {SUPPORTED} are supported."
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
