@@ -3,7 +3,8 @@
     python -m tools.calibrate_drift [--device cuda]
 
 Seeded weights have no outliers, so they flatter 16 bits. SmolLM2-135M-Instruct (Hugging Face, Apache-2.0; fetched once)
-has the decoder's architecture but for three biases, so it is put into a CosyVoice2 folder.
+has the decoder's architecture but for three biases, so it is put into a CosyVoice2 folder. Each fault is printed with
+its error, and the limit in bfloat16.
 """
 
 import argparse

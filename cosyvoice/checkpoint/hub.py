@@ -104,7 +104,7 @@ def _fill_folder(
     if kept:
         names = [name for name in names if name != VOICES_FILE and not (yamls and name in manifest.yamls)]
         notice = (
-            f"{folder} has its own {', '.join(kept)}, which {model_id} does not have, and no file is ever replaced. "
+            f"{folder} has its own {', '.join(kept)} in place of {model_id}'s, and no file is ever replaced. "
             "To get that model unchanged, move what differs away, or choose another folder."
         )
         if not names:

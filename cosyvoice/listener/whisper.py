@@ -118,7 +118,7 @@ class Whisper:
             for layer in self._model.model.decoder.layers:
                 project = layer.encoder_attn.q_proj
                 hooks.enter_context(project.register_forward_hook(lambda _, __, output: queries.append(output[0])))
-            keys = self._decode(encoded.states, [*encoded.prompt, *ids], None).past_key_values.cross_attention_cache
+            keys = self._decode(encoded.states, [*encoded.prompt, *ids], None)[1].cross_attention_cache
         heads = []
         for layer, head in self._timing_heads:
             key = keys.layers[layer].keys[0, head, : encoded.frames].float()
@@ -126,14 +126,15 @@ class Whisper:
             heads.append((query @ key.T / math.sqrt(key.shape[1])).softmax(dim=1))
         return torch.stack(heads).mean(dim=0).cpu().numpy()
 
-    def _decode(self, states: Tensor, ids: list[int], cache: Any) -> Any:
+    def _decode(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
+        """The hidden states and the cache, which goes by position since transformers 5 has two names for it."""
         tokens = torch.tensor([ids], device=self._device)
-        return self._model.model.decoder(tokens, encoder_hidden_states=states, past_key_values=cache, use_cache=True)
+        return self._model.model.decoder(tokens, None, states, cache, use_cache=True)[:2]
 
     def _next_logits(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
         with self._decoding:
-            output = self._decode(states, ids, cache)
-        return self._model.proj_out(output.last_hidden_state[:, -1])[0].cpu(), output.past_key_values
+            hidden, cache = self._decode(states, ids, cache)
+        return self._model.proj_out(hidden[:, -1])[0].cpu(), cache
 
 
 def _find(name: str, load: Callable[[Path], T]) -> T:
