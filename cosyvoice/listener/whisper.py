@@ -1,31 +1,42 @@
-"""Whisper in small steps, between which a worker can turn to more urgent work."""
+"""Running Whisper for words and their times, in small steps between which a worker can turn to more urgent work."""
 
 import math
+import os
+import re
 import threading
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cosyvoice.audio.silence import is_sounding, levels
+from cosyvoice.checkpoint.hub import is_hub_id, no_telemetry
 from cosyvoice.errors import ModelError
 from cosyvoice.models.layers import Linear
 from cosyvoice.runners.precision import has_bfloat16, pack_matmuls
+from cosyvoice.text.characters import is_unspaced
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 
-RATE, FRAME_SAMPLES = 16000, 320
-FRAME_SECONDS = FRAME_SAMPLES / RATE
-MOST_TOKENS = 440
+RATE, _FRAME_SAMPLES = 16000, 320
+_FRAME_SECONDS = _FRAME_SAMPLES / RATE
+_MOST_TOKENS = 440
+_ENGLISH_ONLY_TOKENS = 51864  # the vocabulary of the `.en` models; all others have more
 # Generous for speech, and it ends Whisper's own loops early.
 _TOKENS_PER_SECOND, _SPARE_TOKENS = 12, 12
 # Whisper was trained on 30 s. On a CPU, a clip and this much silence do as well in a third of the time.
 _SILENT_FRAMES = 400
+_WINDOW_FRAMES = 1250  # the most that are aligned at once
+_USUAL_TOKENS = 320  # in a window of a longer text, which leaves room for speech that is faster than its mean
+_TRUSTED_SHARE = 0.75  # of such a window; the words after it are left to the next
+_LEAD_FRAMES = 2  # by which a word starts before its first letter is attended to
 
 
 @dataclass(frozen=True)
@@ -38,16 +49,16 @@ class Encoded:
 class Whisper:
     def __init__(self, name: str, device: torch.device) -> None:
         """`name` is a hub id or a folder."""
-        from transformers import WhisperForConditionalGeneration, WhisperProcessor
-
         self._device, self._dtype = device, _fast_dtype(device)
         try:
-            self._processor = WhisperProcessor.from_pretrained(name)
-            self._model = model = WhisperForConditionalGeneration.from_pretrained(name, dtype=self._dtype)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"The Whisper model {name!r} cannot be loaded: {error}") from error
-        self.tokenizer, config, settings = self._processor.tokenizer, model.config, model.generation_config
-        self.languages = {tag[2:-2]: id for tag, id in (getattr(settings, "lang_to_id", None) or {}).items()}
+            self._processor, model = _find(name, lambda folder: _load(folder, self._dtype, device))
+        except Exception as error:  # a damaged file fails in many ways, by which one it is
+            raise ModelError(f"The Whisper model {os.fspath(name)!r} cannot be loaded: {error}") from error
+        self._model, self.tokenizer = model, self._processor.tokenizer
+        config, settings = model.config, model.generation_config
+        # From the tokenizer, since a fine-tuned model's settings may name no languages.
+        tags = self.tokenizer.get_added_vocab() if config.vocab_size > _ENGLISH_ONLY_TOKENS else {}
+        self.languages = {tag[2:-2]: id for tag, id in tags.items() if re.fullmatch(r"<\|[a-z]{2,3}\|>", tag)}
         # A fine-tuned model may not name the heads that follow time. They lie in the later layers.
         self._timing_heads = getattr(settings, "alignment_heads", None) or [
             (layer, head)
@@ -63,12 +74,12 @@ class Whisper:
 
     def encode(self, samples: np.ndarray, language: str | None, *, padded: bool = False) -> Steps[Encoded]:
         """Up to 30 s at `RATE`. A language that it does not know is told from the sound."""
-        encoder, frames = self._model.model.encoder, max(math.ceil(len(samples) / FRAME_SAMPLES), 1)
+        encoder, frames = self._model.model.encoder, max(math.ceil(len(samples) / _FRAME_SAMPLES), 1)
         positions = encoder.embed_positions.weight
         if not padded and self._device.type == "cpu":
             positions = positions[: frames + _SILENT_FRAMES]
         mel = self._processor.feature_extractor(
-            samples, sampling_rate=RATE, return_tensors="pt", max_length=len(positions) * FRAME_SAMPLES
+            samples, sampling_rate=RATE, return_tensors="pt", max_length=len(positions) * _FRAME_SAMPLES
         ).input_features.to(self._device, self._dtype)
         states = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT + positions
         for layer in encoder.layers:
@@ -90,8 +101,8 @@ class Whisper:
         """It follows the style of `example`, which it takes for what was said before."""
         before = self.tokenizer.encode(f"<|startofprev|> {example}", add_special_tokens=False) if example else []
         ids, cache, text = before + encoded.prompt, None, list[int]()
-        limit = round(encoded.frames * FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS
-        for _ in range(min(limit, MOST_TOKENS - len(before))):
+        limit = round(encoded.frames * _FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS
+        for _ in range(min(limit, _MOST_TOKENS - len(before))):
             yield
             logits, cache = self._next_logits(encoded.states, ids, cache)
             ids = [int(logits[: self._end + 1].index_fill(0, self._unwanted, -math.inf).argmax())]
@@ -107,7 +118,7 @@ class Whisper:
             for layer in self._model.model.decoder.layers:
                 project = layer.encoder_attn.q_proj
                 hooks.enter_context(project.register_forward_hook(lambda _, __, output: queries.append(output[0])))
-            keys = self._decode(encoded.states, [*encoded.prompt, *ids], None).past_key_values.cross_attention_cache
+            keys = self._decode(encoded.states, [*encoded.prompt, *ids], None)[1].cross_attention_cache
         heads = []
         for layer, head in self._timing_heads:
             key = keys.layers[layer].keys[0, head, : encoded.frames].float()
@@ -115,14 +126,57 @@ class Whisper:
             heads.append((query @ key.T / math.sqrt(key.shape[1])).softmax(dim=1))
         return torch.stack(heads).mean(dim=0).cpu().numpy()
 
-    def _decode(self, states: Tensor, ids: list[int], cache: Any) -> Any:
+    def _decode(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
+        """The hidden states and the cache, which goes by position since transformers 5 has two names for it."""
         tokens = torch.tensor([ids], device=self._device)
-        return self._model.model.decoder(tokens, encoder_hidden_states=states, past_key_values=cache, use_cache=True)
+        return self._model.model.decoder(tokens, None, states, cache, use_cache=True)[:2]
 
     def _next_logits(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
         with self._decoding:
-            output = self._decode(states, ids, cache)
-        return self._model.proj_out(output.last_hidden_state[:, -1])[0].cpu(), output.past_key_values
+            hidden, cache = self._decode(states, ids, cache)
+        return self._model.proj_out(hidden[:, -1])[0].cpu(), cache
+
+
+def _find(name: str, load: Callable[[Path], T]) -> T:
+    """Load a folder or a hub id. The network is used only for what is absent.
+
+    transformers is never given the id: it would ask a service of the hub to convert weights of the older format.
+    """
+    from huggingface_hub import snapshot_download
+
+    if (folder := Path(name).expanduser()).is_dir():
+        return load(folder)
+    if not is_hub_id(name):
+        raise ValueError("there is no such folder.")
+    with suppress(OSError, ValueError):  # it is not in the cache, or only in part
+        return load(Path(snapshot_download(name, local_files_only=True, allow_patterns="config.json")))
+    for weights in (["model.safetensors", "model-*.safetensors"], ["pytorch_model.bin", "pytorch_model-*.bin"]):
+        with no_telemetry():
+            folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", *weights]))
+        if any(path for pattern in weights for path in folder.glob(pattern)):
+            break
+    return load(folder)
+
+
+def _load(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    """The processor and the model. Left alone, transformers makes up an empty tokenizer, and random weights."""
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    processor = WhisperProcessor.from_pretrained(folder)
+    # From the H100 on, PyTorch's fused attention is cuDNN's, which plans anew for each length, and so for each token.
+    attention = "sdpa" if device.type == "cpu" else "eager"
+    model, report = WhisperForConditionalGeneration.from_pretrained(
+        folder, dtype=dtype, attn_implementation=attention, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"its weights lack `{min(report['missing_keys'])}`.")
+    vocabulary, config = processor.tokenizer.get_vocab(), model.config
+    start = config.decoder_start_token_id
+    if vocabulary.get("<|startoftranscript|>") != start or len(vocabulary) < start:
+        raise ValueError("its tokenizer files are missing, or are another model's.")
+    if processor.feature_extractor.feature_size != config.num_mel_bins:
+        raise ValueError("its preprocessor_config.json is another model's.")
+    return processor, model
 
 
 def _repack(model: nn.Module) -> None:
@@ -137,3 +191,89 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
     if device.type != "cpu":
         return torch.float16
     return torch.bfloat16 if has_bfloat16() else torch.float32
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    sound: float  # the seconds of it that are not silent
+    letters: int
+
+
+def align(
+    whisper: Whisper, samples: np.ndarray, words: Sequence[str], language: str | None, encoded: Encoded | None = None
+) -> Steps[list[Span]]:
+    """When each word of a known text is said. `samples` are at `RATE`; `encoded` is all of them, if that is at hand.
+
+    Whisper is made to read the text letter by letter, and the monotonic path through its attention gives the times.
+    With its usual tokens a word's start comes 80 to 200 ms early (Yeh, Meng and Tang, 2025: arXiv 2509.09987).
+    """
+    sounding = is_sounding(levels(samples, _FRAME_SAMPLES))
+    if not (words and len(sounding)):
+        return [Span(0, 0, 0, 1)] * len(words)
+    spelled, starts = [_spelled(whisper, word) for word in words], list[int]()
+    begin = 0
+    while rest := spelled[len(starts) :]:
+        sizes, frames = np.cumsum([len(ids) for ids, _ in rest]), len(sounding) - begin
+        is_last = frames <= _WINDOW_FRAMES and sizes[-1] <= _MOST_TOKENS
+        if not is_last:
+            frames = max(min(_WINDOW_FRAMES, frames * _USUAL_TOKENS // max(sizes[-1], _USUAL_TOKENS)), 1)
+            rest = rest[: np.searchsorted(sizes, _MOST_TOKENS, "right")]
+        if starts or not is_last or encoded is None:
+            window = samples[begin * _FRAME_SAMPLES : (begin + frames) * _FRAME_SAMPLES]
+            encoded = yield from whisper.encode(window, language)
+        yield
+        attention = whisper.attention(encoded, [id for ids, _ in rest for id in ids])[:, :frames]
+        similarity = attention / np.maximum(np.linalg.norm(attention, axis=0), 1e-20) * sounding[begin:][:frames]
+        found = _word_starts(monotonic_path(similarity, to_end=is_last), rest)
+        kept = len(found) if is_last else max(sum(start < _TRUSTED_SHARE * frames for start in found) - 1, 1)
+        starts += [begin + start for start in found[:kept]]
+        begin = min(begin + found[min(kept, len(found) - 1)], len(sounding) - 1)
+    starts[:1] = [0] * bool(starts)
+    bounds = zip(starts, [*starts[1:], len(sounding)], spelled, strict=True)
+    return [_span(sounding, start, max(start, end), len(ids)) for start, end, (ids, _) in bounds]
+
+
+def _spelled(whisper: Whisper, word: str) -> tuple[list[int], bool]:
+    """Its ids, and whether the first is a space."""
+    letters = re.sub(r"[^\w' ]|_", "", word.lower()).strip()[: _MOST_TOKENS // 8]
+    is_spaced = not is_unspaced(letters[:1])
+    by_letter = whisper.tokenizer([*" " * is_spaced, *letters], add_special_tokens=False).input_ids
+    return [id for ids in by_letter for id in ids], is_spaced
+
+
+def monotonic_path(similarity: np.ndarray, *, to_end: bool) -> list[int]:
+    """The frame at which each row begins, on the path with the greatest sum. Each frame goes to one row.
+
+    A row may get no frame. Unless `to_end`, those that the path does not reach begin after the last frame.
+    """
+    rows, frames = similarity.shape
+    best, entries = np.full(frames + 1, -np.inf), np.zeros((rows, frames + 1), np.int64)
+    best[0], totals = 0, []
+    for row in range(rows):  # best[t] is for the rows so far on the first t frames
+        sums = np.concatenate([[0], np.cumsum(similarity[row], dtype=np.float64)])
+        gains = best - sums
+        leading = np.maximum.accumulate(gains)
+        entries[row] = np.maximum.accumulate(np.where(gains == leading, np.arange(frames + 1), 0))
+        best = leading + sums
+        totals.append(best[-1])
+    last = rows - 1 if to_end else int(np.argmax(np.array(totals) >= totals[-1] - 1))
+    starts, frame = [frames] * rows, frames
+    for row in range(last, -1, -1):
+        starts[row] = frame = int(entries[row, frame])
+    return starts
+
+
+def _word_starts(path: list[int], spelled: Sequence[tuple[list[int], bool]]) -> list[int]:
+    starts, row = [], 0
+    for ids, is_spaced in spelled:
+        starts.append(max(path[row], path[row + is_spaced] - _LEAD_FRAMES))
+        row += len(ids)
+    return starts
+
+
+def _span(sounding: np.ndarray, start: int, end: int, letters: int) -> Span:
+    """Without the silence at its ends."""
+    found = start + np.flatnonzero(sounding[start:end])
+    first, last = (found[0], found[-1] + 1) if len(found) else (start, end)
+    return Span(int(first) * _FRAME_SECONDS, int(last) * _FRAME_SECONDS, len(found) * _FRAME_SECONDS, letters)

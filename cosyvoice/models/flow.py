@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
 from cosyvoice.models.cache import CACHED_PAGES, BatchShape, CacheBatch, CacheSpec, LayerCache, PagedCache
 from cosyvoice.models.layers import Conv, Linear

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkGeometry, MelConfig
 from cosyvoice.models.cache import History, Timing
 from cosyvoice.models.flow import MAX_FRAMES, FlowConfig

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.models.base import LmSpec, PromptFeatures, Token2Wav
 from cosyvoice.models.cosyvoice2.flow import ConformerEncoder, EncoderConfig, UNet, UNetConfig, time_biases
 from cosyvoice.models.cosyvoice2.source import build_vocoder

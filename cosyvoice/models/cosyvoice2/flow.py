@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.checkpoint.yaml_data import Section
+from cosyvoice.checkpoint.folder import Section
 from cosyvoice.models.base import FRAMES_PER_TOKEN
 from cosyvoice.models.cache import CacheSpec, LayerCache
 from cosyvoice.models.flow import Encoder, Estimator, FlowConfig, Lookahead, history_size, time_code
