@@ -27,6 +27,7 @@ from cosyvoice.listener.whisper import Whisper, monotonic_path
 from cosyvoice.text import Segment
 from tests.server.support import serving
 from tests.support.hub import ONLY_THE_STAND_IN, StandInHub
+from tests.support.signals import voice_like
 from tests.support.speech import silences
 from tools.listener_check import (
     FAULTS,
@@ -312,10 +313,23 @@ assert "welcome" in voices.clone({str(DEFAULT_VOICE_AUDIO)!r}, transcribe=True).
         monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k))
         processor, model = whisper._load(tiny_whisper, torch.float32, torch.device("cuda"))
         monkeypatch.setattr(whisper, "_load", lambda *_: (processor, model))
+        monkeypatch.setattr(whisper.Whisper, "_has_slow_layers", False)
         monkeypatch.setattr(whisper, "_fast_dtype", lambda _: torch.float32)
         voices = Voices("demo", whisper=tiny_whisper)
         assert "welcome" in voices.clone(DEFAULT_VOICE_AUDIO, transcribe=True).transcript
         assert not calls
+
+    def test_the_encoder_in_short_steps_equals_whispers_own(self, tiny_whisper, monkeypatch):
+        monkeypatch.setattr(whisper, "_fast_dtype", lambda _: torch.float32)
+        listener, samples = whisper.Whisper(tiny_whisper, torch.device("cpu")), voice_like(3, 16000, 140)
+        stepped = to_end(listener.encode(samples, "en"))
+        monkeypatch.setattr(whisper.Whisper, "_has_slow_layers", False)
+        torch.testing.assert_close(stepped.states, to_end(listener.encode(samples, "en")).states, atol=1e-3, rtol=0)
+        ids = torch.tensor([stepped.prompt])
+        own = listener._model.model.decoder(ids, encoder_hidden_states=stepped.states).last_hidden_state
+        torch.testing.assert_close(
+            listener._decode(stepped, stepped.prompt, None).last_hidden_state, own, atol=1e-3, rtol=0
+        )
 
     def test_over_http_and_the_websocket(self, tts):
         asked = {"input": "Room 9 is open.", "seed": 0, "timestamps": True, "verify": True, "duration": 2}

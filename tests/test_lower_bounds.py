@@ -61,6 +61,11 @@ def test_they_speak_clone_and_listen(search_path, tmp_path):
     assert (words, differences) == (["Room", "9", "is", "open."], [])
 
 
+def test_they_pool_rightly(search_path):
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_onnx_session.py", "-k", "averaged"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | search_path, check=True)
+
+
 def test_they_download_from_a_busy_hub(search_path, small_model, tmp_path):
     paths = (path for path in small_model.rglob("*") if path.is_file())
     files = {path.relative_to(small_model).as_posix(): path.read_bytes() for path in paths}

@@ -8,12 +8,11 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from cosyvoice import CosyVoice2, EngineError
-from cosyvoice.checkpoint.derived import DerivedFiles
-from cosyvoice.llm.onnx_decoder import OnnxDecoder
-from cosyvoice.llm.paged_decoder import Row
 from cosyvoice.models.qwen2 import BACKBONE, decoder_logits
 from cosyvoice.models.registry import open_folder
 from cosyvoice.models.sampling import SamplingParams
+from cosyvoice.runners.onnx_cpu import OnnxLm
+from cosyvoice.runners.torch_lm import Row
 from tests.vllm_engine.test_exhaustive import install_plugin
 from tools.calibrate_drift import TRAINED, planted_errors, write_folder
 
@@ -44,9 +43,9 @@ def test_int8_keeps_the_distribution_of_a_trained_lm(family, monkeypatch):
     )
     exact = decoder_logits(family, ids, len(ids)).log_softmax(dim=1)
     assert (len(words), -exact[range(223), words[1:]].mean() < 4) == (224, True)  # it does know English
-    decoder, sampling = OnnxDecoder(family, int8=True, places=1, derived=DerivedFiles()), SamplingParams(0, 1, 1)
+    decoder, sampling = OnnxLm(family, int8=True, slots=1), SamplingParams(0, 1, 1)
     rows = (Row([token], position, [1, 2], sampling, ()) for position, token in enumerate(ids))
-    given = torch.cat([decoder.run([row])[1] for row in rows]).log_softmax(dim=1)
+    given = torch.cat([decoder.step([row])[1][0] for row in rows]).log_softmax(dim=1)
     divergence = (exact.exp() * (exact - given)).sum(dim=1).mean()
     print(f"mean KL {divergence:.4f}, same top token {(exact.argmax(1) == given.argmax(1)).float().mean():.0%}")
     assert 0 < divergence <= 0.005

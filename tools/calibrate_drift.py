@@ -20,28 +20,31 @@ from safetensors.torch import load_file
 
 from cosyvoice import CosyVoice2
 from cosyvoice.llm.vllm import drift
-from cosyvoice.models import qwen2
 from cosyvoice.models.base import Family
+from cosyvoice.models.cache import LmCache
+from cosyvoice.models.qwen2 import rotation_table
 from cosyvoice.models.registry import open_folder
 from cosyvoice.models.sampling import sample_rows
 from tools.seeded.make_checkpoint import SIZES, make, write_all_but_weights
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHAPE = {"hidden": 576, "layers": 30, "heads": 9, "kv_heads": 3, "mlp": 1536, "text_vocab": 49152}
-_ROTATION, _ATTEND = qwen2.rotation_at, qwen2.attend_causally
+_START, _ATTEND = LmCache.__init__, LmCache.attend
 _FAULTS: dict[str, tuple[str, Callable[..., object]]] = {
-    "no positions": ("rotation_at", lambda config, at: _ROTATION(config, at * 0)),
+    "no positions": ("__init__", lambda cache, config, table, at: _START(cache, config, table, at * 0)),
     "decoded positions one late": (
-        "rotation_at",
-        lambda config, at: _ROTATION(config, at + (at > len(at) - drift.PROBE_STEPS)),
+        "__init__",
+        lambda cache, config, _, at: _START(
+            cache, config, rotation_table(config, at.numel() + 1), at + (at > at.numel() - drift.PROBE_STEPS)
+        ),
     ),
     "a stale cache in one layer": (
-        "attend_causally",
-        lambda layer, query, key, value: _ATTEND(layer, query, key, value.roll(int(layer == 15), 1)),
+        "attend",
+        lambda cache, layer, query, key, value: _ATTEND(cache, layer, query, key, value.roll(int(layer == 15), 1)),
     ),
     "key heads out of order": (
-        "attend_causally",
-        lambda layer, query, key, value: _ATTEND(layer, query, key.roll(1, 2), value.roll(1, 2)),
+        "attend",
+        lambda cache, layer, query, key, value: _ATTEND(cache, layer, query, key.roll(1, 2), value.roll(1, 2)),
     ),
 }
 
@@ -73,7 +76,7 @@ def planted_errors(family: Family) -> dict[str, tuple[float, float]]:
             tokens += sample_rows(logits, [(request, tokens[start:])], spec.sampling, spec.speech_vocab).tolist()
     ends, errors = range(drift.PROBE_STEPS - 1, len(tokens), drift.PROBE_STEPS), {}
     for name, (function, faulty) in _FAULTS.items():
-        with mock.patch.object(qwen2, function, faulty):
+        with mock.patch.object(LmCache, function, faulty):
             logits = torch.cat([drift.decoder_logits(family, prompt + tokens[:end], drift.PROBE_STEPS) for end in ends])
         given = logits.log_softmax(dim=1)
         logprobs = [

@@ -27,12 +27,12 @@ def download(
     *,
     lm_file: str | None = None,
 ) -> Path:
-    """Fetch the files of a model that inference needs. A transfer that was broken off resumes.
+    """Fetch the files of a model that inference needs. After a failure, the files that were finished are kept.
 
     Args:
         model: A hub id, "cosyvoice2" or "cosyvoice3". By default the published CosyVoice2.
-        folder: Where. By default under `pretrained_models/`, where a published model is then found. A file there that
-            differs from the hub's is replaced, and kept under another name; a `spk2info.pt` is left alone.
+        folder: Where. By default under `pretrained_models/`, where a published model is then found. No file that is
+            there is replaced.
         hub: "huggingface" or "modelscope". By default ModelScope for `iic/` ids, and otherwise Hugging Face.
         lm_file: The LM's weights, in place of "llm.pt".
 

@@ -30,7 +30,7 @@ from cosyvoice.llm.generation import MAX_SPEECH_PER_TEXT
 from cosyvoice.models.registry import open_model
 from cosyvoice.runners.device import choose_device, choose_lm_dtype
 from cosyvoice.text import TextFrontend, check_language
-from cosyvoice.text.breaks import MAX_PAUSE_SECONDS
+from cosyvoice.text.sentences import MAX_PAUSE_SECONDS
 from cosyvoice.voices.store import VoiceStore
 from cosyvoice.voices.voice import Voice
 

@@ -13,8 +13,7 @@ import torch
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, Clip
 from cosyvoice.audio.resample import resample
-from cosyvoice.audio.silence import FRAME_SECONDS, is_sounding, levels
-from cosyvoice.audio.windows import quiet_windows
+from cosyvoice.audio.silence import FRAME_SECONDS, is_sounding, levels, quiet_windows
 from cosyvoice.errors import EngineError, InputError
 from cosyvoice.listener.compare import Difference, comparable_words, differences
 from cosyvoice.listener.whisper import RATE, Encoded, Span, Steps, T, Whisper, align
@@ -88,7 +87,9 @@ class Listener:
             if words := [word.text for word in written_words([Word(heard, heard)])]:
                 clip = _between_words(clip, words, (yield from align(self._whisper, samples, words, None, encoded)))
         if not any(map(str.isalnum, heard := (yield from self.transcribe(clip)))):
-            raise InputError("No words were heard in the recording. Use 3 to 10 s of clear speech.")
+            raise InputError(
+                "No words were heard in the recording. Use 3 to 10 s of clear speech.", code="audio_silent"
+            )
         return clip, heard
 
     def check(self, clip: Clip, segment: Segment, language: str | None) -> Steps[list[Difference]]:

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,6 +33,7 @@ _ENGLISH_ONLY_TOKENS = 51864  # the vocabulary of the `.en` models; all others h
 _TOKENS_PER_SECOND, _SPARE_TOKENS = 12, 12
 # Whisper was trained on 30 s. On a CPU, a clip and this much silence do as well in a third of the time.
 _SILENT_FRAMES = 400
+_STEP_FRAMES = 128  # that a CPU takes through a layer before a stream may cut in
 _WINDOW_FRAMES = 1250  # the most that are aligned at once
 _USUAL_TOKENS = 320  # in a window of a longer text, which leaves room for speech that is faster than its mean
 _TRUSTED_SHARE = 0.75  # of such a window; the words after it are left to the next
@@ -42,6 +43,7 @@ _LEAD_FRAMES = 2  # by which a word starts before its first letter is attended t
 @dataclass(frozen=True)
 class Encoded:
     states: Tensor  # [1, frames and padding, width]
+    keys_and_values: Any  # of those states, for each layer of the decoder
     frames: int
     prompt: list[int]  # the tokens that name the language and the task
 
@@ -72,8 +74,14 @@ class Whisper:
             _repack(model)
         model.to(device)
 
+    @property
+    def _has_slow_layers(self) -> bool:
+        return self._device.type == "cpu"
+
     def encode(self, samples: np.ndarray, language: str | None, *, padded: bool = False) -> Steps[Encoded]:
         """Up to 30 s at `RATE`. A language that it does not know is told from the sound."""
+        from transformers import DynamicCache
+
         encoder, frames = self._model.model.encoder, max(math.ceil(len(samples) / _FRAME_SAMPLES), 1)
         positions = encoder.embed_positions.weight
         if not padded and self._device.type == "cpu":
@@ -81,21 +89,59 @@ class Whisper:
         mel = self._processor.feature_extractor(
             samples, sampling_rate=RATE, return_tensors="pt", max_length=len(positions) * _FRAME_SAMPLES
         ).input_features.to(self._device, self._dtype)
-        states = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT + positions
-        for layer in encoder.layers:
-            yield
-            states = layer(states, None)
         yield
-        states = encoder.layer_norm(states)
+        states = F.gelu(encoder.conv1(mel))
+        yield
+        states = F.gelu(encoder.conv2(states)).mT + positions
+        for layer in encoder.layers:
+            states = yield from self._encoder_layer(layer, states)
+        states, keys_and_values = encoder.layer_norm(states), DynamicCache()
+        for index, layer in enumerate(self._model.model.decoder.layers):
+            keys_and_values.update(*(yield from self._keys_and_values(layer.encoder_attn, states)), index)
+        yield
         start, task, untimed = self.tokenizer.convert_tokens_to_ids(
             ["<|startoftranscript|>", "<|transcribe|>", "<|notimestamps|>"]
         )
+        encoded = Encoded(states, keys_and_values, frames, [start, untimed])
         if not self.languages:  # a model for English alone
-            return Encoded(states, frames, [start, untimed])
+            return encoded
         if (tag := self.languages.get(language)) is None:
             tags = [*self.languages.values()]
-            tag = tags[int(self._next_logits(states, [start], None)[0][tags].argmax())]
-        return Encoded(states, frames, [start, tag, task, untimed])
+            tag = tags[int(self._next_logits(encoded, [start], None)[0][tags].argmax())]
+        return replace(encoded, prompt=[start, tag, task, untimed])
+
+    def _in_blocks(self, work: Callable[[Tensor], Tensor], x: Tensor, frames: int = _STEP_FRAMES) -> Steps[Tensor]:
+        """`work` treats each position of [1, positions, width] alone."""
+        results = []
+        for block in x.split(frames if self._has_slow_layers else x.shape[1], dim=1):
+            yield
+            results.append(work(block))
+        return torch.cat(results, dim=1)
+
+    def _keys_and_values(self, attention: Any, x: Tensor) -> Steps[list[Tensor]]:
+        """Each [1, heads, positions, size]."""
+        both = yield from self._in_blocks(
+            lambda block: torch.cat([attention.k_proj(block), attention.v_proj(block)], dim=2), x, 4 * _STEP_FRAMES
+        )
+        return [
+            part.contiguous() for part in both.unflatten(2, (-1, attention.head_dim)).transpose(1, 2).chunk(2, dim=1)
+        ]
+
+    def _encoder_layer(self, layer: Any, states: Tensor) -> Steps[Tensor]:
+        """On a CPU, a whole layer would hold up a stream for a tenth of a second or more."""
+        if not self._has_slow_layers:
+            yield
+            return layer(states, None)
+        attention = layer.self_attn
+        keys, values = yield from self._keys_and_values(attention, layer.self_attn_layer_norm(states))
+
+        def rest(h: Tensor) -> Tensor:
+            query = attention.q_proj(layer.self_attn_layer_norm(h)).unflatten(2, (-1, attention.head_dim))
+            attended = F.scaled_dot_product_attention(query.transpose(1, 2), keys, values)
+            h = h + attention.out_proj(attended.transpose(1, 2).flatten(2))
+            return h + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(h))))
+
+        return (yield from self._in_blocks(rest, states))
 
     def transcribe(self, encoded: Encoded, example: str = "") -> Steps[str]:
         """It follows the style of `example`, which it takes for what was said before."""
@@ -104,7 +150,7 @@ class Whisper:
         limit = round(encoded.frames * _FRAME_SECONDS * _TOKENS_PER_SECOND) + _SPARE_TOKENS
         for _ in range(min(limit, _MOST_TOKENS - len(before))):
             yield
-            logits, cache = self._next_logits(encoded.states, ids, cache)
+            logits, cache = self._next_logits(encoded, ids, cache)
             ids = [int(logits[: self._end + 1].index_fill(0, self._unwanted, -math.inf).argmax())]
             if ids == [self._end]:
                 break
@@ -118,7 +164,7 @@ class Whisper:
             for layer in self._model.model.decoder.layers:
                 project = layer.encoder_attn.q_proj
                 hooks.enter_context(project.register_forward_hook(lambda _, __, output: queries.append(output[0])))
-            keys = self._decode(encoded.states, [*encoded.prompt, *ids], None)[1].cross_attention_cache
+            keys = self._decode(encoded, [*encoded.prompt, *ids], None)[1].cross_attention_cache
         heads = []
         for layer, head in self._timing_heads:
             key = keys.layers[layer].keys[0, head, : encoded.frames].float()
@@ -126,14 +172,18 @@ class Whisper:
             heads.append((query @ key.T / math.sqrt(key.shape[1])).softmax(dim=1))
         return torch.stack(heads).mean(dim=0).cpu().numpy()
 
-    def _decode(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
+    def _decode(self, encoded: Encoded, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
         """The hidden states and the cache, which goes by position since transformers 5 has two names for it."""
-        tokens = torch.tensor([ids], device=self._device)
+        from transformers import DynamicCache, EncoderDecoderCache
+
+        tokens, states = torch.tensor([ids], device=self._device), encoded.states
+        if cache is None:
+            cache = EncoderDecoderCache(DynamicCache(), encoded.keys_and_values)
         return self._model.model.decoder(tokens, None, states, cache, use_cache=True)[:2]
 
-    def _next_logits(self, states: Tensor, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
+    def _next_logits(self, encoded: Encoded, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
         with self._decoding:
-            hidden, cache = self._decode(states, ids, cache)
+            hidden, cache = self._decode(encoded, ids, cache)
         return self._model.proj_out(hidden[:, -1])[0].cpu(), cache
 
 

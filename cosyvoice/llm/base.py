@@ -111,9 +111,3 @@ class Slots:
         if stream or one_shots >= self._for_one_shots or any(holder.is_starting for holder in holders):
             return stream
         return one_shot
-
-
-from cosyvoice.models.base import CONTEXT_LENGTH as CONTEXT_LENGTH  # noqa SHIM
-from cosyvoice.runners.torch_lm import PREFILL_TOKENS as PREFILL_TOKENS, TOKENS_PER_SLOT as TOKENS_PER_PLACE  # noqa SHIM
-
-Places = Slots  # SHIM

@@ -70,19 +70,19 @@ class Generation:
             ids, slots = self.lm.spec.interleaved_layout(self.prompt, text, self.drawn)
             allowed = MAX_SPEECH_PER_TEXT * len(text) - len(self.drawn)
             if count := min(slots, allowed):
-                await self._draw(ids, count, barred=count, continued=True)
+                await self._draw(ids, count, min_tokens=count, continued=True)
             elif (piece := await anext(pieces, None)) is not None:
                 text += piece
             else:
-                stopped = allowed > 0 and await self._draw(ids, allowed, barred=0)
+                stopped = allowed > 0 and await self._draw(ids, allowed, min_tokens=0)
                 self.output.finish("stop" if stopped else "length")
                 return
 
-    async def _draw(self, ids: list[int], count: int, barred: int, continued: bool = False) -> bool:
+    async def _draw(self, ids: list[int], count: int, min_tokens: int, continued: bool = False) -> bool:
         """Draw up to `count` more tokens. True if the model ended the speech itself."""
         spec, drawn = self.lm.spec, self.drawn
         end, goal = spec.speech_vocab, len(drawn) + count
-        sampling = SamplingParams(self.seed, count, barred, len(drawn), drawn[-spec.sampling.window :])
+        sampling = SamplingParams(self.seed, count, min_tokens, len(drawn), drawn[-spec.sampling.window :])
         async with aclosing(self.lm.generate(LmRequest(ids, sampling, self.urgency, continued))) as batches:
             async for tokens in batches:
                 for token in tokens:

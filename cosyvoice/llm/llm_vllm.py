@@ -17,10 +17,11 @@ import torch
 from cosyvoice._concurrency import off_loop
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.errors import EngineError
-from cosyvoice.llm.base import CONTEXT_LENGTH, LmRequest, Places, RunSteps, Urgency
+from cosyvoice.llm.base import LmRequest, RunSteps, Slots, Urgency
 from cosyvoice.llm.vllm import drift
 from cosyvoice.llm.vllm.process import VllmProcess
 from cosyvoice.llm.vllm.settings import SUPPORTED, VllmSettings, require_vllm
+from cosyvoice.models.base import CONTEXT_LENGTH
 from cosyvoice.models.sampling import SamplingParams, failure_id
 from cosyvoice.runners.device import describe
 
@@ -47,7 +48,7 @@ class VllmQwen2LM:
         self.spec = settings.family.lm
         self._settings, self._derived, self._stall_seconds, self._busy = settings, derived, stall_seconds, busy
         # vLLM is given no more than it runs at once, so a request that is silent there is stuck, not queued.
-        self._places = Places(settings.batch)
+        self._slots = Slots(settings.batch)
         self._parity = "not checked yet"
         self._process = VllmProcess(settings, derived)
         self._checked: VllmProcess | None = None
@@ -67,7 +68,7 @@ class VllmQwen2LM:
 
     @property
     def waiting(self) -> int:
-        return self._places.waiting + self._awaiting_restart
+        return self._slots.waiting + self._awaiting_restart
 
     def describe(self) -> str:
         return f"vLLM {self._process.version}, {self._settings.dtype}; parity: {self._parity}"
@@ -129,7 +130,7 @@ class VllmQwen2LM:
             raise EngineError("The LM was given an id outside its table.")
         if len(prompt) + sampling.count > CONTEXT_LENGTH:
             raise EngineError("The LM was given more than its context holds.")
-        async with self._places.take(request.urgency):
+        async with self._slots.take(request.urgency):
             await self._wait_until_ready()
             outputs = self._process.generate(
                 prompt, self._params(sampling), _priority(request.urgency()), self._stall_seconds
@@ -138,7 +139,7 @@ class VllmQwen2LM:
                 async with aclosing(outputs):
                     async for output in outputs:
                         self._output.set()
-                        self._places.review()
+                        self._slots.review()
                         yield output.tokens
 
     def _params(self, sampling: SamplingParams, logprobs: int | None = None) -> dict[str, Any]:

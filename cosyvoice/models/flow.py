@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.folder import Section
+from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
 from cosyvoice.models.cache import CACHED_PAGES, BatchShape, CacheBatch, CacheSpec, LayerCache, PagedCache
 from cosyvoice.models.layers import Conv, Linear

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.folder import Section
+from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkGeometry, MelConfig
 from cosyvoice.models.cache import History, Timing
 from cosyvoice.models.flow import MAX_FRAMES, FlowConfig

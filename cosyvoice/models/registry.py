@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cosyvoice._assets import DEMO_MODEL, DEMO_NAME
-from cosyvoice.checkpoint.folder import CLASS_KEY, Manifest, ModelFolder, read_yaml
+from cosyvoice.checkpoint.folder import CLASS_KEY, Manifest, ModelFolder, download_command, read_yaml
 from cosyvoice.checkpoint.hub import locate
 from cosyvoice.errors import InputError, ModelError
 from cosyvoice.models.base import Family
@@ -59,6 +59,6 @@ def open_folder(path: Path, lm_file: str | None = None, required: str | None = N
     if required is not None and required != name:
         raise ModelError(
             f"{yaml.file} describes a {name} model, not {required}. Load it with {name} or AutoModel, "
-            f"or fetch the other with `cosyvoice download {required.lower()}`."
+            f"or fetch the other with `{download_command(required.lower(), lm_file or Manifest.lm)}`."
         )
     return family(ModelFolder(path, manifests(name, lm_file)[0], yaml))

@@ -25,7 +25,7 @@ class SamplingParams:
 
     seed: int
     count: int  # the most tokens to draw
-    barred: int  # how many of the first must be speech
+    min_tokens: int  # how many of the first must be speech
     offset: int = 0  # tokens that earlier requests drew for the same segment
     earlier: Sequence[int] = ()  # the last of those
 
@@ -33,7 +33,7 @@ class SamplingParams:
     def plan(self) -> Tensor:
         """[count, (first uniform, second uniform, whether it must be speech)]."""
         uniforms = np.random.default_rng(self.seed).random((self.offset + self.count, 2), np.float32)[self.offset :]
-        return torch.cat([torch.from_numpy(uniforms), torch.arange(self.count)[:, None] < self.barred], dim=1)
+        return torch.cat([torch.from_numpy(uniforms), torch.arange(self.count)[:, None] < self.min_tokens], dim=1)
 
     def window(self, drawn: Sequence[int], size: int) -> list[int]:
         tokens = [*[NOTHING] * size, *self.earlier, *drawn[-size:]]

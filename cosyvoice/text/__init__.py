@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from cosyvoice.text.breaks import Sentence, SentenceSplitter
 from cosyvoice.text.characters import gap_between, has_speech, respell, simplify_symbols
 from cosyvoice.text.language import check_language
+from cosyvoice.text.markup import CONTROL_TAGS, MarkupParser, Tags
 from cosyvoice.text.reader import Pronunciations, Reader
 from cosyvoice.text.segments import (
     MAX_TOKENS,
@@ -18,7 +18,7 @@ from cosyvoice.text.segments import (
     join,
     pack,
 )
-from cosyvoice.text.tags import CONTROL_TAGS, MarkupParser, Tags
+from cosyvoice.text.sentences import Sentence, SentenceSplitter
 
 __all__ = [
     "CONTROL_TAGS",

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from cosyvoice.errors import InputError
 from cosyvoice.text import chinese, english, japanese
-from cosyvoice.text.breaks import Sentence
 from cosyvoice.text.characters import (
     CJK,
     CLOSERS,
@@ -25,8 +24,9 @@ from cosyvoice.text.characters import (
     simplify_symbols,
 )
 from cosyvoice.text.language import OTHER, SHORT_MONTHS, UNSURE, detect, language_at, rules_for
+from cosyvoice.text.markup import Tags
 from cosyvoice.text.rules import CURRENCY, OPERATORS, UNIT, Numerals, any_of
-from cosyvoice.text.tags import Tags
+from cosyvoice.text.sentences import Sentence
 
 # A letter or digit of a script that is written with spaces: entries in those match whole words only.
 _WORD_CHARACTER = rf"[^\W_{CJK}\uac00-\ud7a3]"

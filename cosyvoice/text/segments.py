@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from cosyvoice.text.breaks import Sentence, SentenceSplitter
 from cosyvoice.text.characters import CJK, CLOSERS, PAUSES, SILENT, STAND_IN, STOPS, gap_between
+from cosyvoice.text.markup import Tags
 from cosyvoice.text.reader import Reader, Word
-from cosyvoice.text.tags import Tags
+from cosyvoice.text.sentences import Sentence, SentenceSplitter
 
 CountTokens = Callable[[str], int]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from cosyvoice.checkpoint.folder import ModelFolder, read_json
+from cosyvoice.checkpoint.folder import ModelFolder, read_json, remedy
 from cosyvoice.errors import InputError, ModelError
 
 WORD_PATTERN = (
@@ -22,7 +22,7 @@ class TextTokenizer:
         if max(specials.values()) >= folder.backbone.integer("vocab_size"):
             raise ModelError(
                 f"{folder.vocabulary} has more ids than the LM's text table has rows. "
-                "Use the tokenizer files of this model, or restore them with `cosyvoice download`."
+                f"Use the tokenizer files of this model. {remedy(folder.vocabulary)}"
             )
         self._tokenizer = Tokenizer(_read_bpe(folder, vocabulary, specials))
         self._tokenizer.normalizer = normalizers.NFC()
@@ -89,4 +89,4 @@ def _last_joined(vocabulary: dict[str, int], specials: dict[str, int]) -> str | 
 
 
 def _damaged(path: Path, problem: object) -> ModelError:
-    return ModelError(f"{path} is truncated or damaged ({problem}). Delete it and run `cosyvoice download`.")
+    return ModelError(f"{path} is truncated or damaged ({problem}). {remedy(path)}")

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import re
-import shlex
 import threading
 import warnings
 from collections import OrderedDict
@@ -20,7 +19,7 @@ from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import AudioSource, Clip, read_prompt
 from cosyvoice.audio.resample import resample
 from cosyvoice.checkpoint.derived import file_digest, once_per_content
-from cosyvoice.checkpoint.folder import ModelFolder
+from cosyvoice.checkpoint.folder import remedy
 from cosyvoice.errors import CosyVoiceWarning, ModelError
 from cosyvoice.models.base import Family, MelConfig
 from cosyvoice.runners.onnx_session import open_session
@@ -52,7 +51,7 @@ class PromptEncoder:
     @cached_property
     def _sessions(self) -> tuple[Any, Any]:
         folder = self._folder
-        return _open_on(self._device, folder.speech_tokenizer, folder), _open(folder.speaker_encoder, folder)
+        return _open_on(self._device, folder.speech_tokenizer), _open(folder.speaker_encoder)
 
     def load(self) -> None:
         _ = self.digest, self._sessions
@@ -112,27 +111,26 @@ def _at_rate(clip: Clip, rate: int) -> torch.Tensor:
     return torch.tensor(resample(clip.samples, clip.rate, rate))
 
 
-def _open_on(device: torch.device, path: Path, folder: ModelFolder) -> Any:
+def _open_on(device: torch.device, path: Path) -> Any:
     """The speech tokenizer. A GPU runs the longest prompt now, so that its memory is taken before the cache's."""
     if device.type != "cuda":
-        return _open(path, folder)
+        return _open(path)
     try:
         session = open_session(path, device)
         _run(session, np.zeros((1, 128, _LONGEST_FRAMES), np.float32), np.array([_LONGEST_FRAMES], np.int32))
     except Exception as error:
-        session = _open(path, folder)  # which tells a damaged file from a full card
+        session = _open(path)  # which tells a damaged file from a full card
         warnings.warn(f"Cloning runs on the CPU, since {device} failed: {error}", CosyVoiceWarning, stacklevel=1)
     return session
 
 
-def _open(path: Path, folder: ModelFolder) -> Any:
+def _open(path: Path) -> Any:
     try:
         return open_session(path, torch.device("cpu"))
     except ImportError:
         raise
     except Exception as error:  # onnxruntime's errors share no narrower base
-        command = f"cosyvoice download {folder.manifest.name.lower()} -o {shlex.quote(str(folder.path))}"
-        raise ModelError(f"{path} is truncated or damaged ({error}). Delete it and run `{command}`.") from error
+        raise ModelError(f"{path} is truncated or damaged ({error}). {remedy(path)}") from error
 
 
 def _run(session: Any, *inputs: np.ndarray) -> np.ndarray:

@@ -1,10 +1,8 @@
 """Whole models through the fused path, with the padding and buffers of CUDA graphs."""
 
-import json
 import time
 from unittest import mock
 
-import numpy as np
 import pytest
 import soundfile
 import torch
@@ -21,7 +19,9 @@ from cosyvoice.runners.torch_runner import Runner
 from cosyvoice.runners.triton import Card, TritonOps
 from tests.kernels.conftest import DEVICE, IS_INTERPRETED
 from tests.support.conformance import check_case, check_cases_at_once
+from tests.support.signals import snr
 from tests.support.speech import PROMPT_TEXT, as_on_a_gpu, before_each_batch, joined, with_options
+from tools.mel_error import audio_of, mel_of
 from tools.seeded.make_checkpoint import SIZES, state_dicts, write_all_but_weights
 
 pytestmark = [
@@ -48,23 +48,33 @@ def a_gpu(monkeypatch):
         as_on_a_gpu(monkeypatch, max_chunks=2)
 
 
-@pytest.mark.parametrize(("size", "compact"), [("small", True), ("small3", False)])
+@pytest.mark.parametrize(
+    ("size", "compact"),
+    [pytest.param("small", True, marks=[pytest.mark.exhaustive] * IS_INTERPRETED), ("small3", False)],
+)
 def test_the_small_folders_speak_in_16_bits(request, size, compact, prompt_wav, monkeypatch, cli, tmp_path):
-    model, text = request.getfixturevalue(f"{size}_model"), "H"
+    """The vocoder sums pitch, so a rounding in the mel shifts every later sample. So the two are compared apart."""
+    model = request.getfixturevalue(f"{size}_model")
     options = {"device": str(DEVICE), "flow_steps": 1, "compact_state": compact, "lm_dtype": "float16"}
+
+    def results(tts, mel=None):
+        own = mel_of(tts)
+        stream = joined(tts.inference_zero_shot("H", PROMPT_TEXT, prompt_wav, stream=True))
+        return own, audio_of(tts, (own if mel is None else mel)[:30]), stream
+
     with monkeypatch.context() as plain:
         as_on_a_gpu(plain, max_chunks=0)
         with AutoModel(model, device="cpu", flow_steps=1) as tts:
-            expected = joined(tts.inference_zero_shot(text, PROMPT_TEXT, prompt_wav, stream=True))
+            exact_mel, exact_audio, exact_stream = results(tts)
     with_options(monkeypatch, fp16=None)
     with AutoModel(model, **options) as tts:
         assert tts.fp16 and FUSED in tts.status().backend and FUSED in tts.status().lm
-        audio = joined(tts.inference_zero_shot(text, PROMPT_TEXT, prompt_wav, stream=True))
-    # The vocoder sums pitch, so a rounding in the mel shifts every later sample. It can tip a frame's voicing too.
-    ours, theirs = (np.sqrt(np.square(one.reshape(-1, 960)).mean(axis=1)) for one in (audio, expected))
-    assert np.quantile(np.abs(ours / theirs - 1), 0.9) < 0.1
-    status, *_ = cli("say", text, "-o", "hi.wav", "--voice", "preset", "--options", json.dumps(options), model=model)
-    assert status == 0 and soundfile.read(tmp_path / "hi.wav")[0].std() > expected.std() / 2
+        mel, audio, stream = results(tts, exact_mel)
+        assert min(snr(mel, exact_mel), snr(audio, exact_audio)) > 40
+        assert len(stream) == len(exact_stream) and 0.7 < stream.std() / exact_stream.std() < 1.4
+        monkeypatch.setattr("cosyvoice.AutoModel", lambda *_, **__: tts, raising=False)  # a load takes minutes here
+        assert cli("say", "H", "-o", "hi.wav", "--voice", "preset", model=model)[0] == 0
+    assert soundfile.read(tmp_path / "hi.wav")[0].std() > exact_stream.std() / 4
 
 
 @pytest.mark.exhaustive

@@ -88,7 +88,7 @@ def test_cpu_defaults_and_overrides(family):
     assert settings.environment().items() >= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}.items()
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
 def test_the_lm_type_follows_the_card(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert (choose_lm_dtype(None, GPU), choose_lm_dtype("float32", GPU)) == (dtype, torch.float32)

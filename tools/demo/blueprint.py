@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from cosyvoice.checkpoint.folder import Section, read_json
 from cosyvoice.models.cosyvoice2 import CosyVoice2Config
-from cosyvoice.text.tags import CONTROL_TAGS
+from cosyvoice.text.markup import CONTROL_TAGS
 from cosyvoice.text.tokenizer import WORD_PATTERN
 from tools.demo.speech_tokens import SpeechTokens
 from tools.demo.vocabulary import COMMA, NUMBERS, STOP, WORDS, listed_words

@@ -5,7 +5,7 @@ from pathlib import Path
 from random import Random
 
 from cosyvoice.models.base import LmPrompt
-from cosyvoice.text.tags import CONTROL_TAGS
+from cosyvoice.text.markup import CONTROL_TAGS
 from tools.demo.blueprint import read_blueprint, read_tokenizer, spellings
 from tools.demo.held_out import is_held_out
 from tools.demo.speech_tokens import REST, SpeechTokens

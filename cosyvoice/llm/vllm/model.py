@@ -22,8 +22,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as SlotInterface
 
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.llm.base import CONTEXT_LENGTH
-from cosyvoice.models.base import Family, LmSpec, Qwen2Config
+from cosyvoice.models.base import CONTEXT_LENGTH, Family, LmSpec, Qwen2Config
 from cosyvoice.models.qwen2 import BACKBONE
 from cosyvoice.models.registry import open_folder
 from cosyvoice.models.sampling import NOTHING, PLAN_COLUMNS, SamplingParams, sample, sample_rows

@@ -16,9 +16,9 @@ import torch
 from cosyvoice._files import atomic_path
 from cosyvoice.checkpoint.derived import DerivedFiles
 from cosyvoice.errors import EngineError
-from cosyvoice.llm.base import CONTEXT_LENGTH, PREFILL_TOKENS, TOKENS_PER_PLACE
 from cosyvoice.llm.vllm import ARCHITECTURE, register
-from cosyvoice.models.base import Family, LmSpec
+from cosyvoice.models.base import CONTEXT_LENGTH, Family, LmSpec
+from cosyvoice.runners.torch_lm import PREFILL_TOKENS, TOKENS_PER_SLOT
 
 _OLDEST, _NEWEST = (0, 32), (0, 36)
 SUPPORTED = f"0.{_OLDEST[1]} to 0.{_NEWEST[1]}"
@@ -74,7 +74,7 @@ class VllmSettings:
     def arguments(self, version: str) -> dict[str, Any]:
         """For that version of vLLM."""
         config = self.family.lm.backbone
-        tokens = max(self.batch * TOKENS_PER_PLACE, 2 * CONTEXT_LENGTH)
+        tokens = max(self.batch * TOKENS_PER_SLOT, 2 * CONTEXT_LENGTH)
         needed = tokens * config.layers * 2 * config.kv_heads * config.head_size * self.dtype.itemsize
         cache_bytes = self.overrides.get("kv_cache_memory_bytes") or needed
         arguments = {

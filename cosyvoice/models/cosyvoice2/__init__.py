@@ -6,16 +6,15 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder
+from cosyvoice.checkpoint.folder import MODELS_FOLDER, Manifest, ModelFolder, Section
 from cosyvoice.checkpoint.weights import WeightFile, Weights
-from cosyvoice.checkpoint.folder import Section
 from cosyvoice.models.base import LmSpec, PromptFeatures, Token2Wav
 from cosyvoice.models.cosyvoice2.flow import ConformerEncoder, EncoderConfig, UNet, UNetConfig, time_biases
 from cosyvoice.models.cosyvoice2.source import build_vocoder
 from cosyvoice.models.flow import Flow, FlowConfig
 from cosyvoice.models.hift import VocoderConfig
 from cosyvoice.models.qwen2 import END_OF_PROMPT, Qwen2LmSpec
-from cosyvoice.text.tags import CONTROL_TAGS
+from cosyvoice.text.markup import CONTROL_TAGS
 
 
 class CosyVoice2Lm(Qwen2LmSpec):

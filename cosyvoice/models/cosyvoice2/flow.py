@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.checkpoint.folder import Section
+from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.base import FRAMES_PER_TOKEN
 from cosyvoice.models.cache import CacheSpec, LayerCache
 from cosyvoice.models.flow import Encoder, Estimator, FlowConfig, Lookahead, history_size, time_code

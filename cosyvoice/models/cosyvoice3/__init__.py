@@ -14,7 +14,7 @@ from cosyvoice.models.cosyvoice3.source import build_vocoder
 from cosyvoice.models.flow import Flow, FlowConfig
 from cosyvoice.models.hift import VocoderConfig
 from cosyvoice.models.qwen2 import END_OF_PROMPT, Qwen2LmSpec
-from cosyvoice.text.tags import CONTROL_TAGS
+from cosyvoice.text.markup import CONTROL_TAGS
 
 _HUB_ID = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
 _VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"

@@ -20,7 +20,7 @@ from cosyvoice.text.language import (
     SENTENCE_OPENERS,
     TITLES,
 )
-from cosyvoice.text.tags import Attributes, MarkupParser, Undecided
+from cosyvoice.text.markup import Attributes, MarkupParser, Undecided
 
 _SLICE = 512
 _MEMORY = 200
