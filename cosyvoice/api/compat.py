@@ -17,7 +17,7 @@ from cosyvoice.api.tts import SpeechOptions, TextToSpeech, check_speed, choose_s
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, Clip, read_audio, with_rate
 from cosyvoice.audio.resample import resample
-from cosyvoice.audio.silence import quiet_windows
+from cosyvoice.audio.windows import quiet_windows
 from cosyvoice.engine.request import Pace, Request
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.models.base import Family

@@ -43,13 +43,13 @@ class History:
         self.kept: list[Tensor] = []  # of the next state, [rows, size] each
         self._used = 0
         self._last_inputs: dict[tuple[int, int], Tensor] = {}
-        self._places: dict[int, Tensor] = {}
+        self._places: dict[int, tuple[Tensor, Tensor]] = {}
 
     def take(self, size: int) -> Tensor:
         """The next layer's share of `saved`. The caller adds the same share of the next state to `kept`."""
         assert self.saved is not None
         self._used += size
-        return self.saved[:, self._used - size : self._used]
+        return self.saved.narrow(1, self._used - size, size)
 
     def extend(self, x: Tensor, count: int, rate: int = 1) -> Tensor:
         """[rows, new, channels] behind the `count` positions before it."""
@@ -71,20 +71,22 @@ class History:
         return joined
 
     def delay(self, x: Tensor, count: int, rate: int) -> Tensor:
-        return self.extend(x, count, rate)[:, :-count] if count else x
+        return self.extend(x, count, rate).narrow(1, 0, x.shape[1]) if count else x
 
-    def places(self, x: Tensor, rate: int) -> Tensor:
-        """[rows, new, 1]: how far each position of a signal with no delay is from its utterance's start."""
+    def places(self, x: Tensor, rate: int) -> tuple[Tensor, Tensor]:
+        """[rows, new, 1]: how far each position of a signal with no delay is past its utterance's start and end."""
         assert self.counts is not None
         if rate not in self._places:
-            self._places[rate] = (self.counts[:, 1:2] * rate + torch.arange(x.shape[1], device=x.device))[..., None]
+            _, before, length = (self.counts * rate)[:, :, None, None].unbind(1)
+            places = before + torch.arange(x.shape[1], device=x.device)[:, None]
+            self._places[rate] = places, places - length
         return self._places[rate]
 
     def silenced(self, x: Tensor, timing: Timing) -> Tensor:
-        if not self.masks or self.counts is None:
+        if not self.masks:
             return x
-        places, end = self.places(x, timing.rate), self.counts[:, 2:, None] * timing.rate + timing.extra + timing.delay
-        return torch.where((places >= timing.delay) & (places < end), x, 0)
+        past_start, past_end = self.places(x, timing.rate)
+        return torch.where((past_start >= timing.delay) & (past_end < timing.delay + timing.extra), x, 0)
 
     def next_state(self) -> Tensor:
         return torch.cat(self.kept, dim=1)

@@ -245,7 +245,7 @@ class _Stage(nn.Module):
         h = ops.conv(x, self.upsample, history, timing=self.before_upsampling).out
         h, (rate, delay, _) = h.reshape(h.shape[0], -1, h.shape[2] // self.rate), self.upsampled
         if self.is_last:  # the spectrum has one more column, so an utterance begins with a copy of its second
-            index = torch.arange(h.shape[1], device=h.device)[:, None] + 2 * (history.places(h, rate) == delay)
+            index = torch.arange(h.shape[1], device=h.device)[:, None] + 2 * (history.places(h, rate)[0] == delay)
             h = history.extend(h, 1, rate).gather(1, index.expand_as(h))
         columns = (h.shape[1] + self.source_input.reach) * self.stride
         groups = spectrum.narrow(1, 0, columns).reshape(h.shape[0], -1, self.source_input.inputs)

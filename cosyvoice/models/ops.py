@@ -108,8 +108,10 @@ class Ops:
             return self.matmul(torch.cat(taps, dim=2), layer.matmul)
         # As an image of one line, since only those stay channels last.
         weight = layer.matmul.weight.view(layer.outputs, 1, layer.taps, -1).permute(0, 3, 1, 2)
-        line = x[:, None].permute(0, 3, 1, 2)
-        return F.conv2d(line, weight, layer.matmul.bias, dilation=(1, layer.dilation), groups=layer.groups)[:, :, 0].mT
+        line = x.unsqueeze(1).permute(0, 3, 1, 2)
+        return (
+            F.conv2d(line, weight, layer.matmul.bias, dilation=(1, layer.dilation), groups=layer.groups).squeeze(2).mT
+        )
 
     def activate(self, h: Signal, act: nn.Module, history: History, dtype: torch.dtype) -> Tensor:
         """The same as `conv` ends with, for a sum that several layers go on from."""

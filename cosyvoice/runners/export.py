@@ -14,11 +14,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cosyvoice._environment import environment_defaults
 from cosyvoice.models.base import Token2Wav
 from cosyvoice.models.cache import BatchPlace, CacheBatch, History, LayerCache, batch_mask
 from cosyvoice.models.flow import BRANCHES, ESTIMATOR
+from cosyvoice.models.layers import Conv
 from cosyvoice.models.ops import Ops
 from cosyvoice.runners.cuda_graphs import CudaGraphs
 from cosyvoice.runners.device import stream_handle
@@ -146,6 +148,13 @@ class _TensorCache(LayerCache):
 
 
 class PortableOps(Ops):
+    def convolve(self, x: Tensor, layer: Conv) -> Tensor:
+        """The builder chooses the layout itself, and this form is the quicker to export."""
+        if layer.im2col:
+            return super().convolve(x, layer)
+        weight = layer.matmul.weight.view(layer.outputs, layer.taps, -1).mT
+        return F.conv1d(x.mT, weight, layer.matmul.bias, dilation=layer.dilation, groups=layer.groups).mT
+
     def softmax_sum(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, large_scores: bool
     ) -> Tensor:

@@ -39,7 +39,8 @@ def write_estimator(flow: Flow, int8: bool) -> Program:
     ops, cache = OnnxOps(_matmuls(estimator.int8_parts() if int8 else []), int8_by_tensor), _Pages(writer, int8)
     features = writer.input("features", np.float32, 3, 4 * flow.config.mel_bins)
     velocity = estimator(features, writer.input("time", np.float32, 3), ops, cache)
-    return writer.finish([velocity, cache.history.next_state(), *cache.kept], callers=_lanes())
+    history: Any = cache.history.next_state()
+    return writer.finish([velocity, history, *cache.kept], callers=_lanes())
 
 
 def _lanes() -> int:

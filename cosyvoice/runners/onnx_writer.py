@@ -206,6 +206,9 @@ class Value:
             for name, size in zip(names, sizes, strict=True)
         ]
 
+    def narrow(self, dim: int, start: int, length: int) -> "Value":
+        return self.op("Slice", [start], [start + length], [dim])
+
     def roll(self, shift: int, dims: int) -> "Value":
         """Of the last axis."""
         return cat(self.split([self.width - shift, shift], dims)[::-1], dims)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from triton.runtime import driver
 
 from cosyvoice.models.base import Qwen2Config, SamplingConfig
 from cosyvoice.models.cache import BLOCK_TOKENS, CacheBatch, History, LayerCache, LmBlocks, LmCache, Timing
@@ -29,8 +30,8 @@ class Card(NamedTuple):
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             return cls(1 << 30, has_pdl=False, is_real=False)
-        properties = torch.cuda.get_device_properties(device)
-        return cls(properties.shared_memory_per_block_optin, has_pdl=properties.major >= 9)
+        shared_bytes = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+        return cls(shared_bytes, has_pdl=torch.cuda.get_device_capability(device) >= (9, 0))
 
 
 @dataclass
@@ -133,7 +134,12 @@ class TritonOps(Ops):
         span = _cdiv(depth // tile.depth, wanted) * tile.depth
         out = x.new_empty((_cdiv(depth, span), *shape[:-1], width), dtype=dtype)
         affine = (norm.weight, norm.bias) if norms and norm is not None else (None, None)
-        optional = (times and times.weight, layer.bias, None if residual is None else residual.contiguous(), *affine)
+        optional = (
+            None if times is None else times.weight,
+            layer.bias,
+            None if residual is None else residual.contiguous(),
+            *affine,
+        )
         self._launch_early(
             kernels.linear,
             (_cdiv(width, tile.columns), _cdiv(rows, tile.rows), len(out)),
@@ -312,8 +318,8 @@ class TritonOps(Ops):
         tile, width = self._attention_tile("factored attention", query, x.shape[2], 1), x.shape[2]
         sizes = {"WIDTH": width, "WIDTH_BLOCK": _dot_size(width)}
         sizes["BLOCK"] = _dot_size(query.shape[3]) if query.dtype.itemsize == 2 else _LEAST_DOT
-        arguments = tile, query.contiguous(), x.contiguous(), cache, *key_value.weight.chunk(2)
-        return self._attend(kernels.factored_attention, *arguments, **sizes)
+        query, x, weights = query.contiguous(), x.contiguous(), key_value.weight.chunk(2)
+        return self._attend(kernels.factored_attention, tile, query, x, cache, *weights, **sizes)
 
     def _attention_tile(self, kernel: str, query: Tensor, width: int, loads: int) -> Tile:
         """Each key takes `loads` vectors of that `width`."""
