@@ -1,4 +1,4 @@
-"""The seam: all that the engine, the LM engines and the runners know of a model family."""
+"""The seam: all that the rest of the package knows of a model family."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

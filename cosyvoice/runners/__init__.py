@@ -249,6 +249,7 @@ class FlowLoader:
             self._is_placed = True
 
     def _convert(self, model: Token2Wav) -> None:
+        _ = model.vocoder.body.state_size  # found by a plain pass, which is cheapest here
         model.cast(self.dtype)
         if self._options.quantize and has_bfloat16():  # only branches, so that the sum keeps its precision
             for block in (part for part in model.vocoder.modules() if isinstance(part, ResBlock)):

@@ -163,7 +163,7 @@ class Service:
         with closing(self.tts.stream("Hello.", seed=0)) as chunks:
             next(chunks, None)
         _exempt_imports_from_collection()
-        # From here on, a warning about a text or a recording may quote it. Those about the engine's state cannot.
+        # Warnings about a client's text or recording are not the operator's business. Those about the engine are.
         warnings.simplefilter("ignore", CosyVoiceWarning)
         warnings.filterwarnings("default", category=CosyVoiceWarning, module=r"cosyvoice\.(engine|llm|runners)\.")
 

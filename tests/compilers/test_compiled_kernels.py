@@ -2,13 +2,15 @@
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from cosyvoice.models.sampling import SamplingParams
 from cosyvoice.runners.torch_lm import LmRunner, Row
@@ -18,8 +20,7 @@ from tools.count_launches import META, CountedGraphs, CountedTriton, counting, h
 
 pytestmark = pytest.mark.compilers
 CARDS = {80: Card(163 << 10, False), 89: Card(99 << 10, False), 90: Card(227 << 10, True)}
-TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
-OPTIONS = ("num_warps", "num_stages", "maxnreg", "launch_pdl")
+BACKEND = make_backend(GPUTarget("cuda", 90, 32))
 KERNELS = {
     "linear",
     "add_norm",
@@ -33,21 +34,18 @@ KERNELS = {
 }
 
 
-def specialised(kernel, arguments, constants):
-    """As Triton would on a launch."""
-    signature, attributes = dict.fromkeys(kernel.arg_names, "constexpr"), {}
-    options = {name: constants.pop(name) for name in OPTIONS if name in constants}
-    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
-        is_tensor, is_free = isinstance(value, torch.Tensor), not parameter.do_not_specialize
-        number = value.storage_offset() * value.itemsize if is_tensor else value
-        if is_free and type(value) is int and value == 1:
-            constants[parameter.name] = 1
-            continue
-        signature[parameter.name] = TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-        if is_free and not parameter.do_not_specialize_on_alignment and type(number) is int and number % 16 == 0:
-            attributes[index,] = [["tt.divisibility", 16]]
-    key = kernel.__name__, str(signature), str(constants), str(attributes), str(options)
-    return key, (ASTSource(kernel, signature, constants, attributes), constants, options)
+def specialised(kernel, arguments, named):
+    """By Triton's own steps before a launch."""
+    bound, specialisation, options = binder(kernel)(*arguments, **named)
+    _, signature, constants, attributes = kernel._pack_args(BACKEND, named, bound, specialisation, options)
+    constants_by_name = {name: value for name, value in named.items() if name not in options}
+    source = ASTSource(kernel, signature, constants, attributes)
+    return (kernel.__name__, str(specialisation), str(options)), (source, constants_by_name, options)
+
+
+@cache
+def binder(kernel):
+    return create_function_from_signature(kernel.signature, kernel.params, BACKEND)
 
 
 def launched(card, dtype, streams):
