@@ -1,8 +1,10 @@
+import logging
 import os
 import shutil
 import signal
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,16 +101,22 @@ def demo():
         yield model
 
 
+@pytest.fixture(autouse=True)
+def own_log_handlers(monkeypatch):
+    """A command adds one that writes to this test's standard error, which is closed after it."""
+    logger = logging.getLogger("cosyvoice")
+    monkeypatch.setattr(logger, "handlers", [*logger.handlers])
+
+
 @pytest.fixture
 def cli(small_model, tmp_path, monkeypatch, capsys):
     """Run a command in this process, and return its status, output and errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COSYVOICE_VOICES", str(tmp_path / "voices"))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
 
     def run(*arguments, model=small_model):
-        with warnings.catch_warnings(action="default"):
+        with warnings.catch_warnings(action="default"), mock.patch("logging.Logger.addHandler"):
             status = main([*map(str, arguments), *(["--model", str(model)] if model else [])])
         return status, *capsys.readouterr()
 

@@ -50,14 +50,15 @@ def test_paragraphs_have_no_pause_unless_asked():
     ("attribute", "seconds", "warning"),
     [
         ('time="99s"', 10, "limit of 10 s"),
-        ('time="soon"', 0.5, "'soon'"),
+        ('time="soon"', 0.5, "cannot be read"),
         ('time="-1s"', 0.5, "700ms"),
-        ('strength="big"', 0.5, "'big'"),
+        ('strength="big"', 0.5, "cannot be read"),
     ],
 )
 def test_a_faulty_break_warns_and_loses_no_words(attribute, seconds, warning):
-    with pytest.warns(CosyVoiceWarning, match=warning):
+    with pytest.warns(CosyVoiceWarning, match=warning) as caught:
         assert script(FRONTEND.segments(f"One. <break {attribute}/> Two.")) == ["One.", seconds, "Two."]
+    assert attribute.split('"')[1] not in str(caught[0].message)
 
 
 @pytest.mark.parametrize(
