@@ -84,8 +84,10 @@ class Retries:
 def require_time_for(segments: Sequence[Segment], tokens: Sequence[int], token_seconds: float, seconds: float) -> None:
     """Refuse a duration as soon as it is sure to be too short. `tokens` gives the fewest that each segment can have."""
     pauses = [segment.pause for segment in segments]
-    # A pause takes in the silence on both sides of it, so how much of those segments remains is not known yet.
-    whole = (count for count, *around in zip(tokens, [None, *pauses], pauses, strict=False) if around == [None, None])
+    # A pause takes in the silence on both sides of it, so how much of those segments remains is not known yet. The last
+    # may yet be followed by one.
+    around = zip(tokens, [None, *pauses], pauses, segments[1:], strict=False)
+    whole = (count for count, before, after, following in around if before is after is None and following.ids)
     least = sum(filter(None, pauses)) + sum(whole) * token_seconds / SPEEDS[1]
     if seconds < least:
         raise InputError(

@@ -99,6 +99,7 @@ class RequestTask:
             await together(self._write(), self._speak())
             return
         while (segment := await self._feeder.next()) is not None:
+            self._require_time(seconds, [])  # so that far too long a text is not even read to its end
             self._read_ahead.append(segment)
         self._require_time(seconds, [])
         await together(self._write(), self._speak_in(seconds))

@@ -161,6 +161,7 @@ def _remembered(derived: DerivedFiles, kind: str, key: Sequence[object], judge: 
 
     def write(path: Path) -> None:
         path.write_text(str(judge()))
+        trim_heap()
 
     return float(derived.get(kind, [*key, *onnxruntime_setup()], write).read_text())
 
