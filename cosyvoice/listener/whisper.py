@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,7 +34,7 @@ _ENGLISH_ONLY_TOKENS = 51864  # the vocabulary of the `.en` models; all others h
 _TOKENS_PER_SECOND, _SPARE_TOKENS = 12, 12
 # Whisper was trained on 30 s. On a CPU, a clip and this much silence do as well in a third of the time.
 _SILENT_FRAMES = 400
-_STEP_FRAMES = 128  # that a CPU takes through a layer before a stream may cut in
+_STEP_FRAMES, _STEP_TOKENS = 128, 16  # that a CPU takes through a layer, or the decoder, before a stream may cut in
 _WINDOW_FRAMES = 1250  # the most that are aligned at once
 _USUAL_TOKENS = 320  # in a window of a longer text, which leaves room for speech that is faster than its mean
 _TRUSTED_SHARE = 0.75  # of such a window; the words after it are left to the next
@@ -157,19 +158,23 @@ class Whisper:
             text += ids
         return self.tokenizer.decode(text, clean_up_tokenization_spaces=False).strip()
 
-    def attention(self, encoded: Encoded, ids: Sequence[int]) -> np.ndarray:
+    def attention(self, encoded: Encoded, ids: Sequence[int]) -> Steps[np.ndarray]:
         """[ids + 1, frames]: where it listens to predict each id, and then the end."""
-        queries: list[Tensor] = []
-        with self._decoding, ExitStack() as hooks:
-            for layer in self._model.model.decoder.layers:
-                project = layer.encoder_attn.q_proj
-                hooks.enter_context(project.register_forward_hook(lambda _, __, output: queries.append(output[0])))
-            keys = self._decode(encoded, [*encoded.prompt, *ids], None)[1].cross_attention_cache
+        tokens, layers, cache = [*encoded.prompt, *ids], self._model.model.decoder.layers, None
+        queries, size = [list[Tensor]() for _ in layers], _STEP_TOKENS if self._has_slow_layers else len(tokens)
+        for start in range(0, len(tokens), size):
+            yield
+            with self._decoding, ExitStack() as hooks:
+                for layer, own in zip(layers, queries, strict=True):
+                    keep = partial(lambda own, _, __, output: own.append(output[0]), own)
+                    hooks.enter_context(layer.encoder_attn.q_proj.register_forward_hook(keep))
+                cache = self._decode(encoded, tokens[start : start + size], cache).past_key_values
         heads = []
         for layer, head in self._timing_heads:
-            key = keys.layers[layer].keys[0, head, : encoded.frames].float()
-            query = queries[layer][len(encoded.prompt) - 1 :].unflatten(1, (-1, key.shape[1]))[:, head].float()
-            heads.append((query @ key.T / math.sqrt(key.shape[1])).softmax(dim=1))
+            yield
+            key = encoded.keys_and_values.layers[layer].keys[0, head, : encoded.frames].float()
+            query = torch.cat(queries[layer])[len(encoded.prompt) - 1 :].unflatten(1, (-1, key.shape[1]))[:, head]
+            heads.append((query.float() @ key.T / math.sqrt(key.shape[1])).softmax(dim=1))
         return torch.stack(heads).mean(dim=0).cpu().numpy()
 
     def _decode(self, encoded: Encoded, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
@@ -272,8 +277,8 @@ def align(
         if starts or not is_last or encoded is None:
             window = samples[begin * _FRAME_SAMPLES : (begin + frames) * _FRAME_SAMPLES]
             encoded = yield from whisper.encode(window, language)
+        attention = (yield from whisper.attention(encoded, [id for ids, _ in rest for id in ids]))[:, :frames]
         yield
-        attention = whisper.attention(encoded, [id for ids, _ in rest for id in ids])[:, :frames]
         similarity = attention / np.maximum(np.linalg.norm(attention, axis=0), 1e-20) * sounding[begin:][:frames]
         found = _word_starts(monotonic_path(similarity, to_end=is_last), rest)
         kept = len(found) if is_last else max(sum(start < _TRUSTED_SHARE * frames for start in found) - 1, 1)
