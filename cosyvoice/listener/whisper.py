@@ -168,7 +168,7 @@ class Whisper:
                 for layer, own in zip(layers, queries, strict=True):
                     keep = partial(lambda own, _, __, output: own.append(output[0]), own)
                     hooks.enter_context(layer.encoder_attn.q_proj.register_forward_hook(keep))
-                cache = self._decode(encoded, tokens[start : start + size], cache).past_key_values
+                cache = self._decode(encoded, tokens[start : start + size], cache)[1]
         heads = []
         for layer, head in self._timing_heads:
             yield
