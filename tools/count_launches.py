@@ -48,7 +48,7 @@ KERNEL_BUDGETS = {  # of one replay with Triton; for the LM, of each token in it
     "full": {"encoder": 370, "estimator": 520, "vocoder": 280, "lm": 180},
     "full3": {"encoder": 50, "estimator": 280, "vocoder": 280, "lm": 180},
 }
-HOPPER = Card(shared_bytes=227 << 10, has_pdl=True)
+HOPPER = Card(shared_bytes=227 << 10, from_hopper=True)
 LM_BUDGET = {"outside": 8, "syncs": 1}
 _COLUMNS = ("outside", "syncs", "kernels", "encoder", "estimator", "vocoder", "lm")
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "unsafe_split")

@@ -23,15 +23,15 @@ _CUBLAS_WIDTH = 1024  # from so many inputs and outputs on, cuBLAS is the faster
 
 class Card(NamedTuple):
     shared_bytes: int  # that one program may have
-    has_pdl: bool
+    from_hopper: bool  # compute 9.0 or later: dependent launch, and matmuls that read shared memory directly
     is_real: bool = True  # not Triton's interpreter
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return cls(1 << 30, has_pdl=False, is_real=False)
+            return cls(1 << 30, from_hopper=False, is_real=False)
         shared_bytes = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-        return cls(shared_bytes, has_pdl=torch.cuda.get_device_capability(device) >= (9, 0))
+        return cls(shared_bytes, from_hopper=torch.cuda.get_device_capability(device) >= (9, 0))
 
 
 @dataclass
@@ -55,7 +55,7 @@ class TritonOps(Ops):
 
     def _launch_early(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         """For a kernel that waits for its inputs itself."""
-        self.launch(kernel, grid, *arguments, **constants, PDL=self.card.has_pdl, launch_pdl=self.card.has_pdl)
+        self.launch(kernel, grid, *arguments, **constants, PDL=self.card.from_hopper, launch_pdl=self.card.from_hopper)
 
     # Matmuls and norms
 
@@ -153,6 +153,7 @@ class TritonOps(Ops):
             TIMES=times is not None,
             ADDS=residual is not None,
             SPAN=span,
+            **({} if self.card.from_hopper else {"maxnreg": 255}),
             LINES=_power_of_2(_cdiv(tile.columns * depth, 64)),
             **_matmul_options(tile),
         )
@@ -327,6 +328,8 @@ class TritonOps(Ops):
             return tiles.WIDE_FLOAT32_ATTENTION if width > 64 else tiles.FLOAT32_ATTENTION
         vector = _power_of_2(width) * query.dtype.itemsize
         tile = tiles.nearest(kernel, width, query.shape[0] * query.shape[1])
+        if tile.rows >= 64 and not self.card.from_hopper:  # whose matmuls hold both operands in registers
+            tile = tile._replace(rows=32, warps=8) if width > 64 else tile._replace(depth=min(tile.depth, 64))
         return tiles.fitted(
             tile, self.card.shared_bytes, lambda one: (one.stages * one.depth * loads + one.rows) * vector
         )
