@@ -236,6 +236,7 @@ class TestWithWhisper:
         text = " ".join(bundled_sentences()[20:32])
         speech, noise = tts.speak(text, seed=0).samples, np.random.default_rng(0).normal(0, 0.05, 20 * 24000)
         recording = np.concatenate([speech[: len(noise)] + noise, speech, np.zeros(100 * 24000)]).astype(np.float32)
+        tts._engine.listener.load()
         clip, heard = to_end(tts._engine.listener.choose_prompt(Clip(recording[: 60 * 24000], 24000)))
         start = recording.tobytes().index(clip.samples.tobytes()) // 4
         assert (start >= len(noise), 5 <= clip.seconds <= 16) == (True, True)

@@ -193,18 +193,27 @@ def _between_words(window: Clip, words: Sequence[str], spans: Sequence[Span]) ->
     for edge in (0, -1):
         clarity[edge] -= clarity[edge] < _EDGE_SECONDS / 2
 
+    bounds = [*zip(ends, starts, strict=True)]
+    openings = [_quietest(window, max(end - _DOUBT_SECONDS, start - _EDGE_SECONDS), start) for end, start in bounds]
+    closings = [_quietest(window, end - _DOUBT_SECONDS, min(start, end + _EDGE_SECONDS)) for end, start in bounds]
+    peak = max(float(np.abs(window.samples).max()), 1e-9)
+
+    def worth(gap: int, cuts: list[tuple[int, float]]) -> float:
+        """Whisper's times can be a tenth of a second off, so the sound at the cut counts too."""
+        return clarity[gap] - min(20 * cuts[gap][1] / peak, 0.5)
+
     def merit(gaps: tuple[int, int]) -> float:
         seconds = ends[gaps[1]] - starts[gaps[0]]
         misfit = max(_SHORTEST_SECONDS - seconds, seconds - _LONGEST_SECONDS, 0)
-        return clarity[gaps[0]] + 2 * clarity[gaps[1]] - misfit + seconds / 1000  # a bad end leaks into all speech
+        # A bad end leaks into all speech.
+        return worth(gaps[0], openings) + 2 * worth(gaps[1], closings) - misfit + seconds / 1000
 
     first, last = max(((first, last) for last in range(len(ends)) for first in range(last)), key=merit)
-    start = _quietest(window, max(ends[first] - _DOUBT_SECONDS, starts[first] - _EDGE_SECONDS), starts[first])
-    end = _quietest(window, ends[last] - _DOUBT_SECONDS, min(starts[last], ends[last] + _EDGE_SECONDS))
-    return Clip(window.samples[start:end].copy(), window.rate)
+    return Clip(window.samples[openings[first][0] : closings[last][0]].copy(), window.rate)
 
 
-def _quietest(clip: Clip, earliest: float, latest: float) -> int:
+def _quietest(clip: Clip, earliest: float, latest: float) -> tuple[int, float]:
+    """The sample, and the level there."""
     frame, start = round(FRAME_SECONDS * clip.rate), max(round(earliest * clip.rate), 0)
     loudness = levels(clip.samples[start : round((latest + _DOUBT_SECONDS) * clip.rate)], frame)
-    return start + (int(loudness.argmin()) * frame + frame // 2 if len(loudness) else 0)
+    return (start + int(loudness.argmin()) * frame + frame // 2, float(loudness.min())) if len(loudness) else (start, 0)
