@@ -328,9 +328,7 @@ assert "welcome" in voices.clone({str(DEFAULT_VOICE_AUDIO)!r}, transcribe=True).
         torch.testing.assert_close(stepped.states, to_end(listener.encode(samples, "en")).states, atol=1e-3, rtol=0)
         ids = torch.tensor([stepped.prompt])
         own = listener._model.model.decoder(ids, encoder_hidden_states=stepped.states).last_hidden_state
-        torch.testing.assert_close(
-            listener._decode(stepped, stepped.prompt, None).last_hidden_state, own, atol=1e-3, rtol=0
-        )
+        torch.testing.assert_close(listener._decode(stepped, stepped.prompt, None)[0], own, atol=1e-3, rtol=0)
 
     def test_over_http_and_the_websocket(self, tts):
         asked = {"input": "Room 9 is open.", "seed": 0, "timestamps": True, "verify": True, "duration": 2}

@@ -63,7 +63,9 @@ def test_they_speak_clone_and_listen(search_path, tmp_path):
 
 def test_they_pool_rightly(search_path):
     command = [sys.executable, "-m", "pytest", "-q", "tests/test_onnx_session.py", "-k", "averaged"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | search_path, check=True)
+    subprocess.run(
+        command, cwd=ROOT, env=os.environ | search_path | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, check=True
+    )
 
 
 def test_they_download_from_a_busy_hub(search_path, small_model, tmp_path):
