@@ -320,6 +320,7 @@ assert "welcome" in voices.clone({str(DEFAULT_VOICE_AUDIO)!r}, transcribe=True).
         assert "welcome" in voices.clone(DEFAULT_VOICE_AUDIO, transcribe=True).transcript
         assert not calls
 
+    @torch.inference_mode()
     def test_the_encoder_in_short_steps_equals_whispers_own(self, tiny_whisper, monkeypatch):
         monkeypatch.setattr(whisper, "_fast_dtype", lambda _: torch.float32)
         listener, samples = whisper.Whisper(tiny_whisper, torch.device("cpu")), voice_like(3, 16000, 140)
