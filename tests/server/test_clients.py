@@ -39,7 +39,7 @@ def test_a_finished_file_states_its_length(server, tts, format):
     if format == "wav":
         with wave.open(io.BytesIO(reply.content)) as file:
             assert file.getnframes() == len(expected)
-    if width := {"pcm": 2, "mulaw": 1 / 3, "alaw": 1 / 3}.get(format):
+    if width := {"pcm": 2, "mulaw": 1, "alaw": 1}.get(format):
         assert len(reply.content) == width * len(expected)
     else:
         samples, rate, _ = decoded(reply.content)
