@@ -1,28 +1,19 @@
+import asyncio
 import json
 import math
 import socket
 import subprocess
 import sys
-import threading
+import time
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from cosyvoice import CosyVoice2
-from cosyvoice.cli.bench import (
-    Library,
-    Plan,
-    Remote,
-    Run,
-    Trial,
-    gaps,
-    has_failures,
-    run_load,
-    summarise,
-    table_header,
-    table_row,
-)
+from cosyvoice.cli.bench import has_failures, is_held, most_that, summarise, table_header, table_row
+from cosyvoice.cli.load import Library, Plan, Remote, Run, Trial, gaps, run_load
 from cosyvoice.engine.status import Meters
 from tests.server.support import LONG_TEXT, serving, streamed
 
@@ -129,34 +120,67 @@ def test_a_server_with_a_key(tts):
 
 def test_clients_that_disconnect_really_hang_up(tts):
     with serving(tts) as server:
-        run = run_load(Remote(server.url, "default", None), Plan(2, [LONG_TEXT], 2, math.inf, disconnect=1))
+        run = run_load(Remote(server.url, None), Plan(2, [LONG_TEXT], 2, math.inf, disconnect=1))
         server.wait_until_idle()
         assert summarise(run)["disconnected"] == server.metric("cosyvoice_requests_total", outcome="cancelled") == 2
 
 
+def target(stream):
+    return SimpleNamespace(stream=stream, memory_bytes=lambda: None, busy_seconds=dict)
+
+
 def test_streams_run_at_once_and_only_their_share_disconnects():
-    class Meeting:
-        everyone = threading.Barrier(8, timeout=60)
+    everyone = asyncio.Barrier(8)
 
-        def stream(self, text, seed):
-            self.everyone.wait()
-            yield from (1, 1)
+    async def stream(text, voice, seed):
+        await everyone.wait()
+        yield 1
+        yield 1
 
-        def memory_bytes(self):
-            return None
-
-        def busy_seconds(self):
-            return {}
-
-    summary = summarise(run_load(Meeting(), Plan(8, ["a"], 16, math.inf, disconnect=0.25)))
+    summary = summarise(run_load(target(stream), Plan(8, ["a"], 16, math.inf, disconnect=0.25)))
     assert (summary["disconnected"], summary["completed"]) == (4, 12)
+
+
+def test_a_listener_asks_again_only_once_its_audio_has_played():
+    asked = []
+
+    async def stream(text, voice, seed):
+        asked.append(time.perf_counter())
+        yield 0.1
+        yield 0.15
+
+    run_load(target(stream), Plan(1, ["a"], 3, 2, listen=True))
+    assert len(asked) == 3 and min(asked[1] - asked[0], asked[2] - asked[1]) > 0.24
+
+
+@pytest.mark.parametrize(("most", "start"), [(0, 1), (1, 1), (7, 1), (7, 64), (300, 16), (10_000, 3)])
+def test_the_search_ends_within_a_twentieth_below_the_most(most, start):
+    tried = []
+    found = most_that(lambda count: tried.append(count) or count <= most, start)
+    assert min(most, 4096) / 1.05 <= found <= most and len(set(tried)) == len(tried) <= 14
+
+
+def test_listeners_are_held_only_with_no_gap_no_refusal_and_no_long_wait():
+    def held(*trials):
+        return is_held(summarise(Run(1, 1, [Trial([(0.1, 1), (1, 1)]), *trials], [], {})), 500)
+
+    assert held()
+    assert not any(map(held, [Trial([(0.1, 1), (1.2, 1)]), Trial([], "429"), Trial([(0.9, 1)])]))
+
+
+def test_the_search_from_the_command(endless_model):
+    flags = ["--options", '{"flow_steps": 1, "max_requests": 1}', "--text", "H", "--seconds", 0.1, "--streams", 2]
+    report = json.loads(
+        command("bench", "--model", endless_model, *flags, "--search", "--first-audio-ms", 1, "--json").stdout
+    )
+    assert (report["listeners"], [run["streams"] for run in report["runs"]]) == (0, [2, 1])
 
 
 def test_refusals_are_counted(tts):
     plan = Plan(1, ["Hi."], 1, math.inf)
     with serving(tts, max_connections=1) as server, server.session():
-        assert summarise(run_load(Remote(server.url, "default", None), plan))["statuses"] == {"429": 1}
-    assert summarise(run_load(Library(tts, "nobody"), plan))["statuses"] == {"400": 1}
+        assert summarise(run_load(Remote(server.url, None), plan))["statuses"] == {"429": 1}
+    assert summarise(run_load(Library(tts), replace(plan, voices=["nobody"])))["statuses"] == {"400": 1}
 
 
 def test_a_stream_that_is_cut_off_is_not_counted_as_complete(tts, monkeypatch):
@@ -167,7 +191,7 @@ def test_a_stream_that_is_cut_off_is_not_counted_as_complete(tts, monkeypatch):
 
     monkeypatch.setattr(tts, "astream", one_chunk)
     with serving(tts) as server:
-        summary = summarise(run_load(Remote(server.url, "default", None), Plan(1, ["Hi."], 1, math.inf)))
+        summary = summarise(run_load(Remote(server.url, None), Plan(1, ["Hi."], 1, math.inf)))
     assert (summary["statuses"], summary["completed"]) == ({"broken": 1}, 0)
 
 

@@ -61,7 +61,8 @@ def benchmark(folder: Path, device: str, options: dict[str, Any], streams: list[
     import torch
 
     from cosyvoice import AutoModel, Voice
-    from cosyvoice.cli.bench import Library, Plan, has_failures, run_load, summarise
+    from cosyvoice.cli.bench import has_failures, summarise, warm_up
+    from cosyvoice.cli.load import Library, Plan, run_load
     from cosyvoice.voices.voice import VoicePrompt
 
     warnings.filterwarnings("ignore", "Speech for .* was cut at the length limit")
@@ -74,10 +75,10 @@ def benchmark(folder: Path, device: str, options: dict[str, Any], streams: list[
         tokens = torch.randint(features.speech_vocab, (_PROMPT_TOKENS,), generator=seeded).tolist()
         mel = torch.randn(2 * _PROMPT_TOKENS, features.mel.bins, generator=seeded) - 5
         prompt = VoicePrompt(torch.randn(features.speaker_size, generator=seeded), tuple(tokens), mel)
-        target = Library(tts, Voice(prompt, "A prompt of three and a half seconds."))
-        sum(target.stream(_TEXTS[0], 0))
+        target, voices = Library(tts), [Voice(prompt, "A prompt of three and a half seconds.")]
+        warm_up(target, _TEXTS[0], voices)
         for count in streams:
-            summary = summarise(run_load(target, Plan(count, _TEXTS, max(2 * count, len(_TEXTS)), 120)))
+            summary = summarise(run_load(target, Plan(count, _TEXTS, max(2 * count, len(_TEXTS)), 120, voices)))
             if tts._engine.options.device.type == "cuda":
                 summary["card_peak_mib"] = torch.cuda.max_memory_reserved() >> 20
             print(json.dumps(summary), flush=True)
