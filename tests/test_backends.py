@@ -87,7 +87,7 @@ def test_any_batch_of_streams_runs_in_shapes_that_were_warmed_up_and_a_long_past
     random, usual = Random(0), usual_shapes(25, 64)
     for _ in range(200):
         spans = [PageSpan((), random.randrange(25), random.choice([9, 25, 25])) for _ in range(random.randint(1, 64))]
-        spans += [PageSpan((), 3, 50)] * random.randrange(9)
+        spans += [PageSpan((), 0, 25 * random.randint(2, 8))]  # a voice
         groups = list(flow_batches(spans, 25, True, 64))
         assert sorted(index for own, _ in groups for index in own) == list(range(len(spans)))
         for own, shape in groups:
@@ -112,6 +112,7 @@ FAULTS = {
     "reads zeros for its cache": changing("past_kv", torch.zeros_like),
     "forgets the convolutions' state": changing("saved", torch.zeros_like),
     "attends to padding": changing("lengths", lambda lengths: lengths + 1000),
+    "gives every row the first one's time": changing("time", lambda time: time[:1]),
     "fails in the largest graph alone": in_large_batches(changing("past_kv", torch.zeros_like)),
 }
 

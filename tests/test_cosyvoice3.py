@@ -26,9 +26,9 @@ from tests.support.speech import (
     PROMPT_TEXT,
     as_on_a_gpu,
     before_each_batch,
-    finished,
     joined,
     pitch_of,
+    solved,
     source_of,
     vocoded,
 )
@@ -115,7 +115,7 @@ def test_the_flow(family, stages, mode, compact):
     runner.velocity = velocity
     task = ChunkTask(tokens, stages["prompt_mel"], stages["speaker"], 37, len(tokens))
     steps = [task] if mode == "whole" else [task, replace(task, stop=75, block_table=(2, 1, 3))]
-    mel, *_ = finished(runner.solve(steps, cache := runner.new_cache(3), chunked=mode == "chunked"))
+    mel, *_ = solved(runner, steps, cache := runner.new_cache(3), mode == "chunked")
     features, first_velocity = (part[:2] for part in seen[0])
     assert torch.equal(features[0, :4, :80].T, stages["noise_head"])
     assert snr(features[0, :, 80:160].T, stages["mu"]) > 100
@@ -124,7 +124,7 @@ def test_the_flow(family, stages, mode, compact):
     assert snr(mel.T, stages[f"mel_{mode}"]) > 100
     if mode == "chunked":
         continued = replace(task, start=75, block_table=(2, 1, 3), cached=3)
-        [rest] = finished(Runner(model, max_chunks=8).solve([continued], cache, chunked=True))
+        [rest] = solved(Runner(model, max_chunks=8), [continued], cache)
         assert snr(rest.T, stages["mel_chunked"][:, 76:]) > 100
 
 

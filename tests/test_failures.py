@@ -106,21 +106,25 @@ def test_an_async_texts_own_exception_comes_back_unchanged(endless):
 
 @pytest.mark.parametrize("stage", ["flow", "vocoder", "nan"])
 def test_a_fault_in_one_stream_spares_the_others(endless, prompt_wav, monkeypatch, stage):
-    doomed, solve, vocode = endless.clone(prompt_wav), Runner.solve, Runner.vocode
+    doomed, encode, solve, vocode = endless.clone(prompt_wav), Runner.encode, Runner.solve, Runner.vocode
     expected = joined(endless.stream("Fine, ok.", seed=1))
 
-    def faulty_solve(runner, tasks, cache, chunked):
+    def faulty_encode(runner, tasks, **where):
         marks = [task.speaker is doomed._prompt.speaker and task.stop > 75 for task in tasks]
-        if stage == "flow" and any(marks):
+        rows = zip(marks, encode(runner, tasks, **where), strict=True)
+        return [row._replace(features=row.features * torch.nan) if mark else row for mark, row in rows]
+
+    def faulty_solve(runner, rows, steps, **where):
+        if stage == "flow" and any(row.span.step == 4 and row.features.isnan().any() for row in rows):
             raise RuntimeError("injected")
-        results = yield from solve(runner, tasks, cache, chunked=chunked)
-        return [mel * torch.nan if mark else mel for mark, mel in zip(marks, results, strict=True)]
+        return solve(runner, rows, steps, **where)
 
     def faulty_vocode(runner, pieces):
-        if stage == "vocoder" and any(piece.state.mel.isnan().any() for piece in pieces):
+        if stage == "vocoder" and any(np.isnan(piece.state.mel).any() for piece in pieces):
             raise RuntimeError("injected")
         return vocode(runner, pieces)
 
+    monkeypatch.setattr(Runner, "encode", faulty_encode)
     monkeypatch.setattr(Runner, "solve", faulty_solve)
     monkeypatch.setattr(Runner, "vocode", faulty_vocode)
     with ThreadPoolExecutor(3) as threads:
@@ -165,9 +169,9 @@ def test_a_stuck_lm_times_out_but_slow_text_and_a_slow_reader_do_not(endless_mod
 def test_pages_are_freed_at_once_without_the_garbage_collector(endless, monkeypatch, ending):
     solve = Runner.solve
 
-    def failing(runner, tasks, cache, chunked):
-        results = yield from solve(runner, tasks, cache, chunked=chunked)
-        if ending == "error" and tasks[0].cached == 2:
+    def failing(runner, rows, steps, **where):
+        results = solve(runner, rows, steps, **where)
+        if ending == "error" and rows[0].span.cached == 2:
             raise RuntimeError("injected")
         return results
 

@@ -62,7 +62,7 @@ def load(family, name, dtype):
             whole if port.dtype == torch.int64 else torch.randn(port.shape, generator=generator).to(port.dtype)
         )
     if name == "estimator":
-        inputs["time"] = model.flow.time_table[1:2]
+        inputs["time"] = model.flow.time_table[[1] * sizes[0]]
         inputs["past_kv"][..., inputs["past_kv"].shape[-1] // 2 - 1] = OUTLIER
     else:
         inputs["counts"] = torch.tensor([[sizes[1], 9, 99]])

@@ -10,7 +10,7 @@ from cosyvoice.models.cache import NULL_PAGE, LayerCache, chunk_mask
 from cosyvoice.models.ops import Ops
 from cosyvoice.runners.torch_runner import Runner
 from tests.support.signals import snr
-from tests.support.speech import finished
+from tests.support.speech import solved
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["keys and values", "compact"])
@@ -38,7 +38,7 @@ def task(stages, tokens):
 
 
 def run(model, cache, tasks, chunked=True, max_chunks=0):
-    return finished(Runner(model, max_chunks=max_chunks).solve(tasks, cache, chunked=chunked))
+    return solved(Runner(model, max_chunks=max_chunks), tasks, cache, chunked)
 
 
 def contents(cache, pages):
@@ -141,10 +141,9 @@ class Operations(TorchDispatchMode):
 def test_a_solver_step_takes_as_many_operations_for_any_streams_and_pages(model, cache, task):
     def operations(streams, cached):
         tasks = [task(25 * cached + 25, [*range(1, cached + 1), 10 + index], cached) for index in range(streams)]
-        steps = Runner(model).solve(tasks, cache, chunked=True)
-        next(steps)
+        rows = (runner := Runner(model)).encode(tasks, cache=cache, chunked=True)
         with Operations() as counter:
-            next(steps)
+            runner.solve(rows, cache=cache, chunked=True)
         return counter.count
 
     assert operations(2, 1) == operations(2, 4) == operations(9, 3) > 0

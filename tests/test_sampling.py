@@ -35,7 +35,7 @@ def test_against_a_two_draw_simulation(logits, barred, window, share):
     config = SamplingConfig(CONFIG.top_p, CONFIG.top_k, CONFIG.window, share)
     draws = SamplingParams(seed=1, count=DRAWS, min_tokens=DRAWS * barred)
     windows = torch.tensor(draws.window(window, 10)).expand(DRAWS, -1)
-    ours = sample(torch.tensor(logits).expand(DRAWS, -1), windows, draws.plan, config, END).numpy()
+    ours = sample(torch.tensor(logits).expand(DRAWS, -1), windows, torch.from_numpy(draws.plan), config, END).numpy()
     theirs = two_draws(logits, window, barred, config, np.random.default_rng(2))
     ours, theirs = (np.bincount(tokens, minlength=END + 1) for tokens in (ours, theirs))
     assert np.all(np.abs(ours - theirs) <= 4 * np.sqrt(ours + theirs))
@@ -65,6 +65,6 @@ def test_logits_that_are_not_finite_are_reported_for_their_row_alone():
 
 def test_a_continued_request_goes_on_with_the_same_numbers_and_window():
     later = SamplingParams(seed=5, count=10, min_tokens=0, offset=15, earlier=[7, 8])
-    assert torch.equal(later.plan, SamplingParams(seed=5, count=25, min_tokens=0).plan[15:])
+    assert np.array_equal(later.plan, SamplingParams(seed=5, count=25, min_tokens=0).plan[15:])
     assert later.window([9], 4) == [NOTHING, 7, 8, 9]
     assert later.window([1, 2, 3, 4, 5], 4) == [2, 3, 4, 5]

@@ -10,6 +10,7 @@ from cosyvoice import CosyVoice2, Voice
 from cosyvoice.engine.delivery import CAPACITY
 from cosyvoice.engine.request import Playhead, Request
 from cosyvoice.models.base import ChunkTask
+from cosyvoice.runners.steps import Token2WavSteps
 from cosyvoice.runners.torch_runner import Runner
 from cosyvoice.text import Segment
 from cosyvoice.voices.voice import VoicePrompt
@@ -41,7 +42,7 @@ def in_one_call(tts, voice, count):
     model, tokens = on_pytorch(tts._family), [*voice.tokens, *TOKENS[-count:]]
     state = model.vocoder.blank_state(request_for(voice, count).seed_for(0, 2), 1)
     task = ChunkTask(tokens, voice.mel, voice.speaker, len(voice.tokens), len(tokens), state=state, last=True)
-    return finished(model.step([task], cache=model.new_cache(0), chunked=True))[0].samples
+    return np.concatenate(finished(model, Token2WavSteps(model, model.new_cache(0), 0).audio(task, True)).pieces)
 
 
 @pytest.mark.parametrize("length", [0, 2, *range(25, 50), 52, 53])

@@ -5,14 +5,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from types import SimpleNamespace
-
-import pytest
 
 from cosyvoice import CosyVoice2
-from cosyvoice.engine.scheduler import Job, Scheduler
-from cosyvoice.llm import base, in_process
-from cosyvoice.llm.base import Slots, Urgency
+from cosyvoice.llm import in_process, llm_vllm
+from cosyvoice.llm.base import Urgency
+from cosyvoice.llm.llm_vllm import Slots
 from cosyvoice.models.base import LmPrompt
 from cosyvoice.runners.onnx_cpu import OnnxRunner
 from cosyvoice.runners.torch_lm import PREFILL_TOKENS
@@ -25,17 +22,17 @@ STARTING = Urgency(0, is_starting=True)
 def record_steps(tts, monkeypatch):
     """A list that gains, for each step of the LM or the flow, (the urgency of its lead, the LM's tokens in it)."""
     parts, steps = tts._engine.parts, []
-    advance, next_tokens = parts.workers._advance, parts.lm._next_tokens
+    run, next_tokens = parts.workers._run, parts.lm._next_tokens
 
-    def advancing(batch, runner):
+    def running(batch, *others):
         steps.append([batch.jobs[0].urgency(), 0])
-        return advance(batch, runner)
+        return run(batch, *others)
 
     def reading(batch):
         steps[-1][1] += sum(len(sequence.next_positions) for sequence in batch)
         return next_tokens(batch)
 
-    monkeypatch.setattr(parts.workers, "_advance", advancing)
+    monkeypatch.setattr(parts.workers, "_run", running)
     monkeypatch.setattr(parts.lm, "_next_tokens", reading)
     return steps
 
@@ -108,22 +105,6 @@ def test_a_one_shot_job_ends_beside_streams_that_are_slower_than_real_time(endle
         assert [listener.result() for listener in listeners] == ["left in mid-stream"] * 2
 
 
-def test_one_shot_work_gets_a_quarter_of_a_busy_worker_and_no_more_for_being_many(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0)
-    monkeypatch.setattr("cosyvoice.engine.scheduler.time", clock)
-    scheduler, started, served = Scheduler(100), [], []
-    scheduler.submit(Job(print, "stream", lambda: Urgency(clock.now)))
-    scheduler.submit(*(Job(print, "one-shot", lambda: Urgency(0, is_stream=False)) for _ in range(50)))
-    for _ in range(420):
-        served.append((batch := scheduler.next(started)).jobs[0].task)
-        clock.now += 0.1
-        scheduler.charge(batch, started, 0.1)
-    assert served.index("one-shot") == pytest.approx(20, abs=1)
-    assert served.count("one-shot") == pytest.approx(100, abs=1)
-    scheduler.submit(Job(print, "first chunk", lambda: Urgency(clock.now - 2, is_starting=True)))
-    assert scheduler.next(started).jobs[0].task == "first chunk"
-
-
 def in_slots(count, scenario):
     """`scenario` gets `ask(name, urgency)`, `leave(name)` and the names that hold a place, in order of getting it."""
 
@@ -171,11 +152,11 @@ def test_a_one_shot_request_waits_for_first_chunks_but_not_for_ever(monkeypatch)
         await ask("a", Urgency(0, is_stream=False))
         await ask("b", Urgency(1, is_stream=False))
         assert holders == ["starting"]
-        monkeypatch.setattr(base, "ONE_SHOT_SLACK_SECONDS", 0)
+        monkeypatch.setattr(llm_vllm, "ONE_SHOT_SLACK_SECONDS", 0)
         await ask("another", STARTING)
         assert set(holders) == {"starting", "a", "another"}
 
-    monkeypatch.setattr(base, "ONE_SHOT_SLACK_SECONDS", 600)
+    monkeypatch.setattr(llm_vllm, "ONE_SHOT_SLACK_SECONDS", 600)
     in_slots(8, scenario)
 
 

@@ -64,7 +64,7 @@ def test_only_a_first_chunk_is_convolved_twice(family, mel):
 
 def test_a_padded_batch_equals_each_alone(family, mel):
     alone, batched = (load(family, max_chunks, voiced_noise=0.003) for max_chunks in (0, 8))
-    vocoder = alone.vocoder
+    vocoder, mel = alone.vocoder, mel.numpy()
     [(_, begun)] = alone.vocode([vocoder.plan(vocoder.blank_state(9), mel[:33])])
     pieces = [
         vocoder.plan(vocoder.blank_state(seed), part, first=seed % 2 == 0, last=seed % 2 == 1)
@@ -95,13 +95,13 @@ def test_phase_stays_exact_over_five_minutes(family):
 @pytest.mark.parametrize("speed", [0.25, 0.8, 1.25, 1.7, 4.0])
 def test_speed(mel, speed):
     frames = int(len(mel) / speed)
-    whole, _ = Stretch(speed).advance(mel, last=True)
+    whole, _ = Stretch(speed).advance(mel.numpy(), last=True)
     assert snr(whole, F.interpolate(mel.T[None], frames, mode="linear")[0].T) > 80
 
     stretch, pieces = Stretch(speed), []
     for index, piece in enumerate(mel.split([2, 24, 50, 1, 147, 0])):
-        stretched, stretch = stretch.advance(piece, last=index == 5)
+        stretched, stretch = stretch.advance(piece.numpy(), last=index == 5)
         pieces.append(stretched)
     position = (np.arange(frames) + 0.5) * speed - 0.5
     expected = np.stack([np.interp(position, np.arange(len(mel)), column) for column in mel.T.numpy()], axis=1)
-    assert snr(torch.cat(pieces), expected) > 100
+    assert snr(np.concatenate(pieces), expected) > 100

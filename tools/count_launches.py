@@ -183,12 +183,11 @@ def run_chunks(runner: Runner, streams: int, pages: int, rounds: int) -> Iterato
             cached = pages - (rounds - 1 - turn) * (index > 0 or turn < rounds - 2)
             table, start = tuple(range(1 + index, len(states) * (cached + 1) + 1, streams)), 25 * cached
             tasks.append(ChunkTask([turn] * (start + 28), prompt, speaker, start, start + 25, table, cached, state))
-        steps = runner.step(tasks, cache=cache, chunked=True)
-        try:
-            while True:
-                next(steps)
-        except StopIteration as end:
-            states = [result.state for result in end.value]
+        rows = runner.encode(tasks, cache=cache, chunked=True)
+        for _ in range(runner.flow.steps):
+            rows = runner.solve(rows, cache=cache, chunked=True)
+        pieces = [runner.vocoder.plan(state, row.mel) for state, row in zip(states, rows, strict=True)]
+        states = [state for _, state in runner.vocode(pieces)]
 
 
 def _ops(launches: Launches, triton: bool, **options: bool) -> Ops:

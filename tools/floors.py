@@ -10,7 +10,7 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from cosyvoice import AutoModel
-from cosyvoice.engine.scheduler import Job, Steps
-from cosyvoice.llm.base import Urgency
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
 from cosyvoice.models.cache import BLOCK_TOKENS, BatchShape, PageSpan
 from cosyvoice.models.flow import BRANCHES
@@ -30,6 +28,7 @@ from cosyvoice.runners.onnx_session import open_program
 from cosyvoice.runners.onnx_writer import Product, Writer, float_product, int8_by_tensor
 from cosyvoice.runners.torch_lm import Row
 from cosyvoice.runners.torch_runner import Runner
+from tools.mel_error import on_a_worker
 
 _PROMPT_TOKENS = 120
 
@@ -89,17 +88,17 @@ def stages(tts: Any, runner: Runner, rates: Rates, history: int) -> Iterable[tup
         tuple(range(1, history + 2)),
     )
     cache.table([PageSpan(pages, 0, chunk)], BatchShape(1, 0, chunk * len(pages), True))  # so that they take memory
-    stop, speaker, spans = chunk * len(pages), torch.ones(config.speaker_size), [PageSpan(pages, history, chunk)]
+    stop, speaker = chunk * len(pages), torch.ones(config.speaker_size)
     tasks = [ChunkTask([1] * stop, torch.zeros(0, 0), speaker, 0, stop, pages, history)]
-    state = runner.encode(cache, tasks, spans, BatchShape.exact(spans, chunk, True))
+    encoded = runner.encode(tasks, cache=cache, chunked=True)
     frames, quantized = BRANCHES * config.chunk_frames, _weights(estimator.int8_parts()) * int8
     attention = frames * stop * FRAMES_PER_TOKEN * estimator.kv_width * estimator.layers
     floor = 2 * (
         (frames * (_weights([estimator]) - quantized) + attention) / rates.float32 + frames * quantized / rates.int8
     )
-    yield "Estimator, a step of one chunk", seconds(lambda: runner.solver_step(cache, state, 0)), floor
+    yield "Estimator, a step of one chunk", seconds(lambda: runner.solve(encoded, cache=cache, chunked=True)), floor
 
-    vocoder, mel = runner.vocoder, torch.full((config.chunk_frames, config.mel_bins), -4.0)
+    vocoder, mel = runner.vocoder, torch.full((config.chunk_frames, config.mel_bins), -4.0).numpy()
     piece = vocoder.plan(runner.vocode([vocoder.plan(vocoder.blank_state(0), mel)])[0][1], mel)
     unpacked = Runner(tts._family.token2wav(1, False))
     unpacked.vocode([piece])
@@ -119,16 +118,15 @@ def main() -> None:
     parser.add_argument("--history", type=int, default=6, help="of the estimator, in chunks (default: %(default)s)")
     args = parser.parse_args()
 
-    def report(runner: Runner, tasks: list[None]) -> Steps:
+    def report(runner: Runner) -> Generator[None, None, None]:
         rates = measure_rates()
         print("{:.0f} GB/s, {:.0f} GFLOP/s in float32, {:.0f} GOP/s in int8".format(*(rate / 1e9 for rate in rates)))
         for name, taken, floor in stages(tts, runner, rates, args.history):
             print(f"{name}: {1000 * taken:.0f} ms, floor {1000 * floor:.0f}", flush=True)
             yield None
-        return tasks
 
     with AutoModel(args.model, device="cpu", **args.options) as tts:
-        tts._engine._loop.submit(tts._engine.parts.workers.run(Job(report, None, lambda: Urgency(0)))).result()
+        on_a_worker(tts, report)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Many mixed requests to the library and the server, with too small a cache; some are slow, abandoned or bad.
 
-    python -m tools.soak [--requests 10000] [--at-once 8] [--vllm]
+    python -m tools.soak [--requests 10000] [--at-once 8] [--vllm] [--as-card]
 
 It runs a tiny seeded model. Every request's audio is compared with what the same request gave alone. The exit status
 is 1 after a hang, wrong audio, an unexpected error, or memory that rises over the second half. With --vllm, the LM
-runs there, and is killed twice in the first half.
+runs there, and is killed twice in the first half. With --as-card, it pads, schedules and admits as on a GPU.
 """
 
 import argparse
@@ -35,7 +35,9 @@ from websockets.asyncio.client import connect
 from cosyvoice import CosyVoice2, CosyVoiceWarning, InputError
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
 from cosyvoice.audio.decode import read_audio
+from cosyvoice.engine import admission
 from cosyvoice.models.registry import open_folder
+from cosyvoice.runners import RunnerOptions
 from cosyvoice.runners.device import trim_heap
 from cosyvoice.server.process import Server, bind
 from cosyvoice.server.service import Service
@@ -46,7 +48,8 @@ HANG_SECONDS = 600  # longer than a restart of vLLM
 SAME_AUDIO_DB = 25  # another request's audio measures about -3
 ALLOWED_RISE = 1000  # bytes a request
 ROUNDS = 40  # memory is read after each, with nothing under way
-CACHE_PAGES = 6
+CACHE_PAGES, CARD_PAGES = 6, 16  # a card admits only the streams that it expects to fit
+FLOW_STEPS = 3  # so that requests join and leave between them
 SHORT_TEXTS = ["Yes.", "No.", "Hello.", "Two.", "Thank you.", "No. Yes.", "The next train leaves in ten minutes."]
 LONG_TEXT = "The next train leaves from platform nine in about twenty minutes. " * 7
 LONG_SHARE = 0.005
@@ -295,14 +298,18 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--at-once", type=int, default=8)
     parser.add_argument("--vllm", action="store_true")
+    parser.add_argument("--as-card", action="store_true")
     args = parser.parse_args()
     if args.requests < ROUNDS:
         parser.error(f"--requests must be at least {ROUNDS}")
     warnings.simplefilter("ignore", CosyVoiceWarning)
+    if args.as_card:
+        RunnerOptions.max_chunks, admission.WAIT_SECONDS = 8, HANG_SECONDS
     with tempfile.TemporaryDirectory() as folder:
         soak_model.make(model := Path(folder, "model"))
-        cache_mb = (CACHE_PAGES + 0.5) * open_folder(model).token2wav(1, compact_cache=False).page_bytes / 1e6
-        options = {"use_vllm": args.vllm, "device": "cpu", "flow_steps": 1, "state_memory_mb": cache_mb}
+        pages = CARD_PAGES if args.as_card else CACHE_PAGES
+        cache_mb = (pages + 0.5) * open_folder(model).token2wav(FLOW_STEPS, compact_cache=False).page_bytes / 1e6
+        options = {"use_vllm": args.vllm, "device": "cpu", "flow_steps": FLOW_STEPS, "state_memory_mb": cache_mb}
         with (
             CosyVoice2(model, voices_dir=folder, **options) as tts,
             serving(service := Service(tts, Settings())) as address,

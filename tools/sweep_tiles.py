@@ -96,16 +96,16 @@ def _lm_attention(make: Maker, size: int, rows: int, tokens: int = 1, heads: int
 
 
 def _flow_attention(make: Maker, heads: int, size: int, width: int, positions: int, chunks: int = 1) -> Call:
-    """Over cached inputs of that `width`, or if it is 0 over keys and values. The last request is a short one."""
+    """Over cached inputs of that `width`, or if it is 0 over keys and values. The last is short, and a step ahead."""
     streams, kv_width = max(positions // (100 * chunks), 1), width or 2 * heads * size
-    past, spec = 3 if streams == 1 else 7, CacheSpec(1, 2, 1, 50, kv_width, 0, make.dtype, make.dtype)
+    past, spec = 3 if streams == 1 else 7, CacheSpec(min(streams, 2), 2, 1, 50, kv_width, 0, make.dtype, make.dtype)
     cache = PagedCache({"own": spec}, 25, streams * (past + chunks), make.floats(0))
     pages = torch.arange(1, 1 + cache.pages).view(streams, -1).tolist()
     spans = [PageSpan(tuple(own), past, 25 * chunks) for own in pages]
     if streams > 1:
-        spans[-1] = PageSpan(tuple(pages[-1][:2]), 2, 25 * chunks - 9)
-    shape, step = BatchShape(streams, past, 25 * chunks, True), torch.zeros(1, dtype=torch.long, device=make.device)
-    place = cache.place("own", cache.table(spans, shape).to(make.device), shape, step)
+        spans[-1] = PageSpan(tuple(pages[-1][:2]), 2, 25 * chunks - 9, step=1)
+    shape = BatchShape(streams, past, 25 * chunks, True)
+    place = cache.place("own", cache.table(spans, shape).to(make.device), shape)
     place.kv[1:] = make.halves(*place.kv[1:].shape)
     query, x = make.halves(2 * streams, 50 * chunks, heads, size), make.halves(2 * streams, 50 * chunks, kv_width)
     key_value, batch = make.linear(kv_width, 2 * heads * size, bias=False), CacheBatch(place)

@@ -1,5 +1,7 @@
 """Telling speech from the silence around it, and making gaps of a given length."""
 
+from collections import deque
+
 import numpy as np
 
 FRAME_SECONDS = 0.01
@@ -37,7 +39,7 @@ class Gaps:
 
     def __init__(self, rate: int) -> None:
         self._rate, self._margin = rate, round(rate * _MARGIN_SECONDS)
-        self._recent = np.zeros(0, np.float32)
+        self._pieces: deque[np.ndarray] = deque()  # the last, which are joined only when there is a pause
         self._follows_pause = False
         self._droppable = 0  # bounded, so that very quiet speech is not taken for silence and lost
 
@@ -50,8 +52,14 @@ class Gaps:
             spare = self._quiet_end(samples) - max(round(pause_after * self._rate) - self._margin, self._margin)
             samples = samples[: max(len(samples) - max(spare, 0), 0)]
         memory = _MEMORY_SECONDS * self._rate
-        self._recent = np.concatenate([self._recent, samples[-memory:]])[-memory:]
+        self._pieces.append(samples[-memory:].copy())  # the reader may write to its own
+        while sum(map(len, self._pieces)) - len(self._pieces[0]) >= memory:
+            self._pieces.popleft()
         return samples
+
+    @property
+    def _recent(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.float32), *self._pieces])[-_MEMORY_SECONDS * self._rate :]
 
     def pause(self, seconds: float) -> np.ndarray:
         """The silence that is still needed."""

@@ -40,7 +40,7 @@ class BlockManager:
     def grow(self, table: BlockTable, pages: int) -> None:
         """Give `table` that many pages, or as near to it as dropping idle tables allows."""
         while len(self._free) < pages - len(table.pages) and self._idle:
-            self._drop(next(iter(self._idle)))
+            self._drop(min(self._idle, key=lambda idle: idle.voice_key is None))  # voices first: nobody waits for them
         new = [self._free.popitem()[0] for _ in range(min(pages - len(table.pages), len(self._free)))]
         self.retain(new)
         table.pages += new

@@ -40,7 +40,7 @@ class Channel:
         self._room = asyncio.Semaphore(CAPACITY)
         self._lock = threading.RLock()  # the garbage collector may close a stream on a thread that holds it
         self._chunks: deque[Output] = deque()
-        self._ended = False
+        self._ended = self._is_held = False
         self._error: BaseException | None = None
         self._waiter: Future[None] | None = None
 
@@ -53,6 +53,17 @@ class Channel:
             if not self._ended:
                 self._chunks.append(chunk)
         self._wake()
+
+    def hold(self, seconds: float) -> None:
+        """The reader gets nothing for so long, unless the request ends."""
+
+        def let_go() -> None:
+            with self._lock:
+                self._is_held = False
+            self._wake()
+
+        self._is_held = True
+        self._loop.call_later(seconds, let_go)
 
     def end(self, error: BaseException | None) -> None:
         """The reader gets the chunks made so far, then this. Only the first end counts."""
@@ -81,7 +92,7 @@ class Channel:
 
     def _poll(self) -> Output | Future[None] | None:
         with self._lock:
-            if self._chunks:
+            if self._chunks and (self._ended or not self._is_held):
                 with suppress(RuntimeError):  # the loop has closed
                     self._loop.call_soon_threadsafe(self._room.release)
                 return self._chunks.popleft()
@@ -118,6 +129,10 @@ class Delivery:
         self._streaming = streaming
         self._start = 0  # of the segment under way
         self._sent: list[Samples] = []  # of it, if its words are wanted
+
+    def hold(self, seconds: float) -> None:
+        self._channel.hold(seconds)
+        self._playhead.start_in(seconds)
 
     async def send(self, speech: Speech | None, samples: Samples, last: bool) -> None:
         if speech is None:

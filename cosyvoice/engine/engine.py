@@ -19,11 +19,12 @@ import torch
 
 from cosyvoice._concurrency import LoopThread, run_in_thread, start_thread
 from cosyvoice.checkpoint.derived import DerivedFiles
+from cosyvoice.engine.admission import Admission, Limits
 from cosyvoice.engine.block_manager import BlockManager
 from cosyvoice.engine.delivery import Channel
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request
-from cosyvoice.engine.status import Meters, Status
+from cosyvoice.engine.status import STAGES, Meters, Status
 from cosyvoice.engine.task import Parts, RequestTask
 from cosyvoice.engine.text_feed import Feeder
 from cosyvoice.engine.workers import Workers
@@ -45,12 +46,15 @@ _TEXT_THREAD_SECONDS = 1.0  # one that is blocked inside the caller's iterator c
 _CPU_CACHE_LIMITS = (0.5, 8.0 * 2**30)
 _GPU_CACHE_LIMITS = (0.7, math.inf)
 _MOST_OF_FREE_MEMORY = 0.9  # whatever is asked for, a step needs some too
+_SHARE_FOR_STREAMS = 0.6  # of what the flow and vocoder could do alone; the rest is for the LM and for smaller batches
+_LEAST_MAX_REQUESTS, _REQUESTS_PER_STREAM = 128, 2
 
 
 class Engine:
     parts: Parts
     flow: FlowLoader
     fp16: bool
+    max_requests: int
 
     def __init__(self, family: Family, options: Options, listener: Listener) -> None:
         self.options, self.listener = options, listener
@@ -86,41 +90,55 @@ class Engine:
             with announced("Starting vLLM, which compiles the LM the first time"):
                 self._start(lm)
         geometry, self.flow = family.geometry, FlowLoader(family, options, derived)
-        self._chunk_tokens = geometry.chunk
-        workers = self.flow.start(partial(self._start_workers, options.workers))
+        workers = self.flow.start(self._start_workers)
         self.fp16 = self.flow.dtype == torch.float16
         if lm is None:
-            # On a CPU each step uses every core, so two at once would only fight.
-            run_steps = (self._start_workers(1, lambda: self.flow.runners[0]) if options.on_gpu else workers).run_lm
-            self._start(lm := InProcessLM(run_in_thread(partial(load_lm, family, options, derived)), run_steps))
+            if options.on_gpu:
+                workers.start(lambda: self.flow.runners[0], ["lm"])
+            self._start(lm := InProcessLM(run_in_thread(partial(load_lm, family, options, derived)), workers.run))
         elif isinstance(lm, VllmQwen2LM) and not options.on_gpu:
-            lm.take_turns(workers.run_lm)
+            lm.take_turns(workers.run)
             workers.on_turn = lm.set_turn
-        model = self.flow.model
-        pages = min(self._cache_budget() // model.page_bytes, options.max_requests * geometry.longest // geometry.chunk)
+        model, requests = self.flow.model, options.max_requests or _LEAST_MAX_REQUESTS
+        pages = min(self._cache_budget() // model.page_bytes, requests * geometry.longest // geometry.chunk)
         blocks = BlockManager(run_in_thread(partial(self.flow.runners[0].new_cache, pages)))
         finish_work(device)
-        self.flow.warm_up(blocks.cache)
+        streams = _SHARE_FOR_STREAMS * self.flow.warm_up(blocks.cache) * geometry.chunk_seconds
         release_memory(device)
-        running = self._running
+        if options.max_requests is None and streams < math.inf:
+            requests = max(requests, _REQUESTS_PER_STREAM * int(streams))
+        self.max_requests, running = requests, self._running
+        # On a CPU, streams are seldom live even alone, so they share what there is.
+        limits = Limits(streams, pages, options.max_chunks) if options.max_chunks else Limits()
+        admission = Admission(limits, geometry.chunk_seconds)
         self.parts = Parts(
-            options, geometry, lm, self.listener, model, workers, blocks, self.meters, lambda: len(running) > 1
+            options,
+            geometry,
+            lm,
+            self.listener,
+            model,
+            workers,
+            blocks,
+            admission,
+            self.meters,
+            lambda: len(running) > 1,
         )
 
     def _start(self, lm: LanguageModel) -> None:
         self._held.callback(lm.close)
         self._loop.submit(lm.start()).result()
 
-    def _start_workers(self, count: int, open_runner: OpenRunner) -> Workers:
+    def _start_workers(self, open_runner: OpenRunner) -> Workers:
         options = self.options
-        workers = Workers(
-            open_runner,
-            options.device,
-            count,
-            options.max_batch_chunks * self._chunk_tokens,
-            options.stall_timeout_s,
-            self.meters,
-        )
+        workers = Workers(options.device, bool(options.max_chunks), options.stall_timeout_s, self.meters)
+        try:
+            for index in range(options.workers):
+                # On a CPU each step uses every core, so the LM takes turns with the rest.
+                runs_lm = index == 0 and not options.on_gpu
+                workers.start(open_runner, [stage for stage in STAGES if runs_lm or stage != "lm"])
+        except BaseException:
+            workers.close()
+            raise
         self._held.callback(workers.close)
         return workers
 
@@ -148,7 +166,8 @@ class Engine:
                 alive=lm.alive,
                 ready=lm.ready,
                 open_requests=self._places_taken(),
-                queued_jobs=self.parts.workers.scheduler.waiting + lm.waiting,
+                queued_jobs=self.parts.workers.scheduler.waiting + lm.waiting + self.parts.admission.waiting,
+                max_requests=self.max_requests,
                 state_bytes=blocks.used_bytes,
                 state_budget_bytes=blocks.cache.pages * blocks.cache.page_bytes,
                 lm=lm.describe(),
@@ -179,7 +198,7 @@ class Engine:
         return sum(not (task and task.is_resting) for task in tasks)
 
     def _admit(self, holder: object) -> None:
-        if (taken := self._places_taken()) >= self.options.max_requests:
+        if (taken := self._places_taken()) >= self.max_requests:
             raise BusyError(f"{taken} requests are open, which is max_requests. Try again shortly.")
         self._admitted.add(holder)
 
@@ -212,7 +231,7 @@ class Engine:
         urgency = partial(Urgency, time.monotonic(), is_stream=False)
         with self._admission:
             self.require_open()
-            result = self._loop.submit(self.parts.workers.run_alone("listener", steps, urgency))
+            result = self._loop.submit(self.parts.workers.run_alone("listener", lambda _: steps(), urgency))
         try:
             return result.result()
         except CancelledError:
@@ -247,9 +266,11 @@ class Engine:
 
     def _trim(self) -> None:
         self._trim_is_due = False
-        trim_heap()
+        start_thread(trim_heap, "cosyvoice-task")  # it can take longer than a chunk
         # A step of a request that has ended may still hold pages.
-        if not self._closed and (self.parts.blocks.give_back(IDLE_SECONDS) or self.parts.workers.is_busy):
+        if not self._closed and (
+            self.parts.blocks.give_back(IDLE_SECONDS) or not self.parts.workers.scheduler.is_empty
+        ):
             self._trim_soon()
 
     def close_when_collected(self) -> None:

@@ -25,13 +25,14 @@ class Options(RunnerOptions):
     first_chunk_ms: float
     trim_prompt: bool
     state_memory_mb: float | None
-    max_requests: int
+    max_requests: int | None
     stall_timeout_s: float
 
     def __post_init__(self) -> None:
         require_number("flow_steps", self.flow_steps, 1, 100, whole=True)
         require_number("trt_concurrent", self.workers, 1, 64, whole=True)
-        require_number("max_requests", self.max_requests, 1, whole=True)
+        if self.max_requests is not None:
+            require_number("max_requests", self.max_requests, 1, whole=True)
         require_number("first_chunk_ms", self.first_chunk_ms, 0, 10_000)
         require_number("stall_timeout_s", self.stall_timeout_s, 0.01, 1e6)
         if self.state_memory_mb is not None:
@@ -50,11 +51,6 @@ class Options(RunnerOptions):
             raise InputError(f"vllm_options must map names to values, not be {self.vllm_options!r}.")
         if self.vllm_options and not self.use_vllm:
             raise InputError("vllm_options needs use_vllm=True.")
-
-    @property
-    def max_batch_chunks(self) -> int:
-        """A CPU is saturated by a few chunks, and a larger batch would only delay each of them."""
-        return self.max_chunks or 4
 
 
 def require_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = False) -> None:

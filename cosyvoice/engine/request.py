@@ -19,7 +19,6 @@ from cosyvoice.voices.voice import VoicePrompt
 
 T = TypeVar("T")
 SPEEDS = (0.25, 4)
-_FIRST_CHUNK_LEAD_SECONDS = 2.0
 
 
 class Pace(Protocol):
@@ -39,6 +38,7 @@ class Request:
     interleaved: bool = False
     retry_runaways: bool = False
     text_arrives: bool = False  # from an iterator, which may keep it waiting
+    is_patient: bool = False  # on a full card it waits for as long as it takes, and is not refused
     duration: float | None = None
     verify: bool = False
     timestamps: bool = False
@@ -61,19 +61,22 @@ class Playhead:
         self.stalled_seconds = 0.0  # how long it had nothing to play before the last chunk
         self._streaming = streaming
         self._dry_at = time.monotonic()
+        self._urgency = Urgency(self._dry_at, streaming, is_starting=streaming)
 
     def urgency(self) -> Urgency:
-        """First chunks have a lead, but a finite one, so arrivals cannot starve streams."""
-        is_starting = self._streaming and not self.samples
-        return Urgency(self._dry_at - _FIRST_CHUNK_LEAD_SECONDS * is_starting, self._streaming, is_starting)
+        return self._urgency
 
     def seconds_ahead(self) -> float:
         return max(self._dry_at - time.monotonic(), 0)
+
+    def start_in(self, seconds: float) -> None:
+        self._dry_at = time.monotonic() + seconds
 
     def advance(self, samples: int, rate: int) -> None:
         self.stalled_seconds = max(time.monotonic() - self._dry_at, 0)
         self._dry_at += self.stalled_seconds + samples / rate
         self.samples += samples
+        self._urgency = Urgency(self._dry_at, self._streaming, self._streaming and not self.samples)
 
 
 @dataclass

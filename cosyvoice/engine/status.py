@@ -20,18 +20,20 @@ class Status:
         alive: False once it is closed, or vLLM has been given up on.
         ready: False too while vLLM restarts.
         open_requests: Calls in progress, of the `max_requests` allowed. A stream that only waits for text is not one.
-        queued_jobs: Pieces of their work that wait for the LM or for a worker.
+        max_requests: That limit, as it was given or as it came from the device.
+        queued_jobs: Pieces of their work that wait for room on the GPU, for the LM or for a worker.
         state_bytes: The flow's cache that voices and streams hold.
         state_budget_bytes: The most that they may hold.
         recomputed_seconds: Audio whose flow was computed again, because the cache had no room for it.
         busy_seconds: How long each stage has been at work: "lm", "flow", "vocoder" and "listener".
-        batch_sizes: How many of the flow's batches held each number of requests.
+        batch_sizes: How many of the solver's steps held each number of requests.
         lm, backend: What runs the LM, and the flow and vocoder, in words for people.
     """
 
     alive: bool = False
     ready: bool = False
     open_requests: int = 0
+    max_requests: int = 0
     queued_jobs: int = 0
     state_bytes: int = 0
     state_budget_bytes: int = 0

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -15,15 +16,16 @@ import numpy as np
 from cosyvoice._concurrency import together
 from cosyvoice.audio.decode import Clip
 from cosyvoice.audio.silence import Gaps
+from cosyvoice.engine.admission import Admission, Claim
 from cosyvoice.engine.block_manager import BlockManager, BlockTable
 from cosyvoice.engine.delivery import Channel, Delivery, pieces
 from cosyvoice.engine.options import Options
 from cosyvoice.engine.request import Request, Speech
 from cosyvoice.engine.retry import Retries, require_time_for
-from cosyvoice.engine.scheduler import Job
 from cosyvoice.engine.status import Meters
 from cosyvoice.engine.text_feed import Feeder
 from cosyvoice.engine.workers import Workers
+from cosyvoice.errors import EngineError
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import Listener, TimedWord
 from cosyvoice.llm.base import LanguageModel
@@ -31,17 +33,17 @@ from cosyvoice.llm.generation import MIN_SPEECH_PER_TEXT, Generation, SpeechToke
 from cosyvoice.models.base import (
     FRAMES_PER_TOKEN,
     ChunkGeometry,
-    ChunkResult,
     ChunkTask,
     LmPrompt,
     Samples,
     Token2Wav,
 )
-from cosyvoice.runners.torch_runner import Runner
+from cosyvoice.runners.steps import Token2WavSteps
 from cosyvoice.text import Segment
 
 MAX_CHUNKS_PER_STEP = 4
 _SECONDS_AHEAD_PER_CHUNK = 2.0
+_NEXT_STEP_PER_FIRST, _LONGEST_HOLD_SECONDS = 1.5, 0.5
 _FIRST_TRY, _SECOND_TRY, _SOURCE_NOISE = range(3)  # each has a seed of its own, as have the tries after them
 
 logger = logging.getLogger(__name__)
@@ -58,13 +60,12 @@ class Parts:
     token2wav: Token2Wav
     workers: Workers
     blocks: BlockManager
+    admission: Admission
     meters: Meters
     contended: Callable[[], bool]  # whether several requests are open
 
     def __post_init__(self) -> None:
-        # One for each attention mode, since jobs share a batch only if they share their procedure.
-        cache = self.blocks.cache
-        self.steps = {chunked: partial(Runner.step, cache=cache, chunked=chunked) for chunked in (False, True)}
+        self.steps = Token2WavSteps(self.token2wav, self.blocks.cache, self.options.max_chunks)
 
 
 class RequestTask:
@@ -80,7 +81,11 @@ class RequestTask:
             self._voice = replace(voice, tokens=voice.tokens[spare:], mel=voice.mel[spare * FRAMES_PER_TOKEN :])
         self._prompt_tokens, self._playhead = len(self._voice.tokens), request.playhead
         self._speeches: asyncio.Queue[Speech | None] = asyncio.Queue(maxsize=1)
-        self._wants_text, self._unspoken = False, 0
+        # Whole chunks whose look-ahead is in the prompt too are the same in every request.
+        self._shareable = max(self._prompt_tokens - parts.geometry.lookahead, 0) // parts.geometry.chunk
+        self._wants_text = self._waits_for_reader = False
+        self._unspoken: deque[Speech] = deque()
+        self._table = BlockTable()  # of the segment that is being streamed
         self._read_ahead: deque[Segment] = deque()
         rate, time_words = (
             parts.geometry.sample_rate,
@@ -93,10 +98,24 @@ class RequestTask:
         """Whether all is spoken but what waits for more of the caller's text."""
         return self._request.text_arrives and self._wants_text and not self._unspoken
 
+    def _claim(self) -> Claim | None:
+        if self.is_resting or (self._waits_for_reader and not self._playhead.seconds_ahead()):
+            return None
+        usual, held = math.ceil(self._parts.admission.usual_pages), max(len(self._table.pages) - self._table.shared, 0)
+        lengths = [max(self._own_pages(one), 0 if one.tokens.finish_reason else usual) for one in self._unspoken]
+        pages, voice = (held, max(lengths, default=usual)), (self._voice.key, self._shareable)
+        return Claim(self._request.speed, not self._waits_for_reader, *pages, *voice)
+
+    def _own_pages(self, speech: Speech) -> int:
+        return self._known(speech) // self._parts.geometry.chunk - self._shareable
+
     async def run(self) -> None:
-        seconds = self._request.duration
+        request, seconds = self._request, self._request.duration
         if seconds is None:
-            await together(self._write(), self._speak())
+            # Before any text is taken, so that a caller who is refused has lost none.
+            admitted = self._parts.admission.admitted(self._claim, is_patient=request.is_patient)
+            async with admitted if request.streaming else nullcontext():
+                await together(self._write(), self._speak())
             return
         while (segment := await self._feeder.next()) is not None:
             self._require_time(seconds, [])  # so that far too long a text is not even read to its end
@@ -121,8 +140,8 @@ class RequestTask:
                 # In streamed text a pause comes after its sentence, but may still be in time to shorten its silence.
                 speech.segment = replace(speech.segment, pause=segment.pause)
                 continue
-            self._unspoken += 1
-            await self._speeches.put(speech := self._blank(segment, index, request.speed))
+            self._unspoken.append(speech := self._blank(segment, index, request.speed))
+            await self._speeches.put(speech)
             if request.prompt is None or not segment.ids:
                 speech.tokens.extend(segment.ids)
                 speech.tokens.finish("stop")
@@ -179,8 +198,6 @@ class RequestTask:
 
     async def _speak(self) -> None:
         blocks, geometry = self._parts.blocks, self._parts.geometry
-        # Whole chunks whose look-ahead is in the prompt too are the same in every request.
-        shareable = max(self._prompt_tokens - geometry.lookahead, 0) // geometry.chunk
         while (speech := await self._speeches.get()) is not None:
             if not (self._request.streaming and speech.segment.ids):
                 await speech.tokens.wait_for(math.inf)
@@ -190,14 +207,16 @@ class RequestTask:
                     samples = await self._render(speech, self._request.speed)
                 await self._emit(speech, samples, last=True)
                 continue
+            speech.tokens.wanted = self._first_tokens + geometry.lookahead  # at least, while the voice is prepared
             with blocks.voice(self._voice.key) as voice:
                 async with voice.filling:
                     cached = len(voice.pages)
-                    blocks.grow(voice, shareable)
+                    blocks.grow(voice, self._shareable)
                     if len(voice.pages) > cached:
                         await self._step(speech, voice, cached, len(voice.pages) * geometry.chunk)
-                with blocks.stream(voice) as table:
-                    await self._stream(speech, table)
+                with blocks.stream(voice) as self._table:
+                    await self._stream(speech, self._table)
+            self._parts.admission.note_segment(self._own_pages(speech))
 
     async def _speak_in(self, seconds: float) -> None:
         speeches, retries = [], self._retries()
@@ -234,7 +253,11 @@ class RequestTask:
                 stop = self._known(speech)
             else:
                 parts.blocks.grow(table, stop // chunk)
+            began, is_starting = time.monotonic(), index == 0 and not self._playhead.seconds_ahead()
             samples = await self._step(speech, table, cached, stop, first=index == 0, last=last)
+            parts.admission.note_chunk(took := time.monotonic() - began, is_first=is_starting)
+            if is_starting and not last:
+                self._outlast_next_step(len(samples) / parts.geometry.sample_rate, took)
             if last or len(samples):
                 with parts.blocks.idle(table):
                     await self._emit(speech, samples, last)
@@ -247,22 +270,25 @@ class RequestTask:
             stop += max(uncached, chunk + further)
             reach = stop + max(uncached, further)
 
+    def _outlast_next_step(self, first_seconds: float, step_seconds: float) -> None:
+        """On a busy card a short first chunk would end before the next is made. A later start is better than a gap."""
+        parts = self._parts
+        wait = _NEXT_STEP_PER_FIRST * max(step_seconds, parts.admission.first_step_seconds) - first_seconds
+        if wait > 0 and parts.options.max_chunks and parts.contended():
+            self._delivery.hold(min(wait, _LONGEST_HOLD_SECONDS))
+
     def _is_overloaded(self) -> bool:
         """A stream that stalls for longer than it plays gains more by cheaper steps than by early ones."""
         parts = self._parts
-        chunk_seconds = parts.geometry.chunk * parts.geometry.token_samples / parts.geometry.sample_rate
-        is_stalling = self._playhead.stalled_seconds > chunk_seconds and not self._request.interleaved
+        is_stalling = self._playhead.stalled_seconds > parts.geometry.chunk_seconds and not self._request.interleaved
         return is_stalling and parts.contended() and parts.options.is_plain_cpu
 
     def _known(self, speech: Speech) -> int:
         return self._prompt_tokens + len(speech.tokens.tokens)
 
     def _extra_chunks(self, speech: Speech, stop: int) -> int:
-        """Larger steps are cheaper per frame, but depend on timing; a stream that runs alone stays bit-repeatable.
-
-        A GPU gains more from batches of single chunks, which have no padding and were all captured at load.
-        """
-        if self._parts.options.on_gpu or not self._parts.contended():
+        """Larger steps are cheaper on a CPU, but depend on timing; a stream that runs alone stays bit-repeatable."""
+        if self._parts.options.max_chunks or not self._parts.contended():
             return 0
         geometry = self._parts.geometry
         spare = self._known(speech) - stop - (0 if speech.tokens.finish_reason else geometry.lookahead)
@@ -281,19 +307,18 @@ class RequestTask:
             tokens, voice.mel, voice.speaker, speech.spoken, stop, pages, cached, speech.state, first, last
         )
         self._count_recomputed(speech.computed - begin)
-        # A GPU runs a batch as fast as one chunk; on a CPU, company would only delay a first chunk.
-        alone = self._playhead.urgency().is_starting and parts.options.device.type == "cpu"
-        job = Job(parts.steps[self._request.streaming], task, self._playhead.urgency, 0 if alone else stop - begin)
-        # If this request is cancelled, its batch goes on for the others, and goes on writing to these pages.
+        # If this request is cancelled, its step goes on for the others, and goes on writing to these pages.
         parts.blocks.retain(pages)
-        job.release = partial(_call_on, asyncio.get_running_loop(), partial(parts.blocks.release, pages))
+        steps, release = partial(parts.steps.audio, task, self._request.streaming), partial(parts.blocks.release, pages)
         try:
-            result: ChunkResult = await parts.workers.run(job)
+            result = await parts.workers.run(steps, self._playhead.urgency, release)
         except BaseException:
             parts.blocks.shrink(table, cached)
             raise
         speech.state, speech.spoken, speech.computed = result.state, max(stop, speech.spoken), stop
-        return result.samples
+        if not np.isfinite(samples := np.concatenate([np.zeros(0, np.float32), *result.pieces])).all():
+            raise EngineError("The audio is not finite. Check the voice and the weights, or pass fp16=False.")
+        return samples
 
     def _count_recomputed(self, tokens: int) -> None:
         meters, geometry = self._parts.meters, self._parts.geometry
@@ -306,22 +331,19 @@ class RequestTask:
             meters.recomputed_seconds += tokens * geometry.token_samples / geometry.sample_rate
 
     async def _emit(self, speech: Speech, samples: Samples, last: bool) -> None:
-        speech.has_ended = last
+        speech.has_ended, self._waits_for_reader = last, True
         for whose, piece in pieces(self._gaps, speech, samples, last):
             await self._delivery.send(whose, piece, last)
-        self._unspoken -= last
+        self._waits_for_reader = False
+        if last:
+            self._unspoken.popleft()
 
 
 async def _check(parts: Parts, request: Request, clip: Clip, segment: Segment) -> list[Difference]:
     steps = partial(parts.listener.check, clip, segment, request.language)
-    return await parts.workers.run_alone("listener", steps, request.playhead.urgency)
+    return await parts.workers.run_alone("listener", lambda _: steps(), request.playhead.urgency)
 
 
 async def _time_words(parts: Parts, request: Request, clip: Clip, segment: Segment, offset: float) -> list[TimedWord]:
     steps = partial(parts.listener.time_words, clip, segment, request.language, offset)
-    return await parts.workers.run_alone("listener", steps, request.playhead.urgency)
-
-
-def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
-    with suppress(RuntimeError):  # the engine has closed
-        loop.call_soon_threadsafe(callback)
+    return await parts.workers.run_alone("listener", lambda _: steps(), request.playhead.urgency)

@@ -1,94 +1,76 @@
-"""Worker threads that run the scheduler's batches a step at a time."""
+"""Worker threads. Each runs one loop: schedule a batch, run its step, and deliver the results."""
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Collection, Generator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
-from cosyvoice.engine.scheduler import Batch, Job, Scheduler, Steps
+from cosyvoice.engine.scheduler import Batch, Job, Lane, Scheduler
 from cosyvoice.engine.status import Meters
 from cosyvoice.errors import EngineError, _as_engine_error
 from cosyvoice.llm.base import Urgency
 from cosyvoice.models.base import Stage
 from cosyvoice.runners import OpenRunner
 from cosyvoice.runners.device import Throttle, finish_work, own_stream
+from cosyvoice.runners.steps import Steps, unbatched
 from cosyvoice.runners.torch_runner import Runner
 
+T = TypeVar("T")
+Outcomes = dict[Job, Any]  # of jobs that have ended: each one's result or error
 _CLOSE_SECONDS = 5  # for steps in progress; a worker that takes longer is left to end by itself
 
 
 @dataclass(eq=False)
 class _Worker:
-    throttle: Throttle
-    runs_lm: bool  # one does, so that the LM's steps never overlap
-    started: list[Batch] = field(default_factory=list)
-    step: tuple[Batch, float] | None = None  # the batch being advanced, and since when
+    lane: Lane
+    open_runner: OpenRunner
+    step: tuple[list[Job], float] | None = None  # the batch that is running, and since when
     opened: Future[None] = field(default_factory=Future)
     retired: bool = False
 
 
 class Workers:
-    def __init__(
-        self,
-        open_runner: OpenRunner,
-        device: torch.device,
-        count: int,
-        max_batch_tokens: int,
-        stall_seconds: float,
-        meters: Meters,
-    ) -> None:
-        self._open_runner, self._device, self._stall_seconds = open_runner, device, stall_seconds
-        self._meters = meters
+    def __init__(self, device: torch.device, on_card: bool, stall_seconds: float, meters: Meters) -> None:
+        self._device, self._stall_seconds, self._meters = device, stall_seconds, meters
         self.on_turn: Callable[[bool], None] = lambda is_lm: None  # before each step of the worker that runs the LM
-        self.scheduler = Scheduler(max_batch_tokens)
+        self.scheduler = Scheduler(on_card)
         self._workers: dict[_Worker, threading.Thread] = {}
         self._retiring = threading.Lock()
-        try:
-            for index in range(count):
-                self._add_worker(runs_lm=index == 0).result()
-        except BaseException:
-            self.close()
-            raise
+        self._watch: asyncio.TimerHandle | None = None
 
-    @property
-    def is_busy(self) -> bool:
-        return any(worker.started for worker in self._workers)
+    def start(self, open_runner: OpenRunner, stages: Collection[Stage]) -> None:
+        """Add a worker. Only one may run the LM, whose steps must not overlap."""
+        self._add_worker(open_runner, stages).result()
 
-    def _add_worker(self, runs_lm: bool) -> Future[None]:
-        worker = _Worker(Throttle(self._device), runs_lm)
+    def _add_worker(self, open_runner: OpenRunner, stages: Collection[Stage]) -> Future[None]:
+        worker = _Worker(Lane(stages), open_runner)
         self._workers[worker] = threading.Thread(target=self._work, args=[worker], name="cosyvoice-worker", daemon=True)
         self._workers[worker].start()
         return worker.opened
 
-    async def run(self, job: Job) -> Any:
+    async def run(
+        self, begin: Callable[[], Steps[T]], urgency: Callable[[], Urgency], release: Callable[[], None] = lambda: None
+    ) -> T:
         """Cancelling this withdraws the job."""
-        result = asyncio.wrap_future(job.future)
-        self.scheduler.submit(job)
+        loop = asyncio.get_running_loop()
+        self.scheduler.submit(job := Job(begin, urgency, loop.create_future(), release))
+        self._watch = self._watch or loop.call_later(self._stall_seconds / 4, self._replace_stalled_workers)
         try:
-            while not result.done():
-                await asyncio.wait([result], timeout=self._stall_seconds / 4)
-                self._replace_stalled_workers(job)
-            return result.result()
+            return await job.result
         finally:
             self.scheduler.withdraw(job)
-            result.cancel()
 
-    async def run_alone(self, stage: Stage, steps: Callable[[], Any], urgency: Callable[[], Urgency]) -> Any:
-        """Work that shares no batch. Gives what its generator returns."""
-
-        def procedure(_runner: Runner, _tasks: list[None]) -> Steps:
-            return [(yield from steps())]
-
-        return await self.run(Job(procedure, None, urgency, first_stage=stage))
-
-    async def run_lm(self, steps: Callable[[], Iterator[None]], urgency: Callable[[], Urgency]) -> None:
-        await self.run_alone("lm", steps, urgency)
+    async def run_alone(
+        self, stage: Stage, work: Callable[[Runner], Generator[Any, None, T]], urgency: Callable[[], Urgency]
+    ) -> T:
+        return await self.run(partial(unbatched, stage, work), urgency)
 
     def close(self) -> None:
         self.scheduler.close()
@@ -96,7 +78,7 @@ class Workers:
         for thread in self._workers.values():
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _replace_stalled_workers(self, waiting: Job) -> None:
+    def _replace_stalled_workers(self) -> None:
         """A thread cannot be killed, so one that is stuck is left behind, and its other work starts again."""
         for worker in list(self._workers):
             with self._retiring:
@@ -105,79 +87,94 @@ class Workers:
                 elif (step := worker.step) and time.monotonic() - step[1] > self._stall_seconds:
                     worker.retired = True
                     del self._workers[worker]
-                    for job in step[0].jobs:  # not released: the step may yet write to their pages
-                        _settle(job, EngineError(f"A step made no progress for {self._stall_seconds:g} s."))
-                    self.scheduler.submit(
-                        *(job for batch in worker.started if batch is not step[0] for job in batch.jobs)
-                    )
-                    self._add_worker(worker.runs_lm)
-        if not any(worker.runs_lm or waiting.first_stage != "lm" for worker in self._workers):
-            _settle(waiting, EngineError("No worker is left, and none could be started. Load the model again."))
+                    # Not released: the step may yet write to their pages.
+                    self._fail(step[0], f"A step made no progress for {self._stall_seconds:g} s.")
+                    for job in self.scheduler.jobs():
+                        if job.lane is worker.lane:
+                            self.scheduler.submit(job)
+                    self._add_worker(worker.open_runner, worker.lane.stages)
+        served = {stage for worker in self._workers for stage in worker.lane.stages}
+        stranded = [job for job in self.scheduler.jobs() if job.step.operation.stage not in served]
+        self._fail(stranded, "No worker is left, and none could be started. Load the model again.")
+        self._watch = None
+        if not self.scheduler.is_empty:
+            self._watch = asyncio.get_running_loop().call_later(self._stall_seconds / 4, self._replace_stalled_workers)
+
+    def _fail(self, jobs: Sequence[Job], reason: str) -> None:
+        self.scheduler.remove(jobs)
+        for job in jobs:
+            _settle(job, EngineError(reason))
 
     def _work(self, worker: _Worker) -> None:
         with torch.inference_mode(), own_stream(self._device):
             try:
-                runner = self._open_runner()
+                runner, throttle = worker.open_runner(), Throttle(self._device)
             except Exception as error:
                 worker.opened.set_exception(error)
                 return
             worker.opened.set_result(None)
-            while self._advance_next(worker, runner):
-                pass
-            worker.started.clear()
+            while not worker.retired and (batch := self.scheduler.next(worker.lane)):
+                worker.step = batch.jobs, (began := time.monotonic())
+                outcomes = self._run(batch, worker, runner, throttle)
+                with self._retiring:
+                    worker.step = None
+                self.scheduler.charge(worker.lane, batch.jobs[0], time.monotonic() - began)
+                self._deliver(dict.fromkeys(batch.jobs) if worker.retired else outcomes)
+                del batch, outcomes  # or an idle worker would keep their tensors
 
-    def _advance_next(self, worker: _Worker, runner: Runner) -> bool:
-        batch = self.scheduler.next(worker.started, runs_lm=worker.runs_lm)
-        if batch is None:
-            return False
-        if worker.runs_lm and batch.wanted:
-            self.on_turn(batch.jobs[0].first_stage == "lm")
-        worker.step = batch, (began := time.monotonic())
-        results: list[Any] | None
+    def _run(self, batch: Batch, worker: _Worker, runner: Runner, throttle: Throttle) -> Outcomes:
+        outcomes: Outcomes = dict.fromkeys(job for job in batch.jobs if job.is_withdrawn)
+        jobs, operation = [job for job in batch.jobs if job not in outcomes], batch.jobs[0].step.operation
         try:
-            results = self._advance(batch, runner)
-            with self._meters.busy(batch.stage or batch.jobs[0].first_stage):
-                worker.throttle.step()
+            if jobs:
+                if "lm" in worker.lane.stages:
+                    self.on_turn(operation.stage == "lm")
+                if operation.is_solver:
+                    self._meters.count_batch(len(jobs))
+                with self._meters.busy(operation.stage):
+                    results = operation.run(runner, [row for job in jobs for row in job.step.rows], batch.turn)
+                    throttle.step()
+                    end = 0
+                    for job in jobs:
+                        start, end = end, end + len(job.step.rows)
+                        _advance(job, results[start:end], outcomes)
+            if outcomes:  # their tensors and pages may next be used, or freed, on another stream
+                finish_work(self._device)
         except Exception as error:
-            results = [error] * len(batch.jobs)
-            is_shared_failure = len(batch.jobs) > 1
-        else:
-            is_shared_failure = False
-        with self._retiring:
-            worker.step = None
-        self.scheduler.charge(batch, worker.started, time.monotonic() - began)
-        if results is not None or worker.retired:
-            worker.started.remove(batch)
-            if is_shared_failure and not worker.retired:  # each starts again alone, so that only one fails
-                worker.started += [Batch([job]) for job in batch.jobs]
-                return True
-            for job in batch.jobs:
+            for job in jobs:
+                job.runs_alone = True
+            outcomes |= dict.fromkeys(outcomes if len(jobs) > 1 else jobs, error)
+        return outcomes
+
+    def _deliver(self, outcomes: Outcomes) -> None:
+        """All in one visit to the loop."""
+
+        def settle_all() -> None:
+            for job, outcome in outcomes.items():
                 job.release()
-            for job, result in zip(batch.jobs, results or (), strict=False):
-                _settle(job, result)
-        return not worker.retired
+                _settle(job, outcome)
 
-    def _advance(self, batch: Batch, runner: Runner) -> list[Any] | None:
-        """The results once the batch has ended, or None while steps remain."""
-        lead, results = batch.jobs[0], []
-        try:
-            if batch.wanted:
-                if batch.steps is None:
-                    batch.steps = lead.procedure(runner, [job.task for job in batch.jobs])
-                    if lead.first_stage == "flow":
-                        self._meters.count_batch(len(batch.jobs))
-                with self._meters.busy(batch.stage or lead.first_stage):
-                    batch.stage = next(batch.steps) or batch.stage
-                return None
-        except StopIteration as end:
-            results = end.value
-        finish_work(self._device)  # its tensors and pages may next be used, or freed, on another stream
-        return results
+        if outcomes:
+            self.scheduler.remove(outcomes)
+            with suppress(RuntimeError):  # the engine has closed
+                next(iter(outcomes)).result.get_loop().call_soon_threadsafe(settle_all)
 
 
-def _settle(job: Job, result: Any) -> None:
-    with suppress(InvalidStateError):  # withdrawn meanwhile
-        if isinstance(result, Exception):
-            job.future.set_exception(_as_engine_error("Synthesis", result))
-        else:
-            job.future.set_result(result)
+def _advance(job: Job, results: Sequence[Any], outcomes: Outcomes) -> None:
+    try:
+        job.step, job.runs_alone = job.steps.send(results), False
+    except StopIteration as end:
+        outcomes[job] = end.value
+    except Exception as error:
+        outcomes[job] = error
+
+
+def _settle(job: Job, outcome: Any) -> None:
+    if job.result.done():
+        return
+    if isinstance(outcome, Exception):
+        job.result.set_exception(
+            _as_engine_error("The LM" if job.step.operation.stage == "lm" else "Synthesis", outcome)
+        )
+    else:
+        job.result.set_result(outcome)

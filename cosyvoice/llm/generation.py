@@ -13,6 +13,7 @@ from cosyvoice.models.sampling import SamplingParams, failure_id
 
 MIN_SPEECH_PER_TEXT = 2
 MAX_SPEECH_PER_TEXT = 20
+_TOKENS_PER_SECOND = 25
 FinishReason = Literal["stop", "length"]
 
 
@@ -22,11 +23,14 @@ class SpeechTokens:
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
+        self.wanted: float = 0  # how many the flow needs for its next audio
+        self._awaited: float = 0
         self._changed = asyncio.Event()
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
-        self._changed.set()
+        if len(self.tokens) >= self._awaited:
+            self._changed.set()
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
@@ -34,6 +38,7 @@ class SpeechTokens:
 
     async def wait_for(self, count: float) -> None:
         """Return when there are `count` tokens, or no more will come."""
+        self._awaited, self.wanted = count, max(self.wanted, count)
         while len(self.tokens) < count and self.finish_reason is None:
             self._changed.clear()
             await self._changed.wait()
@@ -78,12 +83,17 @@ class Generation:
                 self.output.finish("stop" if stopped else "length")
                 return
 
+    def _urgency(self) -> Urgency:
+        """Tokens that no stream waits for yet are due later, by as long as those in hand will play."""
+        urgency, spare = self.urgency(), len(self.output.tokens) - self.output.wanted
+        return Urgency(urgency.due + 1 + spare / _TOKENS_PER_SECOND) if spare >= 0 and urgency.is_stream else urgency
+
     async def _draw(self, ids: list[int], count: int, min_tokens: int, continued: bool = False) -> bool:
         """Draw up to `count` more tokens. True if the model ended the speech itself."""
         spec, drawn = self.lm.spec, self.drawn
         end, goal = spec.speech_vocab, len(drawn) + count
         sampling = SamplingParams(self.seed, count, min_tokens, len(drawn), drawn[-spec.sampling.window :])
-        async with aclosing(self.lm.generate(LmRequest(ids, sampling, self.urgency, continued))) as batches:
+        async with aclosing(self.lm.generate(LmRequest(ids, sampling, self._urgency, continued))) as batches:
             async for tokens in batches:
                 for token in tokens:
                     if token == failure_id(end):

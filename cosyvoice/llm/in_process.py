@@ -1,15 +1,16 @@
-"""The LM in this process. A step serves the most urgent request, and others that can come along."""
+"""The LM in this process: its requests' tokens and blocks of cache. The scheduler chooses who is in each step."""
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from functools import partial
 
-from cosyvoice.errors import _as_engine_error
-from cosyvoice.llm.base import LmRequest, RunSteps, Slots, Urgency
+from cosyvoice.llm.base import LmRequest, RunSteps, Urgency
 from cosyvoice.models.cache import BLOCK_TOKENS
+from cosyvoice.runners.steps import Operation, Step, Steps
 from cosyvoice.runners.torch_lm import PREFILL_TOKENS, LmRunner, Row
 
 
@@ -25,7 +26,6 @@ class _Sequence:
         self.last_piece_at: float | None = None  # while its prompt is being read in pieces
         self.closed = False
         self.results: asyncio.Queue[list[int] | Exception | None] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
 
     @property
     def next_positions(self) -> range:
@@ -39,22 +39,22 @@ class _Sequence:
     def urgency(self) -> Urgency:
         """After each piece, a long prompt queues anew, behind the streams that have run dry or arrived meanwhile."""
         urgency, since = self.request.urgency(), self.last_piece_at
-        return urgency if since is None else urgency._replace(due=max(urgency.due, since))
+        return urgency if since is None else Urgency(max(urgency.due, since), urgency.is_stream)
 
-    def send(self, result: list[int] | Exception | None) -> None:
-        self._loop.call_soon_threadsafe(self.results.put_nowait, result)
 
-    def end(self, error: Exception | None) -> None:
-        self.closed = True
-        self.send(error)
+def _hand_over(drawn: list[tuple[_Sequence, list[int]]]) -> None:
+    """All of a pass's tokens in one visit to the loop."""
+    for sequence, tokens in drawn:
+        sequence.results.put_nowait(tokens)
 
 
 class InProcessLM:
     alive = ready = True
 
     def __init__(self, runner: LmRunner, run_steps: RunSteps) -> None:
-        self.spec, self._runner, self._run_steps, self._slots = runner.spec, runner, run_steps, Slots(runner.slots)
-        self._sequences: list[_Sequence] = []
+        self.spec, self._runner, self._run_steps = runner.spec, runner, run_steps
+        self._operation = Operation("lm", lambda _, sequences, __: self._step(sequences), self._batch)
+        self._sequences: set[_Sequence] = set()
         # The worker's alone: who holds blocks, and the ids and blocks of requests that another will continue.
         self._free_blocks = list(range(runner.blocks, 0, -1))
         self._holders: list[_Sequence] = []
@@ -62,78 +62,67 @@ class InProcessLM:
 
     @property
     def waiting(self) -> int:
-        return self._slots.waiting + sum(not sequence.cached for sequence in self._open())
+        return sum(not (sequence.cached or sequence.closed) for sequence in tuple(self._sequences))
 
     def describe(self) -> str:
         return self._runner.name
 
     async def start(self) -> None:
-        """Its runner comes ready."""
+        self._loop = asyncio.get_running_loop()
 
     def close(self) -> None:
         """Its worker belongs to the engine."""
 
     async def generate(self, request: LmRequest) -> AsyncGenerator[list[int], None]:
-        async with self._slots.take(request.urgency):
-            sequence = _Sequence(request)
-            self._sequences.append(sequence)
-            driver = asyncio.create_task(self._drive(sequence))
-            try:
-                while (result := await sequence.results.get()) is not None:
-                    if isinstance(result, Exception):
-                        raise result
-                    self._slots.review()
-                    yield result
-            finally:
-                sequence.closed = True
-                self._sequences.remove(sequence)
-                driver.cancel()
-
-    def _open(self) -> list[_Sequence]:
-        return [sequence for sequence in tuple(self._sequences) if not sequence.closed]
-
-    async def _drive(self, lead: _Sequence) -> None:
+        self._sequences.add(sequence := _Sequence(request))
+        driver = asyncio.create_task(self._drive(sequence))
         try:
-            await self._run_steps(partial(self._steps, lead), lead.urgency)
-        except Exception as error:  # the worker is stuck, and may yet write to any of them
-            for sequence in self._open():
-                sequence.end(error)
+            while (result := await sequence.results.get()) is not None:
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+        finally:
+            sequence.closed = True
+            self._sequences.remove(sequence)
+            driver.cancel()
 
-    def _steps(self, lead: _Sequence) -> Iterator[None]:
-        while not lead.closed:
-            self._step(self._schedule(lead))
-            yield
+    async def _drive(self, sequence: _Sequence) -> None:
+        try:
+            await self._run_steps(partial(self._steps, sequence), sequence.urgency)
+        except Exception as error:
+            sequence.results.put_nowait(error)
+        else:
+            sequence.results.put_nowait(None)
 
-    def _schedule(self, lead: _Sequence) -> list[_Sequence]:
-        """One-shot requests never slow a stream's step. A further prompt joins only if all of it still fits."""
-        batch, room, for_stream = [], PREFILL_TOKENS, lead.urgency().is_stream
-        for sequence in sorted(self._open(), key=lambda one: (one is not lead, one.urgency().due)):
-            unread = len(sequence.ids) - sequence.cached - 1  # besides the one id that decoding reads
-            if sequence is lead or (unread <= room and (sequence.urgency().is_stream or not for_stream)):
-                batch.append(sequence)
+    def _steps(self, sequence: _Sequence) -> Steps[None]:
+        """A step's size is what it has to read besides the one id that decoding does."""
+        while True:
+            yield Step(self._operation, [sequence], len(sequence.ids) - sequence.cached - 1)
+            if sequence.closed:
+                return
+
+    def _batch(self, steps: Sequence[Step]) -> list[int]:
+        """A further prompt joins only if all of it still fits."""
+        taken, room = list[int](), PREFILL_TOKENS
+        for index, (_, _, unread) in enumerate(steps):
+            if not taken or (unread <= room and len(taken) < self._runner.slots):
+                taken.append(index)
                 room = max(room - unread, 0)
-        return batch
+        return taken
 
-    def _step(self, sequences: list[_Sequence]) -> None:
+    def _step(self, sequences: list[_Sequence]) -> list[None]:
         """A pass for each piece of a prompt, and one for all that read a single id."""
         self._collect_blocks()
-        # The lead comes first, and may take the others' blocks.
-        ready = [sequence for sequence in sequences if self._reserve(sequence, may_preempt=sequence is sequences[0])]
-        decoding = [sequence for sequence in ready if len(sequence.next_positions) == 1]
-        for batch in filter(None, [*([sequence] for sequence in ready if sequence not in decoding), decoding]):
+        # The most urgent comes first, and may take the others' blocks.
+        ready = [one for one in sequences if not one.closed and self._reserve(one, may_preempt=one is sequences[0])]
+        reading = [[sequence] for sequence in ready if len(sequence.next_positions) > 1]
+        for batch in filter(None, [*reading, [sequence for sequence in ready if len(sequence.next_positions) == 1]]):
             self._advance(batch)
+        return [None] * len(sequences)
 
     def _advance(self, batch: list[_Sequence]) -> None:
-        try:
-            tokens = self._next_tokens(batch)
-        except Exception as error:
-            if len(batch) == 1:
-                batch[0].end(_as_engine_error("The LM", error))
-            else:
-                for sequence in batch:  # alone, so that only the one at fault fails
-                    self._advance([sequence])
-            return
-        for sequence, own in zip(batch, tokens, strict=True):
+        drawn = []
+        for sequence, own in zip(batch, self._next_tokens(batch), strict=True):
             sequence.cached = sequence.next_positions.stop
             sequence.last_piece_at = time.monotonic() if sequence.cached < len(sequence.ids) else None
             if sequence.last_piece_at is None and not sequence.closed:
@@ -142,9 +131,11 @@ class InProcessLM:
                 sequence.ids += own
                 sequence.drawn += own
                 sequence.cached = len(sequence.ids) - 1
-                sequence.send(own)
+                drawn.append((sequence, own))
                 if stop or not sequence.room:
-                    sequence.end(None)
+                    sequence.closed = True
+        with suppress(RuntimeError):  # the engine has closed
+            self._loop.call_soon_threadsafe(_hand_over, drawn)
 
     def _next_tokens(self, batch: list[_Sequence]) -> list[list[int]]:
         """Tokens mean nothing after an end, past a request's count, or for a prompt that is not read to its end."""
@@ -192,7 +183,7 @@ class InProcessLM:
                 self._free_blocks += self._resumable.popleft()[1]
             elif may_preempt:
                 others = (holder for holder in self._holders if holder is not sequence)
-                self._release(max(others, key=lambda one: (not one.urgency().is_stream, one.urgency().due)))
+                self._release(max(others, key=lambda one: (not one.urgency().is_stream, one.urgency().priority)))
             else:
                 return False
         return True

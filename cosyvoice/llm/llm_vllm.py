@@ -6,9 +6,10 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
-from dataclasses import asdict
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ import torch
 from cosyvoice._concurrency import off_loop
 from cosyvoice.checkpoint.derived import DerivedFiles, file_identity
 from cosyvoice.errors import EngineError
-from cosyvoice.llm.base import LmRequest, RunSteps, Slots, Urgency
+from cosyvoice.llm.base import ONE_SHOT_SLACK_SECONDS, LmRequest, RunSteps, Urgency
 from cosyvoice.llm.vllm import drift
 from cosyvoice.llm.vllm.process import VllmProcess
 from cosyvoice.llm.vllm.settings import SUPPORTED, VllmSettings, require_vllm
 from cosyvoice.models.base import CONTEXT_LENGTH
 from cosyvoice.models.sampling import SamplingParams, failure_id
 from cosyvoice.runners.device import describe
+from cosyvoice.runners.steps import unbatched
 
 MAX_RESTARTS = 3
 RESTART_WINDOW_SECONDS = 600
@@ -33,6 +35,58 @@ _MOST_SILENT_TURNS = 500  # then it gives way to all other work, until it answer
 _ONE_SHOT_PRIORITY = 1 << 50  # milliseconds; later than any stream is due
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Claim:
+    urgency: Callable[[], Urgency]
+    since: float = field(default_factory=time.monotonic)
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Slots:
+    """The requests that vLLM runs at once. Streams go first, by when they are due, and keep a quarter."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._for_one_shots = count, max(count - max(count // 4, 1), 1)
+        self._holders: list[_Claim] = []
+        self._waiting: list[_Claim] = []
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @asynccontextmanager
+    async def take(self, urgency: Callable[[], Urgency]) -> AsyncIterator[None]:
+        claim = _Claim(urgency)
+        self._waiting.append(claim)
+        try:
+            self.review()
+            await claim.granted.wait()
+            yield
+        finally:
+            (self._holders if claim.granted.is_set() else self._waiting).remove(claim)
+            self.review()
+
+    def review(self) -> None:
+        """Fill the free slots. Urgency changes unannounced, so this is called with each token too."""
+        while self._waiting and len(self._holders) < self._count and (claim := self._next()):
+            self._waiting.remove(claim)
+            self._holders.append(claim)
+            claim.granted.set()
+
+    def _next(self) -> _Claim | None:
+        holders = [claim.urgency() for claim in self._holders]
+        waiting = sorted(self._waiting, key=lambda claim: claim.urgency().priority)
+        stream = next((claim for claim in waiting if claim.urgency().is_stream), None)
+        one_shot = next((claim for claim in waiting if not claim.urgency().is_stream), None)
+        one_shots = sum(not holder.is_stream for holder in holders)
+        if one_shot and not one_shots and time.monotonic() - one_shot.since > ONE_SHOT_SLACK_SECONDS:
+            return one_shot
+        # Reading its prompt would hold up a first chunk.
+        if stream or one_shots >= self._for_one_shots or any(holder.is_starting for holder in holders):
+            return stream
+        return one_shot
 
 
 class VllmQwen2LM:
@@ -104,7 +158,7 @@ class VllmQwen2LM:
 
     @contextmanager
     def _turns(self, request: LmRequest) -> Iterator[None]:
-        def steps() -> Iterator[None]:
+        def wait_for_tokens(_: object) -> Generator[None, None, None]:
             while True:
                 self._silent_turns = 0 if self._output.wait(_TURN_SECONDS) else self._silent_turns + 1
                 self._output.clear()
@@ -115,7 +169,7 @@ class VllmQwen2LM:
             return request.urgency()._replace(due=math.inf) if is_stuck else request.urgency()
 
         assert self._run_steps is not None
-        turns = asyncio.ensure_future(self._run_steps(steps, urgency))
+        turns = asyncio.ensure_future(self._run_steps(partial(unbatched, "lm", wait_for_tokens), urgency))
         turns.add_done_callback(self._take_all_turns)
         try:
             yield
@@ -227,4 +281,4 @@ class VllmQwen2LM:
 
 def _priority(urgency: Urgency) -> int:
     """vLLM takes the lowest first."""
-    return round(1000 * urgency.due) + (0 if urgency.is_stream else _ONE_SHOT_PRIORITY)
+    return round(1000 * urgency.priority) + (0 if urgency.is_stream else _ONE_SHOT_PRIORITY)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 FRAMES_PER_TOKEN = 2  # of mel, for each speech token
 CONTEXT_LENGTH = 8192  # of the LM: it holds the longest segment that the flow can speak, with its text
 Samples = NDArray[np.float32]
+Mel = NDArray[np.float32]  # [frames, mel bins]
 Stage = Literal["lm", "flow", "vocoder", "listener"]
 
 # The LM
@@ -122,6 +123,10 @@ class ChunkGeometry:
     sample_rate: int
     token_samples: int
 
+    @property
+    def chunk_seconds(self) -> float:
+        return self.chunk * self.token_samples / self.sample_rate
+
 
 @dataclass(frozen=True)
 class ChunkTask:
@@ -140,7 +145,7 @@ class ChunkTask:
 
 
 class ChunkResult(NamedTuple):
-    samples: Samples
+    pieces: list[Samples]  # parts of their batches' memory, which is kept as long as they are
     state: "VocoderState"
 
 

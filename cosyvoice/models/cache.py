@@ -146,7 +146,7 @@ class LayerCache:
 
 NULL_PAGE = 0  # always zeros: it pads block tables, and is what comes before a first chunk
 # A batch's table has these columns, then `past_pages` page numbers, then those of the pages to fill.
-CACHED_PAGES, NEW_TOKENS, NEW_PAGES, LAST_CACHED_PAGE, LAST_NEW_PAGE, TABLE_HEAD = range(6)
+CACHED_PAGES, NEW_TOKENS, NEW_PAGES, STEP, LAST_CACHED_PAGE, LAST_NEW_PAGE, TABLE_HEAD = range(7)
 _SKEW = 16  # numbers; frames exactly 4 KiB apart would compete for the same few lines of a processor's cache
 
 
@@ -183,6 +183,7 @@ class PageSpan(NamedTuple):
     block_table: tuple[int, ...]  # the pages that are filled, then those to fill, which may be too few for `tokens`
     cached: int
     tokens: int
+    step: int = 0  # of the solver; each request of a batch is at its own
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,6 @@ class BatchPlace(NamedTuple):
 
     kv: Tensor  # [pages, steps, layers, branches, positions, width]
     histories: Tensor  # [pages, steps, branches, size]
-    step: Tensor  # [1]
     table: Tensor  # [requests, columns]
     per_token: int  # positions
     shape: BatchShape
@@ -243,15 +243,16 @@ class PagedCache:
         columns = TABLE_HEAD + shape.past_pages + math.ceil(shape.tokens / self._chunk_tokens)
         table = np.full((shape.requests, columns), NULL_PAGE, np.int64)
         table[:, NEW_TOKENS] = 1  # a row of padding attends to itself
-        for row, (pages, cached, tokens) in zip(table, spans, strict=False):
+        for row, (pages, cached, tokens, step) in zip(table, spans, strict=False):
             old, new = pages[:cached], pages[cached:]
-            row[: TABLE_HEAD + cached] = cached, tokens, len(new), (NULL_PAGE, *old)[-1], (NULL_PAGE, *new)[-1], *old
+            last_pages = (NULL_PAGE, *old)[-1], (NULL_PAGE, *new)[-1]
+            row[: TABLE_HEAD + cached] = cached, tokens, len(new), step, *last_pages, *old
             row[TABLE_HEAD + shape.past_pages :][: len(new)] = new
         return torch.from_numpy(table)
 
-    def place(self, stack: str, table: Tensor, shape: BatchShape, step: Tensor) -> BatchPlace:
+    def place(self, stack: str, table: Tensor, shape: BatchShape) -> BatchPlace:
         per_token = self._specs[stack].positions // self._chunk_tokens
-        return BatchPlace(self._kv[stack], self._histories[stack], step, table, per_token, shape)
+        return BatchPlace(self._kv[stack], self._histories[stack], table, per_token, shape)
 
 
 class CacheBatch(LayerCache):
@@ -259,7 +260,7 @@ class CacheBatch(LayerCache):
 
     Whatever the number of requests and pages, reading a layer is one operation and writing it another. All is worked
     out from the table with tensor operations, so that the pass can be captured. Both go by slot: the number of a
-    position's vector among all in the cache, for this step's first layer.
+    position's vector among all in the cache, for the first layer of its row's step.
     """
 
     def __init__(self, place: BatchPlace) -> None:
@@ -270,7 +271,7 @@ class CacheBatch(LayerCache):
         self.past, self._layer_slots = shape.past_pages * self._page, self._branches * self._page
         self.keeps_nothing = not (self.past or shape.keeps_any)
         self.kept_lengths = self._by_row(NEW_PAGES, self._page)
-        self.saved = place.histories[place.table[:, LAST_CACHED_PAGE], place.step].flatten(0, 1)
+        self.saved = place.histories[place.table[:, LAST_CACHED_PAGE], place.table[:, STEP]].flatten(0, 1)
         super().__init__(None, History(self.saved, self.kept_lengths[:, None]))
 
     def _by_row(self, column: int, factor: int) -> Tensor:
@@ -287,8 +288,9 @@ class CacheBatch(LayerCache):
     def save_history(self, state: Tensor) -> None:
         """With the last page that each request fills. Those that fill none write zeros over the null page's."""
         if self._shape.keeps_any:
-            pages, by_request = self.place.table[:, LAST_NEW_PAGE], state.unflatten(0, (-1, self._branches))
-            self.place.histories[pages, self.place.step] = torch.where(pages[:, None, None] > 0, by_request, 0)
+            _, histories, table, *_ = self.place
+            pages, by_request = table[:, LAST_NEW_PAGE], state.unflatten(0, (-1, self._branches))
+            histories[pages, table[:, STEP]] = torch.where(pages[:, None, None] > 0, by_request, 0)
 
     def next_layer(self) -> int:
         self._layer += 1
@@ -311,9 +313,9 @@ class CacheBatch(LayerCache):
     @cached_property
     def _slots(self) -> Tensor:
         """[rows, past + new]"""
-        kv, _, step, table, *_ = self.place
+        kv, _, table, *_ = self.place
         within = torch.arange(self._layer_slots, device=kv.device).view(self._branches, 1, self._page)
-        first = (table[:, TABLE_HEAD:] * kv.shape[1] + step) * (self._layers * self._layer_slots)
+        first = (table[:, TABLE_HEAD:] * kv.shape[1] + table[:, STEP, None]) * (self._layers * self._layer_slots)
         return (first[:, None, :, None] + within).flatten(2)[..., : self.past + self.new].flatten(0, 1)
 
     @cached_property

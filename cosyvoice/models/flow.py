@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import Weights
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask
-from cosyvoice.models.cache import CACHED_PAGES, BatchShape, CacheBatch, CacheSpec, LayerCache, PagedCache
+from cosyvoice.models.cache import CACHED_PAGES, STEP, BatchShape, CacheBatch, CacheSpec, LayerCache, PagedCache
 from cosyvoice.models.layers import Conv, Linear
 from cosyvoice.models.ops import Ops
 
@@ -82,7 +82,6 @@ class Estimator(nn.Module):
     layers: int
     kv_width: int
     output: Linear
-    compact: bool  # attention caches its input, not keys and values
     gathers_past = False  # whether it asks its cache for the past itself, and not through an attention of `Ops`
     kv_dtype: torch.dtype | None = None  # if not that of its matmuls
 
@@ -110,12 +109,11 @@ class Flow(nn.Module):
         self.speaker = SpeakerProjection(weights, config)
         # Rounded in this order, as in the model's own code: the time code multiplies a last digit by a thousand.
         times = 1 - torch.cos(torch.arange(steps + 1) / steps * (math.pi / 2))
-        self.steps: Tensor
+        self.steps = steps
         self.step_sizes: Tensor
         self.seen_by_branch: Tensor
         self.time_table: Tensor
         self.noise: Tensor
-        self.register_buffer("steps", torch.arange(steps))
         self.register_buffer("step_sizes", times.diff())
         is_x = torch.arange(4 * config.mel_bins) < config.mel_bins  # all that the unguided branch sees
         self.register_buffer("seen_by_branch", torch.stack([torch.ones_like(is_x), is_x]).float()[:, None])
@@ -126,7 +124,7 @@ class Flow(nn.Module):
     def cache_specs(self) -> dict[str, CacheSpec]:
         estimator, dtype = self.estimator, self.estimator.output.dtype
         spec = CacheSpec(
-            steps=len(self.steps),
+            steps=self.steps,
             branches=BRANCHES,
             layers=estimator.layers,
             positions=self.config.chunk_frames,
@@ -147,29 +145,31 @@ class Flow(nn.Module):
             first = task.cached * config.chunk_tokens
             known = task.tokens[first : task.stop + config.lookahead]
             tokens[row, : len(known)], speakers[row] = known, task.speaker.numpy()
-            if len(mel := task.prompt_mel[first * FRAMES_PER_TOKEN : task.stop * FRAMES_PER_TOKEN]):
-                prompts[row, : len(mel)] = mel.numpy()
+            if len(mel := task.prompt_mel.numpy()[first * FRAMES_PER_TOKEN : task.stop * FRAMES_PER_TOKEN]):
+                prompts[row, : len(mel)] = mel
         return [*map(torch.from_numpy, (tokens, prompts, speakers))]
 
-    def encode(self, ops: Ops, cache: PagedCache, shape: BatchShape, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """From the cache's table and the `encoder_inputs`: the noise to start from, and (mu, speaker, prompt mel)."""
+    def encode(self, ops: Ops, cache: PagedCache, shape: BatchShape, inputs: Sequence[Tensor]) -> Tensor:
+        """From the cache's table and the `encoder_inputs`: [requests, new, (noise, mu, speaker, prompt mel)]."""
         table, tokens, prompts, speakers = inputs
         stacks = self.encoder.cache_specs()
-        caches = {name: CacheBatch(cache.place(name, table, shape, self.steps[:1])) for name in stacks}
+        caches = {name: CacheBatch(cache.place(name, table, shape)) for name in stacks}
         mu = self.encoder(tokens, ops, caches)
         for batch in caches.values():
             batch.save_history(batch.history.next_state())
         frames = table[:, CACHED_PAGES, None] * self.config.chunk_frames + torch.arange(mu.shape[1], device=mu.device)
-        conditions = torch.cat([mu, self.speaker(speakers)[:, None].expand_as(mu), prompts], dim=2)
-        return self.noise[frames.clamp(max=MAX_FRAMES - 1)], conditions
+        noise = self.noise[frames.clamp(max=MAX_FRAMES - 1)]
+        return torch.cat([noise, mu, self.speaker(speakers)[:, None].expand_as(mu), prompts], dim=2)
 
-    def euler(
-        self, x: Tensor, conditions: Tensor, step: Tensor, velocity: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """One step. `velocity` runs the estimator on the features of both branches, and the time."""
-        features = (torch.cat([x, conditions], dim=2)[:, None] * self.seen_by_branch).flatten(0, 1)
-        guided, unguided = velocity(features, self.time_table[step]).unflatten(0, (-1, BRANCHES)).unbind(1)
-        return torch.addcmul(x, self.step_sizes[step], unguided.lerp(guided, 1 + self.config.cfg_rate))
+    def euler(self, features: Tensor, table: Tensor, velocity: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Move each request's x on by its own step. `velocity` runs the estimator on both branches, and their times."""
+        steps, bins = table[:, STEP], self.config.mel_bins
+        times = self.time_table[steps[:, None].expand(-1, BRANCHES)].flatten(0, 1)
+        both = velocity((features[:, None] * self.seen_by_branch).flatten(0, 1), times)
+        guided, unguided = both.unflatten(0, (-1, BRANCHES)).unbind(1)
+        change = unguided.lerp(guided, 1 + self.config.cfg_rate)
+        x = torch.addcmul(features[:, :, :bins], self.step_sizes[steps][:, None, None], change)
+        return torch.cat([x, features[:, :, bins:]], dim=2)
 
 
 class SpeakerProjection(nn.Module):

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from cosyvoice.checkpoint.folder import Section
 from cosyvoice.checkpoint.weights import Weights
-from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkGeometry, MelConfig
+from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkGeometry, Mel, MelConfig, Samples
 from cosyvoice.models.cache import History, Timing
 from cosyvoice.models.flow import MAX_FRAMES, FlowConfig
 from cosyvoice.models.layers import Conv, Linear, Padding, Snake
@@ -327,7 +327,7 @@ class Body(nn.Module):
         return ops.conv(x, self.output, history).out, history.next_state()
 
 
-# An utterance, piece by piece
+# An utterance, piece by piece. What is done for each row is in NumPy, which does not give up the GIL at every call.
 
 
 @dataclass(frozen=True)
@@ -335,34 +335,32 @@ class Stretch:
     """Changes the speaking rate by linear interpolation. A stream has no known length, so it takes `speed` exactly."""
 
     speed: float
-    kept: Tensor | None = None  # the last input frames, which the next output still needs
+    kept: Mel | None = None  # the last input frames, which the next output still needs
     received: int = 0
     made: int = 0
 
-    def advance(self, mel: Tensor, *, last: bool) -> tuple[Tensor, "Stretch"]:
+    def advance(self, mel: Mel, *, last: bool) -> tuple[Mel, "Stretch"]:
         if self.speed == 1:
             return mel, self
         received = self.received + len(mel)
-        known = mel if self.kept is None else torch.cat([self.kept, mel])
+        known = mel if self.kept is None else np.concatenate([self.kept, mel])
         count, step = int(received / self.speed), self.speed
         if not last:
             count = max(min(count, math.floor((received - 0.5) / step - 0.5) + 1), self.made)
         elif not self.received and count:
             step = received / count  # the whole utterance at once fits its ends exactly
-        position = ((torch.arange(self.made, count, dtype=torch.float64) + 0.5) * step - 0.5).clamp(0, received - 1)
-        left = position.long() - (received - len(known))
-        share = position.frac().float()[:, None]
-        stretched = torch.lerp(known[left], known[(left + 1).clamp(max=len(known) - 1)], share)
+        position = ((np.arange(self.made, count) + 0.5) * step - 0.5).clip(0, received - 1)
+        left, share = position.astype(int) - (received - len(known)), (position % 1).astype(np.float32)[:, None]
+        stretched = known[left] + share * (known[(left + 1).clip(max=len(known) - 1)] - known[left])
         return stretched, replace(self, kept=known[-math.ceil(self.speed) - 2 :], received=received, made=count)
 
 
-@dataclass(frozen=True)
-class VocoderState:
+class VocoderState(NamedTuple):
     """What a segment carries from piece to piece. It is small, never dropped and never changed."""
 
     stretch: Stretch
     noise_start: int
-    mel: Tensor  # [frames, mel bins]: the pitch's context, then those that have not been through the body
+    mel: Mel  # the pitch's context, then those that have not been through the body
     fed: int = 0  # frames that have
     sent: int = 0  # samples
     phase: int = 0  # after the frames that were fed; see `Vocoder.phases`
@@ -402,7 +400,7 @@ class Vocoder(nn.Module):
         self.register_buffer("window_squares", window.square().float())
 
     def blank_state(self, seed: int, speed: float = 1) -> VocoderState:
-        mel = torch.zeros(self.context, self.config.mel_bins)
+        mel = np.zeros((self.context, self.config.mel_bins), np.float32)
         return VocoderState(Stretch(speed), self.source.noise_start(seed), mel)
 
     def first_chunk_tokens(self, seconds: float, speed: float) -> int:
@@ -412,9 +410,9 @@ class Vocoder(nn.Module):
         source_frames = (frames + self.first_hold_back) * speed + (speed < 1)  # interpolating needs the next
         return math.ceil(source_frames / FRAMES_PER_TOKEN)
 
-    def plan(self, state: VocoderState, mel: Tensor, *, first: bool = False, last: bool = False) -> Piece:
+    def plan(self, state: VocoderState, mel: Mel, *, first: bool = False, last: bool = False) -> Piece:
         """`mel` is the new frames, already stretched. No pass is needed if the piece has no frames."""
-        state, size = replace(state, mel=torch.cat([state.mel, mel])), self.config.frame_samples
+        state, size = state._replace(mel=np.concatenate([state.mel, mel])), self.config.frame_samples
         known = state.fed + len(state.mel) - self.context
         ready = max(known - self.lookahead, state.fed)
         final, wanted = max(ready * size - self.lag, state.sent), known if last else known - self.first_hold_back
@@ -433,39 +431,41 @@ class Vocoder(nn.Module):
         for row, (state, count, _, end) in enumerate(pieces):
             noise_start = state.noise_start + (state.fed - 1) * size
             facts[row] = count, state.fed, _NO_END if end is None else end, state.phase, noise_start
-            mel[row, : len(state.mel)] = state.mel.numpy()[: mel.shape[1]]
+            mel[row, : len(state.mel)] = state.mel[: mel.shape[1]]
             self.source.draw_noise(noise_start + (count + 2) * size)
         blank = self.analysis.new_zeros(self.body.state_size, dtype=self.body.dtype)
         carried = [blank if piece.state.carried is None else piece.state.carried for piece in pieces]
         return [torch.from_numpy(facts), torch.from_numpy(mel), torch.stack(carried + [blank] * (rows - len(pieces)))]
 
     def forward(self, inputs: Sequence[Tensor], ops: Ops, body: BodyCall) -> tuple[Tensor, Tensor]:
-        """Return each row's pitch and then its samples, and the body's next state."""
+        """Return each row's next phase and then its samples, and the body's next state."""
         facts, mel, carried = inputs
         frames, pitch = mel.shape[1] - self.context - self.lookahead, self.pitch
         valid = _inside(facts, 1, -self.context, mel.shape[1])
         seen = slice(pitch.before + frames + 2 + pitch.after)
         f0 = pitch(mel[:, seen], valid[:, seen], ops)
-        spectrum = self.analyse(self.excite(f0, valid[:, pitch.before :][:, : frames + 2], facts), facts)
+        # The source is of the frames that are fed, and of one more on each side.
+        phases, valid = self.phases(f0[:, 1:], facts[:, 3]), valid[:, pitch.before :][:, : frames + 2]
+        spectrum = self.analyse(self.source(f0, self.harmonic_turns(phases), valid, facts[:, 4]), facts)
         output, carried = body(
             mel[:, self.context :][:, : frames + self.body.lookahead], spectrum, carried, facts[:, :3]
         )
-        return torch.cat([f0[:, 1:-1], self.synthesise(output, facts)], dim=1), carried
+        phase_bits = phases.gather(1, facts[:, :1]).view(torch.float32)  # so that one copy takes all to the host
+        return torch.cat([phase_bits, self.synthesise(output, facts)], dim=1), carried
 
-    def results(self, pieces: Sequence[Piece], made: Tensor, carried: Tensor) -> list[tuple[Tensor, VocoderState]]:
+    def results(self, pieces: Sequence[Piece], made: Tensor, carried: Tensor) -> list[tuple[Samples, VocoderState]]:
         """Each piece's samples and next state, from what `forward` gave."""
         size, results = self.config.frame_samples, []
-        f0, audio = made[: len(pieces)].tensor_split([made.shape[1] // (1 + size)], dim=1)
-        phases = self.phases(f0, torch.tensor([piece.state.phase for piece in pieces])).numpy()
+        phases, audio = made.numpy()[:, :2].copy().view(np.int64)[:, 0].tolist(), made.numpy()[:, 2:]
         # Each gets memory of its own, in one operation, so that a stream that stalls does not hold its whole batch's.
-        own_carried = torch._foreach_mul(list(carried[: len(pieces)]), 1)
+        own_carried = torch._foreach_mul(carried.unbind()[: len(pieces)], 1)
         for row, (state, count, stop, end) in enumerate(pieces):
             zero = state.fed * size - self.lag  # the place in the utterance of this row's first sample
             samples = audio[row, state.sent - zero : stop - zero]
             if end is None:
-                mel, phase = state.mel[count:].clone(), int(phases[row, count])
-                state = replace(state, mel=mel, fed=state.fed + count, phase=phase, carried=own_carried[row])
-            results.append((samples, replace(state, sent=stop)))
+                mel, phase = state.mel[count:].copy(), phases[row]
+                state = state._replace(mel=mel, fed=state.fed + count, phase=phase, carried=own_carried[row])
+            results.append((samples, state._replace(sent=stop)))
         return results
 
     def phases(self, f0: Tensor, start: Tensor) -> Tensor:
@@ -484,10 +484,6 @@ class Vocoder(nn.Module):
         """[rows, frames, harmonics], from 0 to 1."""
         numbers = torch.arange(1, self.config.harmonics + 1, device=phases.device)
         return (phases[:, :, None] * numbers % self._turn).float() / self._turn
-
-    def excite(self, f0: Tensor, valid: Tensor, facts: Tensor) -> Tensor:
-        """The source of the frames that are fed, and of one more on each side."""
-        return self.source(f0, self.harmonic_turns(self.phases(f0[:, 1:], facts[:, 3])), valid, facts[:, 4])
 
     def analyse(self, source: Tensor, facts: Tensor) -> Tensor:
         """The spectrum for the body. The source is reflected at the utterance's ends."""

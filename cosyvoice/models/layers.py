@@ -103,9 +103,9 @@ class Norm(nn.Module):
 
 
 class Modulation(NamedTuple):
-    """A layer norm whose weight and bias change from call to call."""
+    """A layer norm whose weight and bias change from call to call, and from row to row."""
 
-    weight: Tensor
+    weight: Tensor  # [rows or 1, 1, width]
     bias: Tensor
     eps: float
 

@@ -74,7 +74,9 @@ class Ops:
         self, h: Residual, layer: Norm | Modulation, dtype: torch.dtype, *, mish_plus: Tensor | None = None
     ) -> Tensor:
         """Computed in float32. With `mish_plus`, the result is the norm's mish plus that."""
-        if layer.bias is None:
+        if isinstance(layer, Modulation):
+            normed = torch.addcmul(layer.bias, F.layer_norm(h.float(), h.shape[-1:], eps=layer.eps), layer.weight)
+        elif layer.bias is None:
             normed = F.rms_norm(h.float(), layer.weight.shape, layer.weight, layer.eps)
         else:
             normed = F.layer_norm(h.float(), layer.weight.shape, layer.weight, layer.bias, layer.eps)

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cosyvoice.models.base import SamplingConfig
@@ -30,10 +31,10 @@ class SamplingParams:
     earlier: Sequence[int] = ()  # the last of those
 
     @cached_property
-    def plan(self) -> Tensor:
+    def plan(self) -> NDArray[np.float32]:
         """[count, (first uniform, second uniform, whether it must be speech)]."""
         uniforms = np.random.default_rng(self.seed).random((self.offset + self.count, 2), np.float32)[self.offset :]
-        return torch.cat([torch.from_numpy(uniforms), torch.arange(self.count)[:, None] < self.min_tokens], dim=1)
+        return np.column_stack([uniforms, np.arange(self.count) < self.min_tokens])
 
     def window(self, drawn: Sequence[int], size: int) -> list[int]:
         tokens = [*[NOTHING] * size, *self.earlier, *drawn[-size:]]
@@ -67,7 +68,7 @@ def sample_rows(
 ) -> Tensor:
     """`sample`, where each row's `SamplingParams` and the tokens drawn so far are plain Python values."""
     windows = torch.tensor([params.window(drawn, config.window) for params, drawn in rows])
-    plans = torch.stack([params.plan[min(len(drawn), params.count - 1)] for params, drawn in rows])
+    plans = torch.from_numpy(np.stack([params.plan[min(len(drawn), params.count - 1)] for params, drawn in rows]))
     return sample(logits, windows.to(logits.device), plans.to(logits.device), config, end)
 
 

@@ -6,6 +6,7 @@ This module chooses at load. It tries the fastest runner first, checks it, and f
 import importlib.metadata
 import importlib.util
 import logging
+import math
 import sys
 import threading
 import warnings
@@ -199,23 +200,29 @@ class FlowLoader:
         logger.info("The flow and vocoder run on %s.", self.describe())
         return workers
 
-    def warm_up(self, cache: PagedCache) -> None:
-        """Before any request. It comes after the checks, whose largest batch has shown how much is left for `cache`."""
+    def warm_up(self, cache: PagedCache) -> float:
+        """Before any request. Returns the chunks a second that a card can do, or infinity where that is not known.
 
-        def run_all() -> None:
+        It comes after the checks, whose largest batch has shown how much is left for `cache`.
+        """
+
+        def run_all() -> float:
             with torch.inference_mode(), _on_device(self._options):
                 for runner in self.runners:
                     runner.warm_up(cache)
+                rate = self.runners[0].chunks_per_second(cache)
                 finish_work(self._options.device)
+            return rate
 
         if self._options.on_gpu:
             try:
                 with announced("Compiling and capturing the flow's usual shapes"):
-                    run_in_thread(run_all)
+                    return run_in_thread(run_all)
             except RuntimeError as error:
                 warnings.warn(
                     f"The warm-up failed ({error}). Try a lower state_memory_mb.", CosyVoiceWarning, stacklevel=2
                 )
+        return math.inf
 
     def _start_in(self, dtype: torch.dtype, start_workers: Callable[[OpenRunner], T]) -> T:
         options, named, self.dtype, self._is_placed = self._options, self._options.flow_backend, dtype, False

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,9 @@ from cosyvoice.models.cache import PageSpan
 from cosyvoice.models.flow import ESTIMATOR
 from cosyvoice.models.qwen2 import decoder_logits
 from cosyvoice.models.sampling import SamplingParams, sample_rows
-from cosyvoice.runners.cuda_graphs import flow_batches
 from cosyvoice.runners.device import new_cache
 from cosyvoice.runners.torch_lm import LmRunner, Row
-from cosyvoice.runners.torch_runner import Runner, SolverState
+from cosyvoice.runners.torch_runner import FlowRow, Runner
 
 LEAST_EFFECT_DB = 6  # a runner that lacks an effect scores 0
 
@@ -56,7 +56,7 @@ def probe(runner: Runner) -> Probe:
 
 def probe_flow(runner: Runner) -> Probe:
     flow, generator = runner.flow, torch.Generator().manual_seed(0)
-    config, step, chunk = flow.config, min(1, len(flow.steps) - 1), flow.config.chunk_tokens
+    config, step, chunk = flow.config, min(1, flow.steps - 1), flow.config.chunk_tokens
     specs = flow.cache_specs()
     cache = new_cache(specs | {ESTIMATOR: replace(specs[ESTIMATOR], steps=step + 1)}, chunk, 2, runner.device)
     tokens = torch.randint(config.speech_vocab, (4 * chunk,), generator=generator).tolist()
@@ -65,42 +65,41 @@ def probe_flow(runner: Runner) -> Probe:
     levels = torch.tensor([-9.0, 1, -4, -4]).repeat_interleave(config.chunk_frames)[:, None]
     mel = levels + torch.randn(len(levels), config.mel_bins, generator=generator)
 
-    def encode(spans: list[PageSpan], chunked: bool = True) -> SolverState:
-        [(_, shape)] = flow_batches(spans, chunk, chunked, runner.max_chunks)
-        tasks = [
-            ChunkTask(tokens, mel, speaker, 0, one.cached * chunk + one.tokens, cached=one.cached) for one in spans
-        ]
-        return runner.encode(cache, tasks, spans, shape)
+    def encode(spans: list[PageSpan], chunked: bool = True) -> list[FlowRow]:
+        tasks = [ChunkTask(tokens, mel, speaker, 0, one.cached * chunk + one.tokens, *one[:2]) for one in spans]
+        return runner.encode(tasks, cache=cache, chunked=chunked)
 
-    def moved(state: SolverState, frames: int = config.chunk_frames) -> Tensor:
-        return (runner.solver_step(cache, state, step).x - state.x)[:, :frames].cpu()
+    def moved(rows: list[FlowRow], spans: list[PageSpan], frames: int, chunked: bool = True) -> list[Tensor]:
+        """What a step adds to the x of `rows`, if they stand where `spans` say."""
+        before = [row._replace(span=span) for row, span in zip(rows, spans, strict=True)]
+        after = runner.solve(before, cache=cache, chunked=chunked)
+        x = [row.features[:frames, : config.mel_bins].cpu() for row in before + after]
+        return [later - earlier for earlier, later in zip(x, x[len(rows) :], strict=False)]
 
     # Both modes get the same conditions, since the encoder's would differ between them.
-    two_chunks = encode([PageSpan((1, 2), 0, 2 * chunk)])
-    whole = moved(encode([PageSpan((), 0, 2 * chunk)], chunked=False)._replace(conditions=two_chunks.conditions))
-    chunked = moved(two_chunks)
+    two_chunks, unsaved = encode([filling := PageSpan((1, 2), 0, 2 * chunk, step)]), PageSpan((), 0, 2 * chunk, step)
+    [whole] = moved(two_chunks, [unsaved], config.chunk_frames, chunked=False)
+    [chunked] = moved(two_chunks, [filling], config.chunk_frames)
 
     # Attention takes pages in any order, and the convolutions go on from the last. So each can change alone.
+    # The short row is at another step than the others, so each must be given its own.
     copies = max(runner.max_chunks - 1, 1)
     cases = [((1, 2), 8), ((1, 2), 3), ((2, 2), 3), ((2, 1), 3)]
-    batches = [encode([*[PageSpan(pages, 2, 8)] * copies, PageSpan((), 0, count)]) for pages, count in cases]
-    x, conditions = batches[0].x, batches[0].conditions
-    unpadded, usual, other_past, other_state = (
-        moved(batch._replace(x=x, conditions=conditions), 16) for batch in batches
-    )
-    short_row = slice(copies, copies + 1), slice(6)
+    batches = [[PageSpan((), 0, count), *[PageSpan(pages, 2, 8, step)] * copies] for pages, count in cases]
+    rows = encode(batches[0])
+    unpadded, usual, other_past, other_state = (torch.stack(moved(rows, spans, 16)) for spans in batches)
     results = {
-        "encoder": conditions[:copies, :16, : config.mel_bins].cpu(),
-        "flow": chunked,
-        "flow in whole mode": whole,
-        "flow from its cache": usual[:copies],
-        "flow of a short row": usual[short_row],
+        "encoder": torch.stack([row.features[:16, config.mel_bins : 2 * config.mel_bins] for row in rows[1:]]).cpu(),
+        "flow": chunked[None],
+        "flow in whole mode": whole[None],
+        "flow from its cache": usual[1:],
+        "flow of a short row": usual[:1, :6],
     }
     effects = {
-        "chunk mask": chunked - whole,
-        "cache": (usual - other_past)[:copies],
-        "convolutions' state": (usual - other_state)[:copies, :4],
-        "padding": (usual - unpadded)[short_row],
+        "chunk mask": (chunked - whole)[None],
+        "cache": (usual - other_past)[1:],
+        "convolutions' state": (usual - other_state)[1:, :4],
+        "padding": (usual - unpadded)[:1, :6],
     }
     return Probe(results, effects)
 
@@ -108,14 +107,18 @@ def probe_flow(runner: Runner) -> Probe:
 def probe_vocoder(runner: Runner) -> Probe:
     """An utterance in two pieces, beside a shorter one."""
     vocoder, copies = runner.vocoder, max(runner.max_chunks - 1, 1)
-    mel = torch.randn(32, vocoder.config.mel_bins, generator=torch.Generator().manual_seed(0)) - 4
+    mel = torch.randn(32, vocoder.config.mel_bins, generator=torch.Generator().manual_seed(0)).numpy() - 4
     blank = vocoder.blank_state(0)
     *begun, (whole, _) = runner.vocode(
         [*[vocoder.plan(blank, mel[:28])] * copies, vocoder.plan(blank, mel[:7], last=True)]
     )
     [(rest, _)] = runner.vocode([vocoder.plan(begun[-1][1], mel[28:], last=True)])
-    results = {"vocoder": torch.stack([samples for samples, _ in begun]), "vocoder from its state": rest[None]}
-    return Probe(results | {"vocoder of a short row": whole[None]}, {})
+    results = {
+        "vocoder": [one for one, _ in begun],
+        "vocoder from its state": [rest],
+        "vocoder of a short row": [whole],
+    }
+    return Probe({name: torch.from_numpy(np.stack(copies)) for name, copies in results.items()}, {})
 
 
 def _lm_prompts(speech_vocab: int) -> list[list[int]]:

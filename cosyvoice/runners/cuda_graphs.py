@@ -3,7 +3,9 @@
 import math
 import threading
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,11 +13,12 @@ from torch import Tensor
 from cosyvoice.errors import CosyVoiceWarning
 from cosyvoice.models.cache import BatchShape, PageSpan
 
-ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64)
 PAST_PAGES = (8, 16, 24, 40, 64, 128)
 _CHUNKS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40)
 CAPTURED_CHUNKS = _CHUNKS[-1]  # of one request; a longer call keeps a GPU busy without a graph
 _FULL_BATCH_PAGES = 40  # longer pasts go in smaller batches, since one layer's may be gathered at a time
+_WHOLE_BATCHES = 2
 
 Function = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
 Run = Callable[[], tuple[Tensor, ...]]
@@ -95,8 +98,25 @@ def run(
 
 def rounded_up(count: int, buckets: Sequence[int]) -> int:
     """Past the last bucket, to a multiple of the last step between them."""
+    if count <= buckets[-1]:
+        return buckets[bisect_left(buckets, count)]
     step = buckets[-1] - (0, *buckets)[-2]
-    return next((bucket for bucket in buckets if bucket >= count), math.ceil(count / step) * step)
+    return math.ceil(count / step) * step
+
+
+def most_rows(room: float) -> int:
+    """The largest batch within `room` that needs no padding, or else one row."""
+    return ROWS[max(bisect_right(ROWS, room) - 1, 0)]
+
+
+@cache
+def padded_chunks(tokens: int, chunk_tokens: int) -> int:
+    return rounded_up(math.ceil(tokens / chunk_tokens), _CHUNKS)
+
+
+def batch_chunks(max_chunks: int, chunked: bool) -> int:
+    """Whole mode gathers no past, and nobody waits for one step of it, so its batches are larger."""
+    return max_chunks if chunked else _WHOLE_BATCHES * max_chunks
 
 
 def flow_batches(
@@ -106,33 +126,23 @@ def flow_batches(
     if not max_chunks:
         yield list(range(len(spans))), BatchShape.exact(spans, chunk_tokens, chunked)
         return
-
-    def chunks_of(index: int) -> int:
-        return rounded_up(math.ceil(spans[index].tokens / chunk_tokens), _CHUNKS)
-
-    def shape(group: list[int]) -> BatchShape:
-        chunks = max(map(chunks_of, group))
-        past_pages = rounded_up(spans[group[0]].cached, PAST_PAGES) if chunked else 0
-        return BatchShape(rounded_up(len(group), ROWS), past_pages, chunks * chunk_tokens, chunked, keeps_any=chunked)
-
-    def fits(shape: BatchShape) -> bool:
-        gathered = shape.requests * shape.past_pages
-        return shape.requests * shape.tokens <= max_chunks * chunk_tokens and gathered <= max_chunks * _FULL_BATCH_PAGES
-
-    group: list[int] = []
-    for index in sorted(range(len(spans)), key=lambda index: (chunked * chunks_of(index), -spans[index].cached)):
+    chunks = [padded_chunks(span.tokens, chunk_tokens) for span in spans]
+    order = sorted(range(len(spans)), key=lambda index: (-chunks[index], -spans[index].cached))
+    while order:
+        longest, past_pages = chunks[order[0]], rounded_up(spans[order[0]].cached, PAST_PAGES) if chunked else 0
+        room = min(batch_chunks(max_chunks, chunked) / longest, max_chunks * _FULL_BATCH_PAGES / max(past_pages, 1))
         # Streams' single chunks are not padded to another's two.
-        if group and (chunked * chunks_of(index) > chunks_of(group[0]) or not fits(shape([*group, index]))):
-            yield group, shape(group)
-            group = []
-        group.append(index)
-    yield group, shape(group)
+        group = [index for index in order[: most_rows(room)] if chunks[index] == longest or not chunked]
+        yield (
+            group,
+            BatchShape(rounded_up(len(group), ROWS), past_pages, longest * chunk_tokens, chunked, keeps_any=chunked),
+        )
+        order = order[len(group) :]
 
 
 def usual_shapes(chunk_tokens: int, max_chunks: int) -> list[BatchShape]:
     """The largest come first, so that the others fit in the memory that they leave."""
     sizes = [(rows, past, 1) for rows in ROWS for past in PAST_PAGES[:3]]  # streams under way
-    sizes += [(rows, PAST_PAGES[0], 2) for rows in ROWS[:4]]  # those whose first audio needs two chunks
-    sizes += [(1, PAST_PAGES[0], chunks) for chunks in (3, 4)]  # a voice's prompt
+    sizes += [(1, PAST_PAGES[0], chunks) for chunks in (2, 3, 4, 6, 8)]  # a voice's prompt
     fitting = [(rows, past, chunks * chunk_tokens) for rows, past, chunks in sizes if rows * chunks <= max_chunks]
     return sorted((BatchShape(*size, chunked=True) for size in fitting), key=lambda one: -one.requests * one.tokens)

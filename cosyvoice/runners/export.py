@@ -82,7 +82,7 @@ class EstimatorGraph(Graph):
         super().__init__()
         flow, self.estimator = model.flow, model.flow.estimator
         self._spec, self._bins = flow.cache_specs()[ESTIMATOR], flow.config.mel_bins
-        self._time = Port((1, *flow.time_table.shape[1:]))
+        self._time = flow.time_table.shape[1:]
         numbers = BRANCHES * self._spec.layers * _PROFILE_PAGES * self._spec.positions * self._spec.kv_width
         while self.profile_chunks > _HOP_CHUNKS and self.profile_chunks * numbers > _MOST_PAST_NUMBERS:
             self.profile_chunks //= 2
@@ -102,7 +102,7 @@ class EstimatorGraph(Graph):
         history, by_row = Port((rows, spec.history_size), spec.history_dtype), Port((rows,), torch.int64)
         return {
             "features": Port((rows, new, 4 * self._bins)),
-            "time": self._time,
+            "time": Port((rows, *self._time)),
             "saved": history,
             "past_kv": Port((spec.layers, rows, past, spec.kv_width), spec.kv_dtype),
             "past_lengths": by_row,

@@ -59,40 +59,40 @@ class OnnxRunner(Runner):
         Its two branches go side by side where there are cores for it: they never wait for each other, as threads that
         share an operation do.
         """
-        kv, histories, step, table, per_token, shape = place
+        kv, histories, table, per_token, shape = place
         _, steps, layers, branches, page, _ = kv.shape
-        blocks, states = kv.flatten(0, 3).numpy(), histories.numpy()[:, int(step)]
+        blocks, states = kv.flatten(0, 3).numpy(), histories.numpy()
         inputs = features.unflatten(0, (-1, branches)).numpy()
         velocities = np.zeros((*inputs.shape[:3], inputs.shape[3] // 4), np.float32)
 
         def run(own: slice) -> None:
             for request, row in enumerate(table.numpy()):
-                (cached, tokens, filled, *_), pages = np.split(row, [TABLE_HEAD])
-                call(request, own, tokens * per_token, pages[:cached], pages[shape.past_pages :][:filled])
+                (cached, tokens, filled, step, *_), pages = np.split(row, [TABLE_HEAD])
+                call(request, step, own, tokens * per_token, pages[:cached], pages[shape.past_pages :][:filled])
 
-        def first_blocks(pages: np.ndarray, own: slice) -> np.ndarray:
+        def first_blocks(pages: np.ndarray, step: int, own: slice) -> np.ndarray:
             """[branches, pages], of the first layer."""
-            return (pages * steps + int(step)) * layers * branches + np.arange(branches)[own, None]
+            return (pages * steps + step) * layers * branches + np.arange(branches)[own, None]
 
-        def call(request: int, own: slice, new: int, old_pages: np.ndarray, new_pages: np.ndarray) -> None:
+        def call(request: int, step: int, own: slice, new: int, old_pages: np.ndarray, new_pages: np.ndarray) -> None:
             past, chunk = len(old_pages) * page, page if shape.chunked else new
             velocities[request, own, :new], state, *new_kv = self._session(
                 {
                     "features": inputs[request, own, :new],
-                    "time": time.numpy(),
-                    "history": states[old_pages[-1] if past else NULL_PAGE, own],
+                    "time": time.numpy()[request * branches, None],
+                    "history": states[old_pages[-1] if past else NULL_PAGE, step, own],
                     "kept": np.array([len(new_pages) * page]),
                     "positions": np.arange(past, past + new, dtype=np.float32)[None],
                     "cache": blocks,
-                    "past_blocks": first_blocks(old_pages, own)[:, None],
+                    "past_blocks": first_blocks(old_pages, step, own)[:, None],
                     "branches": np.array(branches),
                     "past": np.array([past]),
                     "chunk": np.array([chunk]),
                     "earlier_chunks": np.array((new - 1) // chunk),
                 }
             )
-            states[new_pages[-1:], own] = state
-            for (branch, index), block in np.ndenumerate(first_blocks(new_pages, own)):
+            states[new_pages[-1:], step, own] = state
+            for (branch, index), block in np.ndenumerate(first_blocks(new_pages, step, own)):
                 for layer, heads in enumerate(new_kv):  # [branches, heads of keys and then of values, new, size]
                     part = heads[branch, :, index * page : (index + 1) * page]
                     blocks[block + layer * branches].reshape(part.shape)[:] = part

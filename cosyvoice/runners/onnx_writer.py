@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn import functional as F
 
-from cosyvoice.models.layers import Conv, Linear
+from cosyvoice.models.layers import Conv, Linear, Modulation
 from cosyvoice.models.ops import Ops
 
 _CONTRIB = "com.microsoft"
@@ -265,10 +265,11 @@ class OnnxOps(Ops):
         return replace((self._product if layer in self._int8 else float_product)(x, layer.weight), bias=layer.bias)
 
     def norm(self, h: Any, layer: Any, dtype: torch.dtype, *, mish_plus: Any = None) -> Any:
-        kind, bias = (
-            ("SimplifiedLayerNormalization", []) if layer.bias is None else ("LayerNormalization", [layer.bias])
-        )
-        normed = h.op(kind, layer.weight, *bias, epsilon=layer.eps)  # quicker than the operator that adds too
+        kind = "SimplifiedLayerNormalization" if layer.bias is None else "LayerNormalization"
+        affine = [part for part in (layer.weight, layer.bias) if part is not None]
+        if isinstance(layer, Modulation):  # a call has one request, and so one time
+            affine = [part.shaped(-1) for part in affine]
+        normed = h.op(kind, *affine, epsilon=layer.eps)  # quicker than the operator that adds too
         return normed if mish_plus is None else mish(normed) + mish_plus
 
     def convolve(self, x: Any, layer: Conv) -> Any:

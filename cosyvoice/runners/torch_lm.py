@@ -25,7 +25,7 @@ TOKENS_PER_SLOT = 2048  # of cache: a 30 s prompt, its transcript and 40 s of sp
 PREFILL_TOKENS = 256  # the most of a prompt that one step reads
 _TOKENS_PER_REPLAY = 4  # a visit to the host costs about as much as a token
 _PROMPT_TOKENS = (16, 64, 128, 192, PREFILL_TOKENS)
-_FUSED_ROWS = (1, 16, 32, 64)  # the kernels' tiles have 16 rows or more
+_FUSED_ROWS = (1, 16, 64)  # the kernels' tiles have 16 rows or more, and 32 rows took longer than 64
 _POSITIONS = CONTEXT_LENGTH + PREFILL_TOKENS  # padding may run past the context's end
 _LENGTHS = (256, 512, 1024, 2048, 4096, _POSITIONS)
 
@@ -102,7 +102,7 @@ class LmRunner:
         for index, (ids, start, block_table, sampling, drawn) in enumerate(rows):
             known = [start, len(ids) - 1, *sampling.window(drawn, window), *block_table[:blocks]]
             facts[index, : len(ids)], facts[index, shape.tokens :][: len(known)] = ids, known
-            plan = sampling.plan.numpy()[len(drawn) : len(drawn) + shape.steps]
+            plan = sampling.plan[len(drawn) : len(drawn) + shape.steps]
             plans[: len(plan), index] = plan
         inputs = [torch.from_numpy(facts), torch.from_numpy(plans)]
         if not self.graphs:

@@ -1,7 +1,7 @@
 """The flow and vocoder on PyTorch, with whichever `Ops` and CUDA graphs it is given. The other runners extend it."""
 
-import math
-from collections.abc import Generator, Hashable, Sequence
+import time
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,27 +9,40 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from cosyvoice.errors import EngineError
-from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkResult, ChunkTask, Stage, Token2Wav
-from cosyvoice.models.cache import BatchPlace, BatchShape, CacheBatch, PagedCache, PageSpan
+from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkTask, Mel, Samples, Token2Wav
+from cosyvoice.models.cache import STEP, BatchPlace, BatchShape, CacheBatch, PagedCache, PageSpan
 from cosyvoice.models.flow import ESTIMATOR, MAX_FRAMES
 from cosyvoice.models.hift import Piece, VocoderState
 from cosyvoice.models.ops import Ops
 from cosyvoice.runners import cuda_graphs
-from cosyvoice.runners.cuda_graphs import CAPTURED_CHUNKS, ROWS, CudaGraphs, flow_batches, rounded_up, usual_shapes
+from cosyvoice.runners.cuda_graphs import (
+    CAPTURED_CHUNKS,
+    ROWS,
+    CudaGraphs,
+    flow_batches,
+    most_rows,
+    rounded_up,
+    usual_shapes,
+)
 from cosyvoice.runners.device import new_cache, to_host
 
-_PIECE_FRAMES = 400  # the most new frames in one call of the vocoder, which bounds memory and lets urgent work in
 VOCODER_FRAMES = (50, 75, 100, 125, 200, 300, 425)  # the last is a piece of the most frames that ends its utterance
 FULL_BATCH_FRAMES = 125  # longer pieces go in smaller batches
+_TIMED_PAST_PAGES = 7
 
 
-class SolverState(NamedTuple):
-    x: Tensor  # [requests, new, mel bins]
-    conditions: Tensor  # [requests, new, (mu, speaker, prompt mel)]
-    table: Tensor
-    shape: BatchShape
+class FlowRow(NamedTuple):
+    """A request between two steps of the solver."""
+
+    span: PageSpan
+    features: Tensor  # [frames or more, (x, mu, speaker, prompt mel)]
+    mel: Mel | None = None  # x, after the last step
+
+
+def vocoder_rows(max_chunks: int, frames: int) -> float:
+    return max_chunks * min(FULL_BATCH_FRAMES / frames, 1)
 
 
 class Runner:
@@ -45,79 +58,77 @@ class Runner:
     def new_cache(self, pages: int) -> PagedCache:
         return new_cache(self.flow.cache_specs(), self.flow.config.chunk_tokens, pages, self.device)
 
-    def step(
-        self, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool
-    ) -> Generator[Stage | None, None, list[ChunkResult | EngineError]]:
-        """Tokens to audio for a batch. It pauses so that others can cut in, naming the stage where a new one begins.
-
-        Only the pages to be filled are written, so a step that failed can be run again.
-        """
-        mels = yield from self.solve(tasks, cache, chunked=chunked)
-        states, waiting, audio = list[VocoderState](), list[list[Tensor]](), [list[Tensor]() for _ in tasks]
-        for task, mel in zip(tasks, mels, strict=True):
-            assert task.state is not None
-            stretched, stretch = task.state.stretch.advance(mel, last=task.last)
-            states.append(replace(task.state, stretch=stretch))
-            waiting.append([*stretched.split(_PIECE_FRAMES)])
-        while due := [index for index, own in enumerate(waiting) if own]:
-            yield "vocoder"
-            pieces = []
-            for index in due:
-                mel, task, is_final = waiting[index].pop(0), tasks[index], not waiting[index]
-                pieces.append(
-                    self.vocoder.plan(states[index], mel, first=task.first and is_final, last=task.last and is_final)
-                )
-            for index, (samples, states[index]) in zip(due, self.vocode(pieces), strict=True):
-                audio[index].append(samples)
-        return list(map(_result, audio, states))
-
     def warm_up(self, cache: PagedCache) -> None:
         """Run the usual shapes once, so that no stream waits for their kernels or their capture."""
         chunk, vocoder = self.flow.config.chunk_tokens, self.vocoder
         for shape in [*usual_shapes(chunk, self.max_chunks), BatchShape(1, 0, 4 * chunk, False, keeps_any=False)]:
-            self.solver_step(cache, self.encode(cache, [], [], shape), 0)
+            self._euler(cache, self._encoded(cache, [], [], shape), [], shape, 1)
         for rows in reversed([rows for rows in ROWS if rows <= self.max_chunks]):
-            for frames in reversed(VOCODER_FRAMES[: 3 if rows > 1 else 4]):
+            for frames in reversed(VOCODER_FRAMES[:4]):
                 self.vocode([Piece(vocoder.blank_state(0), frames, 0, 0)] * rows)
 
-    # The flow
+    def chunks_per_second(self, cache: PagedCache) -> float:
+        """Of streams, in full batches. It writes to no page."""
+        config, past, times = self.flow.config, _TIMED_PAST_PAGES, []
+        stop, speaker = (past + 1) * config.chunk_tokens, torch.ones(config.speaker_size)
+        pages = (torch.arange(1, 1 + self.max_chunks * past) % (1 + cache.pages)).view(-1, past).tolist()
+        tasks = [ChunkTask([0] * stop, torch.zeros(0, 0), speaker, 0, stop, tuple(own), past) for own in pages]
+        for _ in range(3):
+            began, rows = time.perf_counter(), self.encode(tasks, cache=cache, chunked=True)
+            self.solve(rows, self.flow.steps, cache=cache, chunked=True)
+            self.vocode([Piece(self.vocoder.blank_state(0), config.chunk_frames, 0, 0)] * len(rows))
+            times.append(time.perf_counter() - began)
+        return len(tasks) / min(times)
 
-    def solve(
-        self, tasks: Sequence[ChunkTask], cache: PagedCache, *, chunked: bool
-    ) -> Generator[None, None, list[Tensor]]:
-        """Return each task's mel [frames, mel bins] from its `start` on, on the host. Pauses after each solver step."""
-        chunk = self.flow.config.chunk_tokens
+    # The flow. Only the pages to be filled are written, so a call that failed can be made again.
+
+    def encode(self, tasks: Sequence[ChunkTask], *, cache: PagedCache, chunked: bool) -> list[FlowRow]:
+        chunk, rows = self.flow.config.chunk_tokens, dict[int, FlowRow]()
         spans = [PageSpan(task.block_table, task.cached, task.stop - task.cached * chunk) for task in tasks]
-        groups = list(flow_batches(spans, chunk, chunked, self.max_chunks))
-        states = [self.encode(cache, [tasks[i] for i in own], [spans[i] for i in own], shape) for own, shape in groups]
-        for step in range(len(self.flow.steps)):
-            states = [self.solver_step(cache, state, step) for state in states]
-            yield
-        mels = {}
-        for (own, _), state in zip(groups, states, strict=True):
-            for index, mel in zip(own, to_host(state.x), strict=False):
-                skipped = tasks[index].start - tasks[index].cached * chunk
-                mels[index] = mel[skipped * FRAMES_PER_TOKEN : spans[index].tokens * FRAMES_PER_TOKEN]
-        return [mels[index] for index in range(len(tasks))]
+        for own, shape in flow_batches(spans, chunk, chunked, self.max_chunks):
+            encoded = self._encoded(cache, [tasks[i] for i in own], [spans[i] for i in own], shape)
+            rows |= {i: FlowRow(spans[i], features) for i, features in zip(own, encoded.unbind(), strict=False)}
+        return [rows[index] for index in range(len(tasks))]
 
-    def encode(
+    def solve(self, rows: Sequence[FlowRow], steps: int = 1, *, cache: PagedCache, chunked: bool) -> list[FlowRow]:
+        """Each row takes its own next `steps`, so a batch may have other rows each time."""
+        config, spans, moved = self.flow.config, [row.span for row in rows], dict[int, FlowRow]()
+        for own, shape in flow_batches(spans, config.chunk_tokens, chunked, self.max_chunks):
+            frames, parts = shape.tokens * FRAMES_PER_TOKEN, [rows[index].features for index in own]
+            parts = [one if one.shape[0] == frames else F.pad(one, (0, 0, 0, frames - len(one))) for one in parts]
+            features = torch.stack(parts + parts[:1] * (shape.requests - len(own)))
+            features = self._euler(cache, features, [spans[index] for index in own], shape, steps)
+            for index, one in zip(own, features.unbind(), strict=False):
+                pages, cached, tokens, step = spans[index]
+                moved[index] = FlowRow(PageSpan(pages, cached, tokens, step + steps), one)
+            if ended := [index for index in own if moved[index].span.step == self.flow.steps]:
+                mels = to_host(torch.stack([moved[index].features for index in ended])[:, :, : config.mel_bins])
+                moved |= {index: moved[index]._replace(mel=mel) for index, mel in zip(ended, mels.numpy(), strict=True)}
+        return [moved[index] for index in range(len(rows))]
+
+    def _encoded(
         self, cache: PagedCache, tasks: Sequence[ChunkTask], spans: Sequence[PageSpan], shape: BatchShape
-    ) -> SolverState:
+    ) -> Tensor:
+        def encode(inputs: Sequence[Tensor]) -> tuple[Tensor]:
+            return (self.flow.encode(self.ops, cache, shape, inputs),)
+
         inputs = cache.table(spans, shape), *self.flow.encoder_inputs(tasks, shape)
-        function = partial(self.flow.encode, self.ops, cache, shape)
-        x, conditions = cuda_graphs.run(self.graphs, self._key("encoder", cache, shape), function, inputs, self.device)
+        return cuda_graphs.run(self.graphs, self._key("encoder", cache, shape), encode, inputs, self.device)[0]
+
+    def _euler(
+        self, cache: PagedCache, features: Tensor, spans: Sequence[PageSpan], shape: BatchShape, steps: int
+    ) -> Tensor:
+        def euler(inputs: Sequence[Tensor]) -> tuple[Tensor]:
+            features, table = inputs
+            return (self.flow.euler(features, table, partial(self.velocity, cache.place(ESTIMATOR, table, shape))),)
+
         if shape.chunked and self._reads_pages:  # so one graph serves any past
             shape = replace(shape, past_pages=MAX_FRAMES // self.flow.config.chunk_frames)
-        return SolverState(x, conditions, cache.table(spans, shape).to(self.device, non_blocking=True), shape)
-
-    def solver_step(self, cache: PagedCache, state: SolverState, step: int) -> SolverState:
-        def euler(inputs: Sequence[Tensor]) -> tuple[Tensor]:
-            x, conditions, table, step = inputs
-            place = cache.place(ESTIMATOR, table, state.shape, step)
-            return (self.flow.euler(x, conditions, step, partial(self.velocity, place)),)
-
-        key, inputs = self._key(ESTIMATOR, cache, state.shape), (*state[:3], self.flow.steps[step : step + 1])
-        return state._replace(x=cuda_graphs.run(self.graphs, key, euler, inputs, self.device)[0])
+        key, table = self._key(ESTIMATOR, cache, shape), cache.table(spans, shape)
+        for _ in range(steps):
+            [features] = cuda_graphs.run(self.graphs, key, euler, (features, table), self.device)
+            table.numpy()[:, STEP] += 1
+        return features
 
     def velocity(self, place: BatchPlace, features: Tensor, time: Tensor) -> Tensor:
         """The estimator: [rows, new, 4 * mel bins] to [rows, new, mel bins]."""
@@ -135,16 +146,15 @@ class Runner:
 
     # The vocoder
 
-    def vocode(self, pieces: Sequence[Piece]) -> list[tuple[Tensor, VocoderState]]:
+    def vocode(self, pieces: Sequence[Piece]) -> list[tuple[Samples, VocoderState]]:
         """Each piece's samples, on the host, and its next state."""
-        results = [(torch.zeros(0), piece.state) for piece in pieces]
+        results = [(np.zeros(0, np.float32), piece.state) for piece in pieces]
         due = sorted((index for index, piece in enumerate(pieces) if piece.frames), key=lambda i: -pieces[i].frames)
         while due:
             frames, rows = pieces[due[0]].frames, len(due)
             if self.max_chunks:
                 frames = rounded_up(frames, VOCODER_FRAMES)
-                most = math.floor(self.max_chunks * min(FULL_BATCH_FRAMES / frames, 1))
-                rows = min(rounded_up(rows, ROWS), max((size for size in ROWS if size <= most), default=1))
+                rows = min(rounded_up(rows, ROWS), most_rows(vocoder_rows(self.max_chunks, frames)))
             elif self.device.type == "cpu":  # it gains nothing from a batch, and oneDNN keeps kernels for each size
                 rows = 1
             own, due = due[:rows], due[rows:]
@@ -161,10 +171,3 @@ class Runner:
 
     def body(self, mel: Tensor, spectrum: Tensor, state: Tensor, counts: Tensor) -> Sequence[Tensor]:
         return self.vocoder.body(mel, spectrum, state, counts, self.ops)
-
-
-def _result(pieces: list[Tensor], state: VocoderState) -> ChunkResult | EngineError:
-    samples = np.concatenate([piece.numpy() for piece in pieces])
-    if not np.isfinite(samples).all():
-        return EngineError("The audio is not finite. Check the voice and the weights, or pass fp16=False.")
-    return ChunkResult(samples, state)

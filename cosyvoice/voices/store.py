@@ -6,9 +6,11 @@ import json
 import os
 import re
 import reprlib
+import time
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,8 @@ _MAX_STEM_BYTES = 255 - len(SUFFIX)
 _NAMES_IN_AN_ERROR = 20
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
+_VOICES_KEPT = 64
+_SETTLED_SECONDS = 2  # a file system's clock may be so coarse that a younger file could change unnoticed
 
 Names = list[str]  # inside a class that has a method `list`
 SpeakerInfo = dict[str, Any]
@@ -70,6 +74,12 @@ def read_voice(path: Path) -> Voice:
     raise InputError(
         f"{path} has voice format {version}, newer than this release's {VERSION}. Upgrade cosyvoice-engine."
     )
+
+
+@lru_cache(_VOICES_KEPT)
+def _unchanged_voice(path: Path, identity: object) -> Voice:
+    """A server reads a voice for every request."""
+    return read_voice(path)
 
 
 def _checked_voice(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Voice:
@@ -223,12 +233,17 @@ class VoiceStore:
 
     def get(self, name: str) -> Voice:
         """Return the saved `Voice`. Raises InputError unless there is just one of that name, and its file is whole."""
-        return read_voice(self._file(name))
+        path = self._file(name)
+        with suppress(OSError):
+            if time.time() - (status := path.stat()).st_ctime > _SETTLED_SECONDS:
+                return _unchanged_voice(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return read_voice(path)
 
     def remove(self, name: str) -> None:
         """Delete a saved voice. Raises InputError unless there is just one of that name."""
         try:
             self._file(name).unlink()
+            _unchanged_voice.cache_clear()  # a deleted voice should not linger
         except FileNotFoundError:  # to another caller, just now
             raise unknown_voice(name, self.list()) from None
 

@@ -96,10 +96,12 @@ def test_a_card_with_little_shared_memory_takes_smaller_tiles():
     )
 
 
+@pytest.mark.parametrize("times", [1, 2])
 @pytest.mark.parametrize("width", [1024, 48])
-def test_a_block_of_the_dit(width, large_tiles):
+def test_a_block_of_the_dit(width, times, large_tiles):
     def build():
-        h, x, (scale, shift, gate) = make.floats(2, 9, width), make.halves(2, 9, width), make.floats(3, width)
+        h, x = make.floats(2, 9, width), make.halves(2, 9, width)
+        scale, shift, gate = make.floats(times, 3, width).split(1, dim=1)
         first, second = make.linear(width, width), make.linear(width, 2 * width)
 
         def call(ops):

@@ -20,7 +20,14 @@ from cosyvoice.runners.triton import Card, TritonOps
 from tests.kernels.conftest import DEVICE, IS_INTERPRETED
 from tests.support.conformance import check_case, check_cases_at_once
 from tests.support.signals import snr
-from tests.support.speech import PROMPT_TEXT, as_on_a_gpu, before_each_batch, joined, with_options
+from tests.support.speech import (
+    PROMPT_TEXT,
+    as_on_a_gpu,
+    before_each_batch,
+    check_every_step_offset,
+    joined,
+    with_options,
+)
 from tools.mel_error import audio_of, mel_of
 from tools.seeded.make_checkpoint import SIZES, state_dicts, write_all_but_weights
 
@@ -90,7 +97,7 @@ def test_in_float32_they_match_the_reference_alone_and_in_a_batch(request, tmp_p
         # Two streams would take turns; a pause before each step lets the other one join.
         scheduler = tts._engine.parts.workers.scheduler
         take = scheduler.next
-        monkeypatch.setattr(scheduler, "next", lambda begun, **k: time.sleep(0.03) or take(begun, **k))
+        monkeypatch.setattr(scheduler, "next", lambda lane: time.sleep(0.03) or take(lane))
         check_cases_at_once(tts, tmp_path, ["stream_vc", "stream_sft"], size)
     assert max(sizes) == 2
 
@@ -142,3 +149,11 @@ def test_a_broken_kernel_gives_way_to_pytorch(small_model, monkeypatch):
     ):
         assert len([one for one in caught if one.category is CosyVoiceWarning]) == 2
         assert "Triton" not in tts.status().lm and tts.status().backend.startswith("torch, CUDA graphs")
+
+
+@pytest.mark.parametrize("steps", [3, pytest.param(10, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("size", ["small", "small3"])
+def test_a_row_among_others_at_every_step_equals_itself_alone(request, size, steps):
+    family = open_folder(request.getfixturevalue(f"{size}_model"))
+    (model := family.token2wav(steps, family.compact_is_cheap)).to(DEVICE).cast(torch.float16)
+    check_every_step_offset(Runner(model, TritonOps(Card.of(DEVICE)), 16, CudaGraphs(DEVICE)), 50)

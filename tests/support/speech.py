@@ -3,14 +3,17 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch.nn import functional as F
 
 from cosyvoice.engine.options import Options
+from cosyvoice.models.base import ChunkTask
 from cosyvoice.models.ops import Ops
 from cosyvoice.runners import RunnerOptions
+from tests.support.signals import snr
 
 PROMPT_TEXT = "A short prompt."
 TEXT = "Thanks a lot then."
@@ -42,20 +45,14 @@ def rewrite(path, change):
 
 def record_jobs(tts, monkeypatch):
     """A list that gains the task of each flow job as it is submitted."""
-    workers, tasks = tts._engine.parts.workers, []
-    run = workers.run
-
-    def recording(job):
-        if job.task is not None:
-            tasks.append(job.task)
-        return run(job)
-
-    monkeypatch.setattr(workers, "run", recording)
+    steps, tasks = tts._engine.parts.steps, []
+    audio = steps.audio
+    monkeypatch.setattr(steps, "audio", lambda task, chunked: tasks.append(task) or audio(task, chunked))
     return tasks
 
 
 def before_each_batch(tts, monkeypatch, action):
-    """Have a worker call `action` with the size of each batch of the flow that it begins."""
+    """Have a worker call `action` with the size of each step of the solver that it begins."""
     monkeypatch.setattr(tts._engine.meters, "count_batch", action)
 
 
@@ -76,10 +73,10 @@ def vocoded(runner, mel, sizes, seed=0):
     state = vocoder.blank_state(seed)
     for index, piece in enumerate(pieces):
         [(samples, state)] = runner.vocode(
-            [vocoder.plan(state, piece, first=index == 0, last=index == len(pieces) - 1)]
+            [vocoder.plan(state, piece.numpy(), first=index == 0, last=index == len(pieces) - 1)]
         )
         audio.append(samples)
-    return torch.cat(audio)
+    return torch.from_numpy(np.concatenate(audio))
 
 
 def pitch_of(vocoder, mel):
@@ -94,13 +91,24 @@ def source_of(vocoder, f0, seed=0):
     return vocoder.source(f0[None], turns, f0[None] >= 0, torch.tensor([vocoder.source.noise_start(seed)]))[0]
 
 
-def finished(steps):
-    """What a generator of steps returns."""
+def finished(runner, steps):
+    """What a job returns, if each of its steps runs alone."""
+    results = None
     try:
         while True:
-            next(steps)
+            operation, rows, _ = steps.send(results)
+            results = operation.run(runner, list(rows), 1)
     except StopIteration as end:
         return end.value
+
+
+def solved(runner, tasks, cache, chunked=True):
+    """Each task's mel from its `start` on, from one batch."""
+    rows = runner.solve(
+        runner.encode(tasks, cache=cache, chunked=chunked), runner.flow.steps, cache=cache, chunked=chunked
+    )
+    ends = [(task.start - 25 * task.cached, task.stop - 25 * task.cached) for task in tasks]
+    return [torch.from_numpy(row.mel[2 * start : 2 * stop]) for row, (start, stop) in zip(rows, ends, strict=True)]
 
 
 @contextmanager
@@ -108,7 +116,7 @@ def beside_many(tts, count):
     """Keep `speak_many` of so many long texts under way. Leaving closes the model, which ends it."""
     with ThreadPoolExecutor(1) as threads:
         work = threads.submit(tts.speak_many, [LONG_TEXT] * count, text_frontend=False)
-        wait_until(lambda: tts.status().open_requests and tts._engine.parts.lm._slots._holders)
+        wait_until(lambda: tts.status().open_requests and tts._engine.parts.lm._holders)
         try:
             yield
             assert not work.done()
@@ -120,3 +128,29 @@ def silences(samples, at_least, rate=24000):
     """The start and end, in seconds, of each stretch between two sounds that stays under -40 dBFS."""
     loud = np.flatnonzero(np.abs(samples) > 0.01) / rate
     return [(loud[index], loud[index + 1]) for index in np.flatnonzero(np.diff(loud) >= at_least)]
+
+
+def check_every_step_offset(runner, least_db):
+    """One more stream joins at each step of the solver, with a page behind it. Each must equal itself alone."""
+    steps, generator = runner.flow.steps, torch.Generator().manual_seed(0)
+    cache, tasks = runner.new_cache(2 * steps), []
+    for index in range(steps):
+        tokens, speaker = (
+            torch.randint(6561, (53,), generator=generator).tolist(),
+            torch.randn(192, generator=generator),
+        )
+        tasks.append(ChunkTask(tokens, torch.zeros(0, 80), speaker, 0, 25, (1 + index,)))
+    solved(runner, tasks, cache)
+    tasks = [
+        replace(one, start=25, stop=50, block_table=(1 + i, 1 + steps + i), cached=1) for i, one in enumerate(tasks)
+    ]
+    rows, together, where = [], [], {"cache": cache, "chunked": True}
+    for turn in range(2 * steps - 1):
+        rows = runner.solve(rows + (runner.encode([tasks[turn]], **where) if turn < steps else []), **where)
+        if rows[0].mel is not None:
+            together.append(rows.pop(0).mel)
+    written = [plane[1 + steps :].clone() for plane in (cache._kv["estimator"], cache._histories["estimator"])]
+    for task, mel in zip(tasks, together, strict=True):
+        assert snr(mel, solved(runner, [task], cache)[0]) > least_db
+    for before, plane in zip(written, (cache._kv["estimator"], cache._histories["estimator"]), strict=True):
+        assert snr(before.cpu(), plane[1 + steps :].cpu()) > least_db

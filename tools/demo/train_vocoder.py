@@ -123,7 +123,7 @@ def _from_true_pitch(vocoder: Vocoder, mel: Tensor, f0: Tensor) -> tuple[Tensor,
     flush, facts = math.ceil(vocoder.lag / size), torch.zeros(rows, 5, dtype=torch.long)
     facts[:, 0], facts[:, 2], facts[:, 4] = frames + flush, frames, torch.randint(1 << 20, [rows])
     f0, valid = (F.pad(part, (1, flush + 1)) for part in (f0, torch.ones_like(f0, dtype=torch.bool)))
-    source = vocoder.excite(f0, valid, facts)
+    source = vocoder.source(f0, vocoder.harmonic_turns(vocoder.phases(f0[:, 1:], facts[:, 3])), valid, facts[:, 4])
     with torch.autocast("cpu"):
         output, _ = vocoder.body(
             F.pad(mel, (0, 0, 0, flush)), vocoder.analyse(source, facts), None, facts[:, :3], Ops()

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -53,6 +54,7 @@ _MOST_ROWS = 64
 _SPEECH_TOKEN = 100
 
 
+@cache
 def _milliseconds(column: Sequence[float], rows: float) -> float:
     """Between the table's rows and past its end, on a straight line."""
     slope = (column[-1] - column[-2]) / (ROWS[-1] - ROWS[-2])
@@ -72,21 +74,24 @@ class Card:
         self._since = 0.0
 
     def run(self, milliseconds: float) -> None:
-        """Sleep, and so without the GIL. Work that begins meanwhile puts the end off."""
-        work = _Work(milliseconds / 1000)
+        """Sleep, and so without the GIL."""
         with self._lock:
-            now = time.perf_counter()
-            done = self._work_done_by(now)
-            self._running = [one for one in self._running if one.ends > now]
-            for one in self._running:
-                one.left -= done
-            self._running = sorted([*self._running, work], key=lambda one: one.left)
-            self._since, ends, before = now, now, 0.0
-            for index, one in enumerate(self._running):
-                ends += (one.left - before) * self._stretch(index)
-                one.ends, before = ends, one.left
+            work = self.begin(milliseconds / 1000, time.perf_counter())
         while (remaining := work.ends - time.perf_counter()) > 0:
             time.sleep(remaining)
+
+    def begin(self, seconds: float, now: float) -> _Work:
+        """Work that is running is put off by this."""
+        done, work = self._work_done_by(now), _Work(seconds)
+        self._running = [one for one in self._running if one.ends > now]
+        for one in self._running:
+            one.left -= done
+        self._running = sorted([*self._running, work], key=lambda one: one.left)
+        self._since, ends, before = now, now, 0.0
+        for index, one in enumerate(self._running):
+            ends += (one.left - before) * self._stretch(index)
+            one.ends, before = ends, one.left
+        return work
 
     def _stretch(self, ended: int) -> float:
         return 1 + self._slowdown * (len(self._running) - ended - 1)
@@ -118,12 +123,12 @@ class _FlowGraphs:
             _, mel, carried = inputs
             frames = mel.shape[1] - self.vocoder.context - self.vocoder.lookahead
             self._card.run(_milliseconds(self._table.vocoder, len(mel) * max(frames / VOCODER_FRAMES, 1)))
-            return _sound(len(mel), frames * (1 + self.vocoder.config.frame_samples)), carried
+            return _sound(len(mel), 2 + frames * self.vocoder.config.frame_samples), carried
         name, _, shape = key
         chunks = shape.requests * shape.tokens / self._family.geometry.chunk
         self._card.run(_milliseconds(self._table.solver_step if name == ESTIMATOR else self._table.encoder, chunks))
         mel = _sound(shape.requests, 2 * shape.tokens * 80).view(shape.requests, -1, 80)
-        return (mel,) if name == ESTIMATOR else (mel, mel)
+        return (mel,)
 
 
 _NOISE = 0.1 * torch.randn(1 << 23, generator=torch.Generator().manual_seed(0))  # silence would flatter the encoders
@@ -165,8 +170,8 @@ def simulated(folder: Path, card: Card, free_gb: float = H100_FREE_GB, **options
         def start(self, start_workers: Callable[[OpenRunner], Any]) -> Any:
             return start_workers(lambda: self.runners[0])
 
-        def warm_up(self, cache: PagedCache) -> None:
-            pass
+        def warm_up(self, cache: PagedCache) -> float:
+            return self.runners[0].chunks_per_second(cache)
 
         def describe(self) -> str:
             return "a simulated card"
@@ -186,4 +191,4 @@ def simulated(folder: Path, card: Card, free_gb: float = H100_FREE_GB, **options
         held.enter_context(mock.patch.multiple(engine, FlowLoader=Loader, load_lm=load_lm))
         held.enter_context(mock.patch.multiple(RunnerOptions, on_gpu=True, max_chunks=_MOST_ROWS))
         held.enter_context(mock.patch.object(Runner, "new_cache", no_memory))
-        yield held.enter_context(AutoModel(folder, device="cpu", **options))
+        yield held.enter_context(AutoModel(folder, device="cpu", **{"max_requests": None} | options))

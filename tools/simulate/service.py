@@ -1,4 +1,4 @@
-"""The simulated service's model, voices and sentences."""
+"""The simulated service: its model, voices and sentences, and the policies that can be left out of it."""
 
 import random
 import string
@@ -8,10 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from cosyvoice import CosyVoice2, Voice
+from cosyvoice.engine import scheduler
+from cosyvoice.engine.admission import Admission
+from cosyvoice.engine.task import RequestTask
+from cosyvoice.runners.steps import Token2WavSteps
 from cosyvoice.voices.voice import VoicePrompt
 from tools.seeded.make_checkpoint import make
 from tools.simulate.card import Card, simulated
@@ -23,6 +28,17 @@ _draw = random.Random(0)
 SENTENCES = [
     "".join(_draw.choices(string.ascii_lowercase, k=_draw.randint(4, 14))) + "." for _ in range(997)
 ]  # 4 to 12 s
+
+
+POLICIES = {  # and how to do without each
+    "giving-way": mock.patch.object(scheduler.Scheduler, "_gives_way", lambda *_: False),
+    "small-batches": mock.patch.object(scheduler, "rounded_up", lambda *_: None),
+    "joining": mock.patch.object(scheduler.Scheduler, "_cutting_in", lambda *_: None),
+    "turns": mock.patch.object(scheduler, "_TURNS", []),
+    "two-rows": mock.patch.object(Token2WavSteps, "_rows", lambda _, task: [task]),
+    "later-start": mock.patch.object(RequestTask, "_outlast_next_step", lambda *_: None),
+    "admission": mock.patch.object(Admission, "_fit", lambda *_: True),
+}
 
 
 @contextmanager

@@ -212,7 +212,7 @@ class SpeechSampler(RowInterface, SlotInterface):
         for slot, params in self._staged.items():
             self._ours[slot].fill_(params is not None)
             if params is not None:
-                self._plans[slot, : params.count].copy_(params.plan, non_blocking=True)
+                self._plans[slot, : params.count].copy_(torch.from_numpy(params.plan), non_blocking=True)
                 self._earlier[slot].copy_(torch.tensor(params.window([], self._sampling.window)), non_blocking=True)
         self._staged.clear()
 

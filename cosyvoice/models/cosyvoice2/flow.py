@@ -188,7 +188,7 @@ class UNet(Estimator):
         self.up_conv = _causal(weights / "up_blocks.0.2", width, width)
         self.last_unit = _Unit(weights / "final_block", width, width)
         self.output = _pointwise(weights / "final_proj", width, sizes.mel_bins)
-        self.compact, self.layers = compact, (sizes.mid_stages + 2) * sizes.blocks_per_stage
+        self.layers = (sizes.mid_stages + 2) * sizes.blocks_per_stage
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
 
     def int8_parts(self) -> list[nn.Module]:

@@ -81,7 +81,7 @@ class Dit(Estimator):
             _Block(weights / "transformer_blocks" / index, sizes, compact) for index in range(sizes.blocks)
         )
         self.output = Linear.load(weights / "proj_out", width, bins)
-        self.compact, self.gathers_past, self.layers, self.act = compact, compact, sizes.blocks, nn.Mish()
+        self.gathers_past, self.layers, self.act = compact, sizes.blocks, nn.Mish()
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
 
     def int8_parts(self) -> list[nn.Module]:
@@ -95,16 +95,17 @@ class Dit(Estimator):
         return h + mixed
 
     def forward(self, features: Tensor, time: Tensor, ops: Ops, cache: LayerCache) -> Tensor:
-        """`time` is [1, modulations, width]."""
-        h, positions, modulations = self.embed(features, ops, cache), cache.positions(features), time[0]
+        """`time` is [rows or 1, modulations, width]."""
+        h, positions = self.embed(features, ops, cache), cache.positions(features)
+        *modulations, scale, shift = time.split([1] * (_MODULATIONS * self.layers + 2), 1)
         rotation = with_past = self._rotation(positions)
-        if self.compact:
+        if self.gathers_past:
             past = torch.arange(cache.past, device=h.device).expand(positions.shape[0], -1)
             with_past = self._rotation(torch.cat([past, positions], dim=1))
         for index, block in enumerate(self.blocks):
-            own = [modulations[_MODULATIONS * index + part] for part in range(_MODULATIONS)]
+            own = modulations[_MODULATIONS * index :][:_MODULATIONS]
             h = block(h, own, rotation, with_past, ops, cache)
-        return ops.linear(h, self.output, norm=Modulation(modulations[-2], modulations[-1], _EPS), dtype=torch.float32)
+        return ops.linear(h, self.output, norm=Modulation(scale, shift, _EPS), dtype=torch.float32)
 
     def _rotation(self, positions: Tensor) -> Rotation:
         """Each [rows, frames, head size / 2]."""

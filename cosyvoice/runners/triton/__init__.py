@@ -165,20 +165,24 @@ class TritonOps(Ops):
         own = h if isinstance(h, _Deferred) else _Deferred(h, None, None)
         x, parts, width = own.h.contiguous(), own.parts, own.h.shape[-1]
         total = None if parts is None else torch.empty_like(x, dtype=torch.float32)
-        plus = mish_plus if mish_plus is None or mish_plus.numel() == width else mish_plus.expand_as(x)
         normed, rows, (each, block) = torch.empty_like(x, dtype=dtype), x.numel() // width, _row_tile(width)
-        optional = [
-            None if one is None else one.contiguous() for one in (parts, own.gate, layer.weight, layer.bias, plus)
-        ]
+        gate = None if parts is None else own.gate
+        # Each is [width], or [rows or 1, 1, width]; only `mish_plus` may differ from position to position.
+        plus, positions = mish_plus, x.shape[-2]
+        if plus is not None and plus.shape[1] > 1:
+            plus, positions = plus.expand_as(x).contiguous().view(-1, 1, width), 1
+        optional = None if parts is None else parts.contiguous(), gate, layer.weight, layer.bias, plus, total
         self._launch_early(
             kernels.add_norm,
             (_cdiv(rows, each),),
-            *(x, *_or(normed, *optional, total), normed, rows, layer.eps),
+            *(x, *_or(normed, *optional), normed, rows, positions, layer.eps),
             PARTS=0 if parts is None else len(parts),
-            HAS_GATE=parts is not None and own.gate is not None,
+            HAS_GATE=gate is not None,
             IS_RMS=layer.bias is None,
             HAS_MISH=plus is not None,
-            PLUS_STRIDE=0 if plus is None or plus.numel() == width else width,
+            GATE_STRIDE=_row_stride(gate),
+            NORM_STRIDE=_row_stride(layer.weight),
+            PLUS_STRIDE=_row_stride(plus),
             WIDTH=width,
             ROWS=each,
             BLOCK=block,
@@ -337,12 +341,12 @@ class TritonOps(Ops):
     def _attend(
         self, kernel: Any, tile: Tile, query: Tensor, kv: Tensor, cache: CacheBatch, *more: object, **constants: int
     ) -> Tensor:
-        (rows, new, heads, size), (pages, _, step, table, per_token, shape) = query.shape, cache.place
+        (rows, new, heads, size), (pages, _, table, per_token, shape) = query.shape, cache.place
         out = query.new_empty(rows, new, heads * size)
         self._launch_early(
             kernel,
             (_cdiv(new, tile.rows), heads, rows),
-            *(query, kv, out, pages, table, step, cache.next_layer(), shape.past_pages, table.stride(0), new),
+            *(query, kv, out, pages, table, cache.next_layer(), shape.past_pages, table.stride(0), new),
             *(*pages.stride()[:2], *more),
             PER_TOKEN=per_token,
             IS_CHUNKED=shape.chunked,
@@ -427,6 +431,10 @@ def _settled(h: Residual) -> Any:
 def _or(unused: Tensor, *tensors: Tensor | None) -> list[Tensor]:
     """A kernel needs some pointer for each that it will not use."""
     return [unused if tensor is None else tensor for tensor in tensors]
+
+
+def _row_stride(vectors: Tensor | None) -> int:
+    return 0 if vectors is None or vectors.numel() == vectors.shape[-1] else vectors.stride(0)
 
 
 def _evenly_spaced(x: Tensor) -> Tensor:

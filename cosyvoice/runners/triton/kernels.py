@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from cosyvoice.models import cache
 
 CACHED_PAGES, NEW_TOKENS = constexpr(cache.CACHED_PAGES), constexpr(cache.NEW_TOKENS)
-NEW_PAGES, TABLE_HEAD = constexpr(cache.NEW_PAGES), constexpr(cache.TABLE_HEAD)
+NEW_PAGES, STEP, TABLE_HEAD = constexpr(cache.NEW_PAGES), constexpr(cache.STEP), constexpr(cache.TABLE_HEAD)
 LOG2_E, PI = constexpr(1.4426950408889634), constexpr(3.141592653589793)
 
 # fmt: off
@@ -67,13 +67,14 @@ def _snake(x: Val, alpha: Val, reciprocal: Val, ON_CARD: constexpr) -> Val:
 
 @triton.jit
 def _layer_norm(x: Val, weight: Ptr, bias: Ptr, eps: Val, WIDTH: constexpr) -> Val:
-    column = tl.arange(0, x.shape[1])
+    """`weight` and `bias` are each one pointer, or a column of one for each row."""
+    column = tl.arange(0, x.shape[1])[None, :]
     x -= tl.sum(x, 1)[:, None] / WIDTH
     if x.shape[1] > WIDTH:
-        x = tl.where(column[None, :] < WIDTH, x, 0)
+        x = tl.where(column < WIDTH, x, 0)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
     in_row = _below(column, WIDTH)
-    return x * tl.load(weight + column, in_row, 0)[None, :] + tl.load(bias + column, in_row, 0)[None, :]
+    return x * tl.load(weight + column, in_row, 0) + tl.load(bias + column, in_row, 0)
 
 
 # Matmuls and norms
@@ -127,16 +128,25 @@ def linear(
     tl.store(out + (tl.program_id(2) * rows + row) * N + column, total, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "positions"])
 def add_norm(
-    h: Ptr, parts: Ptr, gate: Ptr, weight: Ptr, bias: Ptr, plus: Ptr, total: Ptr, normed: Ptr, rows: Val, eps: Val,
-    PARTS: constexpr, HAS_GATE: constexpr, IS_RMS: constexpr, HAS_MISH: constexpr, PLUS_STRIDE: constexpr,
-    WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr, PDL: constexpr,
+    h: Ptr, parts: Ptr, gate: Ptr, weight: Ptr, bias: Ptr, plus: Ptr, total: Ptr, normed: Ptr, rows: Val,
+    positions: Val, eps: Val,
+    PARTS: constexpr, HAS_GATE: constexpr, IS_RMS: constexpr, HAS_MISH: constexpr, GATE_STRIDE: constexpr,
+    NORM_STRIDE: constexpr, PLUS_STRIDE: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:
-    """total = h + gate * the sum of `parts`, and its norm; then mish, plus `plus`. Atomics would not be repeatable."""
+    """total = h + gate * the sum of `parts`, and its norm; then mish, plus `plus`. Atomics would not be repeatable.
+
+    The gate, the norm's weight and bias, and `plus` each move on by their stride after every `positions` rows.
+    """
     row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, BLOCK)[None, :]
     at, in_row = row * WIDTH + column, _below(column, WIDTH)
     inside = (row < rows) & in_row
+    group = tl.minimum(row, rows - 1) // positions
+    if GATE_STRIDE > 0:
+        gate += group * GATE_STRIDE
+    if NORM_STRIDE > 0:
+        weight, bias = weight + group * NORM_STRIDE, bias + group * NORM_STRIDE
     if IS_RMS:  # only this weight is sure not to come from the kernel before
         scale = tl.load(weight + column, in_row, 0)
     _wait_for_inputs(PDL)
@@ -153,7 +163,7 @@ def add_norm(
     else:
         x = _layer_norm(x, weight, bias, eps, WIDTH)
     if HAS_MISH:
-        x = _mish(x) + tl.load(plus + row * PLUS_STRIDE + column, inside, 0).to(tl.float32)
+        x = _mish(x) + tl.load(plus + group * PLUS_STRIDE + column, inside, 0).to(tl.float32)
     tl.store(normed + at, x, inside)
 
 
@@ -270,7 +280,7 @@ def _save_to_pages(
 
 @triton.jit(do_not_specialize=["layer", "past_pages", "table_stride", "new"])
 def paged_attention(
-    query: Ptr, kv: Ptr, out: Ptr, pages: Ptr, table: Ptr, step: Ptr, layer: Val, past_pages: Val, table_stride: Val,
+    query: Ptr, kv: Ptr, out: Ptr, pages: Ptr, table: Ptr, layer: Val, past_pages: Val, table_stride: Val,
     new: Val, page_stride: Val, step_stride: Val, query_stride: Val, kv_stride: Val,
     PER_TOKEN: constexpr, IS_CHUNKED: constexpr, BRANCHES: constexpr, PAGE: constexpr, HEADS: constexpr,
     SIZE: constexpr, BLOCK: constexpr, QUERIES: constexpr, KEYS: constexpr, PDL: constexpr,
@@ -280,7 +290,7 @@ def paged_attention(
     WIDTH: constexpr = 2 * HEADS * SIZE
     row, head, column = tl.program_id(2).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     table += row // BRANCHES * table_stride
-    pages += tl.load(step) * step_stride + (layer * BRANCHES + row % BRANCHES) * (PAGE * WIDTH) + head * SIZE
+    pages += tl.load(table + STEP) * step_stride + (layer * BRANCHES + row % BRANCHES) * (PAGE * WIDTH) + head * SIZE
     kv += row * new * kv_stride + head * SIZE
     position = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
     is_own = (position < new) & _below(column, SIZE)
@@ -298,7 +308,7 @@ def paged_attention(
 
 @triton.jit(do_not_specialize=["layer", "past_pages", "table_stride", "new"])
 def factored_attention(
-    query: Ptr, x: Ptr, out: Ptr, pages: Ptr, table: Ptr, step: Ptr, layer: Val, past_pages: Val, table_stride: Val,
+    query: Ptr, x: Ptr, out: Ptr, pages: Ptr, table: Ptr, layer: Val, past_pages: Val, table_stride: Val,
     new: Val, page_stride: Val, step_stride: Val, to_key: Ptr, to_value: Ptr,
     PER_TOKEN: constexpr, IS_CHUNKED: constexpr, BRANCHES: constexpr, PAGE: constexpr, HEADS: constexpr,
     SIZE: constexpr, BLOCK: constexpr, QUERIES: constexpr, KEYS: constexpr, WIDTH: constexpr, WIDTH_BLOCK: constexpr,
@@ -312,7 +322,7 @@ def factored_attention(
     _wait_for_inputs(PDL)
     row, head, column = tl.program_id(2).to(tl.int64), tl.program_id(1), tl.arange(0, WIDTH_BLOCK)[None, :]
     table += row // BRANCHES * table_stride
-    pages += tl.load(step) * step_stride + (layer * BRANCHES + row % BRANCHES) * (PAGE * WIDTH)
+    pages += tl.load(table + STEP) * step_stride + (layer * BRANCHES + row % BRANCHES) * (PAGE * WIDTH)
     x += row * new * WIDTH
     position = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
     at_own, in_row = ((row * new + position) * HEADS + head) * SIZE, _below(column, WIDTH)
