@@ -8,6 +8,8 @@ from cosyvoice.errors import BusyError, CosyVoiceError, CosyVoiceWarning, Engine
 
 if TYPE_CHECKING:
     from cosyvoice.api import (
+        FLUSH,
+        AsyncCosyVoice2,
         Audio,
         AutoModel,
         Chunk,
@@ -24,7 +26,11 @@ if TYPE_CHECKING:
         download,
     )
 
+    __version__: str
+
 __all__ = [
+    "FLUSH",
+    "AsyncCosyVoice2",
     "Audio",
     "AutoModel",
     "BusyError",
@@ -54,6 +60,8 @@ import_module(f"{__name__}.utils._lacking").explain_lacking_modules()
 
 def __getattr__(name: str) -> Any:
     """Loaded on first use: each vLLM process imports this package for its plugin, and `--help` needs no torch."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version("cosyvoice-engine")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.api"), name)

@@ -26,7 +26,8 @@ def lines(tts, text, voice="preset", **reading):
 
 
 def test_the_public_names():
-    assert [name for name in cosyvoice.__all__ if getattr(cosyvoice, name).__name__ != name] == []
+    names = {*cosyvoice.__all__} - {"FLUSH"}
+    assert [name for name in names if getattr(cosyvoice, name).__name__ != name] == []
     first = list(inspect.signature(CosyVoice2).parameters)[:6]
     assert first == ["model_dir", "load_jit", "load_trt", "fp16", "use_vllm", "trt_concurrent"]
 

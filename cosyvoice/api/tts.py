@@ -1,14 +1,15 @@
 """The class behind `CosyVoice2` and `CosyVoice3`: it loads a model, and speaks."""
 
+import asyncio
 import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping, Sized
-from contextlib import ExitStack, closing
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sized
+from contextlib import ExitStack, aclosing, closing
 from copy import copy
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from cosyvoice._concurrency import off_loop
 from cosyvoice.api.results import Audio, Chunk
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import AudioSource
+from cosyvoice.audio.encode import StreamEncoder
 from cosyvoice.engine.delivery import Channel, Output
 from cosyvoice.engine.engine import Engine
 from cosyvoice.engine.options import Options, require_number
@@ -35,6 +37,9 @@ from cosyvoice.voices.store import VoiceStore
 from cosyvoice.voices.voice import Voice
 
 Chunks = Generator[Chunk, None, None]
+_MAX_VOLUME = 2
+_LIMITER_KNEE = 0.9  # a louder sample is bent towards 1, which distorts less than cutting it off
+_LEXICONS_KEPT = 32
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,25 @@ class SpeechOptions(TextOptions):
     duration: float | None = None
     verify: bool = False
     timestamps: bool = False
+    pronunciations: Mapping[str, str] | None = field(default=None, kw_only=True)
+    volume: float = field(default=1.0, kw_only=True)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """From a call's `locals()`, since each that speaks has these as its keywords."""
+        return cls(**{name: arguments[name] for name in cls.__dataclass_fields__ if name in arguments})
 
     def __post_init__(self) -> None:
         if not isinstance(self.instruction, str | None):
             raise InputError(f"The instruction must be a string, not {type(self.instruction).__name__}.")
         check_language(self.language)
         check_speed(self.speed)
+        require_number("volume", self.volume, 0, _MAX_VOLUME)
+        _check_pronunciations(self.pronunciations)
+        if self.pronunciations and not self.text_frontend:
+            raise InputError("pronunciations are applied by the text frontend. Leave text_frontend on.")
+        if self.max_buffer_delay_ms is not None:
+            require_number("max_buffer_delay_ms", self.max_buffer_delay_ms, 0, 1e6)
         if self.paragraph_pause is not None:
             require_number("paragraph_pause", self.paragraph_pause, 0, MAX_PAUSE_SECONDS)
         if self.duration is not None:
@@ -151,19 +169,24 @@ class TextToSpeech:
             max_requests=max_requests,
             stall_timeout_s=stall_timeout_s,
         )
-        if not isinstance(pronunciations, Mapping | None):
-            raise InputError(f"pronunciations must map words to words, not be a {type(pronunciations).__name__}.")
+        _check_pronunciations(pronunciations)
         saved = VoiceStore(voices_dir)
         self._family = family = open_model(model_dir, lm_file, self._generation)
         self.model_dir = str(family.folder.path)
         self.sample_rate = family.geometry.sample_rate
         self.voices = Voices._of(saved, family, chosen, whisper)
         self._tokenizer = tokenizer = self.voices._tokenizer
-        self._text = TextFrontend(lambda text: len(tokenizer.encode(text)), pronunciations, family.tags)
+        own, tags = dict(pronunciations or {}), family.tags
+
+        def frontend(*added: tuple[str, str]) -> TextFrontend:
+            return TextFrontend(lambda text: len(tokenizer.encode(text)), own | dict(added), tags)
+
+        # Callers send the same few words with every sentence, and a large lexicon is slow to compile.
+        self._text, self._text_with = frontend(), lru_cache(_LEXICONS_KEPT)(frontend)
         self.voices._encoder.load()  # a damaged file is reported now, and the first clone is as quick as the others
         self._text.warm_up()
         self._engine = Engine(family, options, self.voices._listener)
-        self.voices._listen = self._engine.listen
+        self.voices._listen, self.voices._pace = self._engine.listen, self._engine.yield_gil
         weakref.finalize(self, self._engine.close_when_collected).atexit = False
 
     @property
@@ -223,6 +246,8 @@ class TextToSpeech:
         paragraph_pause: float | None = None,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
     ) -> Audio:
         """Speak a text of any length, and return all of it at once.
 
@@ -241,6 +266,8 @@ class TextToSpeech:
             verify: Listen to each segment, and try up to twice more if words are missing, added or repeated. What
                 still differs is in `differences`, and gives a `CosyVoiceWarning`. It needs the `listener` extra.
             timestamps: Give the time of each word, in `words`. It needs the `listener` extra.
+            pronunciations: What to say in place of certain words, in this call. They add to the model's, and override.
+            volume: From 0 to 2. It scales the samples, and softly limits those that would clip.
 
         Returns:
             An `Audio`, empty if there is nothing to say. A segment that runs into the length limit is tried once more;
@@ -251,10 +278,8 @@ class TextToSpeech:
             BusyError: `max_requests` are open already.
             EngineError: The engine failed or was closed, or the listener is not installed.
         """
-        options = SpeechOptions(
-            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
-        )
-        return self._join(self._read(self._request(text, voice, options, streaming=False, retry=True)))
+        options = SpeechOptions.of(locals())
+        return self._join(self._read(self._request(text, voice, options, streaming=False, retry=True), volume))
 
     def speak_segments(
         self,
@@ -270,6 +295,8 @@ class TextToSpeech:
         paragraph_pause: float | None = None,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
     ) -> Chunks:
         """Give what `speak` does, a segment at a time, so that a book need not fit in memory.
 
@@ -278,10 +305,8 @@ class TextToSpeech:
         Returns:
             A generator with a `Chunk` for each segment, of a sentence or a few. Closing it stops the work.
         """
-        options = SpeechOptions(
-            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
-        )
-        return self._read(self._request(text, voice, options, streaming=False, retry=True))
+        options = SpeechOptions.of(locals())
+        return self._read(self._request(text, voice, options, streaming=False, retry=True), volume)
 
     def speak_many(
         self,
@@ -297,6 +322,8 @@ class TextToSpeech:
         paragraph_pause: float | None = None,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
     ) -> list[Audio]:
         """Speak several texts in shared batches. The call counts as one request, and gives way to streams.
 
@@ -305,9 +332,7 @@ class TextToSpeech:
         Returns:
             What `speak` gives for each text, in order.
         """
-        options = SpeechOptions(
-            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
-        )
+        options = SpeechOptions.of(locals())
         return list(self._speak_each(texts, voice, options))
 
     def speak_each(
@@ -324,6 +349,8 @@ class TextToSpeech:
         paragraph_pause: float | None = None,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
     ) -> Generator[Audio, None, None]:
         """Give what `speak_many` does, each `Audio` as soon as it and those before it are done.
 
@@ -332,9 +359,7 @@ class TextToSpeech:
         Returns:
             A generator of `Audio`. Closing it stops the work.
         """
-        options = SpeechOptions(
-            instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
-        )
+        options = SpeechOptions.of(locals())
         return self._speak_each(texts, voice, options)
 
     def stream(
@@ -351,7 +376,12 @@ class TextToSpeech:
         paragraph_pause: float | None = None,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
         interleave: bool = False,
+        max_buffer_delay_ms: float | None = 1500,
+        format: str | None = None,
+        sample_rate: int | None = None,
     ) -> Chunks:
         """Give speech as it is made.
 
@@ -360,16 +390,25 @@ class TextToSpeech:
 
         Args:
             text: A string, or an iterator of its pieces, which is spoken sentence by sentence as it arrives. If the
-                iterator raises, what it gave is spoken, and then its exception comes back unchanged.
+                iterator raises, what it gave is spoken, and then its exception comes back unchanged. A piece that is
+                `cosyvoice.FLUSH` has all before it spoken at once.
             voice: A `Voice`, a name from `voices.list()`, or None for the default.
             instruction: How to speak, such as "Cheerfully". It takes the place of the voice's transcript.
             speed: From 0.25 to 4.
             seed: Repeats a result. Without one, a seed is drawn from torch's generator.
             language: A code such as "en" that says how numbers are read. By default it is told from each sentence.
             text_frontend: False leaves the text as it is, and refuses one that is too long for a single segment.
+            pronunciations, volume: As in `speak`.
             duration, paragraph_pause, verify, timestamps: As in `speak`. With `verify`, a segment comes whole, once it
                 has been checked. With `duration`, nothing comes until all is made.
-            interleave: Start on an iterator's text before a sentence ends, at some cost in accuracy.
+            interleave: Start on an iterator's text before a sentence ends, at some cost in accuracy. A voice with a
+                transcript first needs a few dozen words, so this pays only without one.
+            max_buffer_delay_ms: If the iterator gives nothing for this long, what it gave is spoken; after a tenth of
+                it, if that ends like a sentence. A long first sentence starts at its first clause. With None, only
+                whole sentences are spoken, and when the pieces come changes nothing.
+            format: Give each chunk `data` too: bytes that join into one stream of pcm, mulaw, alaw, wav, flac, mp3,
+                opus or aac.
+            sample_rate: Of `data`, in Hz. By default the model's, or 8000 for mulaw and alaw.
 
         Returns:
             A generator of `Chunk`. The work starts at the first `next`, and stops when it is closed or dropped.
@@ -379,10 +418,9 @@ class TextToSpeech:
             BusyError: `max_requests` are open already.
             EngineError: The engine failed, or was closed.
         """
-        options = SpeechOptions(
-            instruction, language, text_frontend, interleave, paragraph_pause, speed, seed, duration, verify, timestamps
-        )
-        return self._read(self._request(text, voice, options, streaming=True))
+        options, encoder = SpeechOptions.of(locals()), self._encoder(format, sample_rate)
+        chunks = self._read(self._request(text, voice, options, streaming=True), volume)
+        return _encoded(chunks, encoder) if encoder else chunks
 
     async def astream(
         self,
@@ -398,7 +436,12 @@ class TextToSpeech:
         paragraph_pause: float | None = None,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
         interleave: bool = False,
+        max_buffer_delay_ms: float | None = 1500,
+        format: str | None = None,
+        sample_rate: int | None = None,
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio, with the same arguments and errors. `text` may be an async iterator too.
 
@@ -406,17 +449,41 @@ class TextToSpeech:
             An async generator of `Chunk` that never blocks the loop. Closing it or cancelling its task stops the work.
         """
         seed = choose_seed(seed)
-        options = SpeechOptions(
-            instruction, language, text_frontend, interleave, paragraph_pause, speed, seed, duration, verify, timestamps
-        )
+        options, encoder, chunk = SpeechOptions.of(locals()), None, None
+
+        def prepare(text: str | Iterable[str]) -> Request:
+            nonlocal encoder
+            encoder = self._encoder(format, sample_rate)
+            return self._request(text, voice, options, streaming=True)
+
+        async with aclosing(self._aread(text, prepare, volume)) as chunks:
+            async for chunk in chunks:
+                if encoder:
+                    encode = partial(encoder.encode, chunk.samples)
+                    chunk = replace(chunk, data=encode() if encoder.is_quick else await asyncio.to_thread(encode))
+                yield chunk
+        for last in _last_bytes(encoder, chunk) if encoder else ():
+            yield last
+
+    def _encoder(self, format: str | None, sample_rate: int | None) -> StreamEncoder | None:
+        if format is None and sample_rate is not None:
+            raise InputError('sample_rate is that of each chunk\'s `data`, so give a format too, such as "pcm".')
+        return None if format is None else StreamEncoder(format, self.sample_rate, sample_rate)
+
+    async def _aread(
+        self,
+        text: str | Iterable[str] | AsyncIterable[str],
+        prepare: Callable[[str | Iterable[str]], Request],
+        volume: float = 1.0,
+    ) -> AsyncGenerator[Chunk, None]:
+        """`prepare` runs off the loop."""
         with ExitStack() as held:
             if isinstance(text, AsyncIterable):
                 text = held.enter_context(closing(AsyncText(text)))
-            request = await off_loop(partial(self._request, text, voice, options, streaming=True))
-            channel = self._engine.open(request)
+            channel = self._engine.open(await off_loop(partial(prepare, text)))
             held.callback(channel.abort)
             while (output := await channel.aget()) is not None:
-                yield self._chunk(output)
+                yield self._chunk(output, volume)
 
     def _request(
         self,
@@ -433,7 +500,10 @@ class TextToSpeech:
         found = self.voices._resolve(voice)
         is_whole = options.verify or options.duration is not None  # which cannot be sent as it is made
         reading = replace(options, interleave=False) if is_whole else options
-        cut = Segmenter(self._family, self._tokenizer, self._text, text, found, reading)
+        if options.duration is not None:
+            reading = replace(reading, max_buffer_delay_ms=None)
+        own = self._text_with(*options.pronunciations.items()) if options.pronunciations else None
+        cut = Segmenter(self._family, self._tokenizer, self._text, text, found, reading, own)
         if options.verify or options.timestamps:
             self._engine.listener.load()
         return Request(
@@ -452,9 +522,9 @@ class TextToSpeech:
             language=options.language,
         )
 
-    def _read(self, request: Request) -> Chunks:
+    def _read(self, request: Request, volume: float = 1.0) -> Chunks:
         """The request starts at the first `next`, so a generator that is never read costs nothing."""
-        yield from self._drain(self._engine.open(request))
+        yield from self._drain(self._engine.open(request), volume)
 
     def _speak_each(
         self, texts: Iterable[str], voice: Voice | str | None, options: SpeechOptions
@@ -468,10 +538,10 @@ class TextToSpeech:
             try:
                 for request in requests:
                     if len(started) == self._engine.options.lm_slots:
-                        yield self._join(self._drain(started.popleft()))
+                        yield self._join(self._drain(started.popleft(), options.volume))
                     started.append(self._engine.open(request, is_admitted=True))
                 while started:
-                    yield self._join(self._drain(started.popleft()))
+                    yield self._join(self._drain(started.popleft(), options.volume))
             finally:
                 for channel in started:
                     channel.abort()
@@ -484,14 +554,14 @@ class TextToSpeech:
         cut = any(part.finish_reason == "length" for part in parts)
         return Audio(samples, self.sample_rate, "length" if cut else "stop", segments=segments)
 
-    def _drain(self, channel: Channel) -> Chunks:
+    def _drain(self, channel: Channel, volume: float = 1.0) -> Chunks:
         try:
             while (output := channel.get()) is not None:
-                yield self._chunk(output)
+                yield self._chunk(output, volume)
         finally:
             channel.abort()
 
-    def _chunk(self, output: Output) -> Chunk:
+    def _chunk(self, output: Output, volume: float) -> Chunk:
         (samples, offset, segment, reason, timed), rate = output, self.sample_rate
         # Warnings end up in logs, so they tell a segment by its time and never quote it.
         speech = f"Speech for the segment that ends at {(offset + len(samples)) / rate:.1f} s"
@@ -505,8 +575,41 @@ class TextToSpeech:
                 f"{speech} still differs from its text after {timed.tries} tries, in {len(timed.differences)} "
                 "place(s). The segment's `differences` has the words."
             )
-        texts = {"text": segment.text, "source_text": segment.source}
+        texts: dict[str, Any] = {"text": segment.text, "source_text": segment.source}
+        samples = _scaled(samples, volume)
         return Chunk(samples, rate, reason, start=offset / rate, segments=(timed,) if timed else (), **texts)
+
+
+def _scaled(samples: np.ndarray, volume: float) -> np.ndarray:
+    if volume == 1:
+        return samples
+    samples, room = samples * np.float32(volume), 1 - _LIMITER_KNEE
+    if volume > 1:
+        loud = samples[is_loud := np.abs(samples) > _LIMITER_KNEE]
+        samples[is_loud] = np.sign(loud) * (_LIMITER_KNEE + room * np.tanh((np.abs(loud) - _LIMITER_KNEE) / room))
+    return samples
+
+
+def _encoded(chunks: Chunks, encoder: StreamEncoder) -> Chunks:
+    chunk = None
+    with closing(chunks):
+        for chunk in chunks:
+            yield replace(chunk, data=encoder.encode(chunk.samples))
+    yield from _last_bytes(encoder, chunk)
+
+
+def _last_bytes(encoder: StreamEncoder, last: Chunk | None) -> list[Chunk]:
+    if not (data := encoder.finish()):
+        return []
+    start = last.start + last.duration if last else 0.0
+    return [Chunk(np.zeros(0, np.float32), encoder.source_rate, start=start, text="", source_text="", data=data)]
+
+
+def _check_pronunciations(entries: object) -> None:
+    if not isinstance(entries, Mapping | None):
+        raise InputError(f"pronunciations must map words to words, not be a {type(entries).__name__}.")
+    if wrong := [one for pair in (entries or {}).items() for one in pair if not isinstance(one, str)]:
+        raise InputError(f"A pronunciation maps some text to other text, but got {wrong[0]!r}.")
 
 
 def _warn(message: str) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -93,6 +93,7 @@ class Voices:
             raise InputError(f"whisper must be a hub id or a folder, not {whisper!r}.")
         self._listener = Listener(os.path.expanduser(whisper), device)
         self._listen: Callable[[Callable[[], Steps[Any]]], Any] = _listen_alone  # an engine puts in its own
+        self._pace: Callable[[Iterator[Any]], Iterator[Any]] = iter  # likewise
         self._family, self._folder, self._generation = family, family.folder, family.folder.manifest.name
         self.saved = VoiceStore(saved.folder, self._generation)
         self._fitting: dict[tuple[object, ...], bool] = {}  # by the identity of a saved file
@@ -112,7 +113,7 @@ class Voices:
         self._tokenizer.encode(transcript or "")  # refuses what is not text now, not at each later use
         if not transcribe:
             return self._encoder.clone(audio, transcript)
-        clip = read_beginning(audio)
+        clip = read_beginning(audio, self._pace)
         is_long = clip.seconds > MAX_PROMPT_SECONDS
         clip = clip if is_long else read_prompt(clip)
         self._listener.load()

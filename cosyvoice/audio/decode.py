@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -73,6 +73,7 @@ _OTHER_FORMATS = {
     rb"MThd": "MIDI",
 }
 _FORMAT_REMEDY = "Use a wav, flac, mp3, m4a, ogg, opus or webm recording."
+_Pace = Callable[[Iterator[Any]], Iterator[Any]]
 
 
 class MissingAudioError(InputError, FileNotFoundError):
@@ -101,9 +102,9 @@ def read_audio(source: AudioSource) -> Clip:
     return _read(source, None)[0]
 
 
-def read_beginning(source: AudioSource) -> Clip:
-    """Up to the first two minutes."""
-    return _read(source, _MAX_SECONDS_WITH_SILENCE, cut=True)[0]
+def read_beginning(source: AudioSource, pace: _Pace = iter) -> Clip:
+    """Up to the first two minutes. `pace` may rest between a file's frames, which are decoded under the GIL."""
+    return _read(source, _MAX_SECONDS_WITH_SILENCE, cut=True, pace=pace)[0]
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def _unreadable_by_default() -> Iterator[None]:
 
 
 @_unreadable_by_default()
-def _read(source: AudioSource, max_seconds: float | None, cut: bool = False) -> tuple[Clip, bool]:
+def _read(source: AudioSource, max_seconds: float | None, cut: bool = False, pace: _Pace = iter) -> tuple[Clip, bool]:
     """The audio, and whether a codec may have padded it. What is too long is refused, unless it may be `cut`."""
     is_padded = False
     if isinstance(source, Clip):
@@ -129,7 +130,7 @@ def _read(source: AudioSource, max_seconds: float | None, cut: bool = False) -> 
         raise InputError("Samples alone do not tell their rate. Pass (samples, rate), such as (samples, 16000).")
     else:
         with _seekable_file(source, max_seconds) as file:
-            clip, is_padded = _from_file(file, max_seconds, cut)
+            clip, is_padded = _from_file(file, max_seconds, cut, pace)
     if not np.isfinite(clip.samples).all():
         raise InputError("The audio holds samples that are not finite (NaN or infinity). Record or export it again.")
     if (peak := np.abs(clip.samples).max()) > _UNSCALED_PEAK:
@@ -221,12 +222,12 @@ def _mono(channels: np.ndarray) -> np.ndarray:
         return (channels[powers.argmax()] if cancel else average).astype(np.float32)
 
 
-def _from_file(file: IO[bytes], max_seconds: float | None, cut: bool) -> tuple[Clip, bool]:
+def _from_file(file: IO[bytes], max_seconds: float | None, cut: bool, pace: _Pace) -> tuple[Clip, bool]:
     pieces: list[np.ndarray] = []
     count = rate = 0
     is_padded = False
     with signals_deferred(), closing(_decoded_frames(file)) as frames:
-        for channels, frame_rate, padded in frames:
+        for channels, frame_rate, padded in pace(frames):
             rate = rate or _checked_rate(frame_rate)
             if frame_rate != rate:
                 raise InputError("The audio changes its sample rate midway. Export it again as one recording.")

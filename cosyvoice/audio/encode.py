@@ -1,5 +1,6 @@
 """Encoding mono samples as they are made, into a stream of bytes or a file."""
 
+import io
 import numbers
 import os
 import tempfile
@@ -77,20 +78,26 @@ class StreamEncoder:
     """One continuous stream, for a pipe or a response: send what `encode` returns, and last what `finish` does."""
 
     def __init__(self, format: str, source_rate: int, sample_rate: int | None = None) -> None:
-        self.sample_rate = _output_rate(format, source_rate, sample_rate)
+        self.source_rate, self.sample_rate = source_rate, _output_rate(format, source_rate, sample_rate)
         spec = _format(format)
+        self.is_quick = spec.codec.startswith("pcm_")  # quicker than a hop to another thread would be
         self._bytes = _Outbox()
         options = {"flush_packets": "1", **spec.stream_options}
-        self._muxer = _Muxer(self._bytes, spec, source_rate, self.sample_rate, options)
+        # The commonest stream needs no FFmpeg, which takes longer to open than all its chunks take to convert.
+        is_bare = format == "pcm" and self.sample_rate == source_rate
+        self._muxer = None if is_bare else _Muxer(self._bytes, spec, source_rate, self.sample_rate, options)
 
     def encode(self, samples: np.ndarray) -> bytes:
         """Take the next float samples, and return the bytes that are ready, which may be none."""
+        if self._muxer is None:
+            return np.minimum(np.rint(_in_range(samples) * 32768), 32767).astype("<i2").tobytes()
         self._muxer.write(samples)
         return self._bytes.take()
 
     def finish(self) -> bytes:
         """Return what the resampler and the codec still held."""
-        self._muxer.finish()
+        if self._muxer:
+            self._muxer.finish()
         return self._bytes.take()
 
 
@@ -122,6 +129,15 @@ class FileEncoder:
         with self._lock, suppress(OSError):  # a full disk has been reported already
             self._muxer.abandon()
             self._file.close()
+
+
+def file_bytes(samples: np.ndarray, format: str, source_rate: int, sample_rate: int | None = None) -> bytes:
+    """A whole file, with true headers."""
+    spec, rate = _format(format), _output_rate(format, source_rate, sample_rate)
+    muxer = _Muxer(file := io.BytesIO(), spec, source_rate, rate, spec.file_options)
+    muxer.write(samples)
+    muxer.finish()
+    return file.getvalue()
 
 
 @dataclass(frozen=True)
@@ -176,6 +192,10 @@ def _output_rate(format: str, source_rate: int, sample_rate: int | None) -> int:
     return int(rate)
 
 
+def _in_range(samples: np.ndarray) -> np.ndarray:
+    return np.clip(np.nan_to_num(np.asarray(samples, np.float32)), -1, 1)
+
+
 class _Outbox:
     """A file that cannot seek, so that FFmpeg writes headers which need no correcting later."""
 
@@ -217,7 +237,7 @@ class _Muxer:
 
         if not self.abandon.alive:
             raise ValueError("The audio has been finished.")
-        row = np.clip(np.nan_to_num(np.asarray(samples, np.float32)), -1, 1).reshape(1, -1)
+        row = _in_range(samples).reshape(1, -1)
         if row.size == 0:
             return
         frame = av.AudioFrame.from_ndarray(row, "flt", "mono")

@@ -79,16 +79,18 @@ class TextFrontend:
         )
         return (finished(segment, self._tags) for segment in pack(parts, self._count_tokens))
 
-    def sentence_stream(self, language: str | None = None, paragraph_pause: float | None = None) -> SentenceStream:
+    def sentence_stream(
+        self, language: str | None = None, paragraph_pause: float | None = None, is_hurried: bool = False
+    ) -> SentenceStream:
         reader = Reader(language, self._pronunciations)
-        return SentenceStream(self._splitter(paragraph_pause), reader, self._count_tokens, self._tags)
+        return SentenceStream(self._splitter(paragraph_pause, is_hurried), reader, self._count_tokens, self._tags)
 
     def word_stream(self, language: str | None = None, paragraph_pause: float | None = None) -> WordStream:
         reader = Reader(language, self._pronunciations)
         return WordStream(self._splitter(paragraph_pause), reader, self._count_tokens, self._tags)
 
-    def _splitter(self, paragraph_pause: float | None = None) -> SentenceSplitter:
-        return SentenceSplitter(MarkupParser(self._tags, self._pronunciations.literals), paragraph_pause)
+    def _splitter(self, paragraph_pause: float | None = None, is_hurried: bool = False) -> SentenceSplitter:
+        return SentenceSplitter(MarkupParser(self._tags, self._pronunciations.literals), paragraph_pause, is_hurried)
 
 
 def is_speakable(text: str) -> bool:

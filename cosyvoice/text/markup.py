@@ -176,6 +176,12 @@ class MarkupParser:
                 self._before = (self._before + plain)[-40:]
                 yield plain
 
+    @property
+    def undecided(self) -> str:
+        """What is held back and could be spoken as it stands; nothing inside a tag, a link or what is hidden."""
+        is_open = self._hidden_until or re.search(r"<|\[[^\]]*(?:\]\([^)]*|\])?\Z", self._text + self._held)
+        return "" if is_open else self._text
+
     def take_unclosed(self) -> str:
         """At the text's end, what was hidden by markup that never closed. It is to be fed again, and then is spoken."""
         text, closing = "".join(self._hidden_text), self._hidden_until

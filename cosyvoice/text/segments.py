@@ -143,13 +143,16 @@ class SentenceStream:
     """Gives each sentence as soon as it is surely complete; one over the bound comes in several segments."""
 
     def __init__(self, splitter: SentenceSplitter, reader: Reader, count_tokens: CountTokens, tags: Tags) -> None:
-        self._splitter, self._reader, self._count_tokens, self._tags = splitter, reader, count_tokens, tags
+        self.splitter, self._reader, self._count_tokens, self._tags = splitter, reader, count_tokens, tags
 
     def feed(self, piece: str) -> Iterator[Segment]:
-        return self._segments(self._splitter.feed(piece))
+        return self._segments(self.splitter.feed(piece))
 
     def finish(self) -> Iterator[Segment]:
-        return self._segments(self._splitter.finish())
+        return self._segments(self.splitter.finish())
+
+    def flush(self) -> Iterator[Segment]:
+        return self._segments(self.splitter.flush())
 
     def _segments(self, sentences: Iterable[Sentence]) -> Iterator[Segment]:
         for sentence in sentences:
@@ -157,24 +160,27 @@ class SentenceStream:
                 yield finished(part, self._tags)
 
 
-class WordStream:
+class WordStream(SentenceStream):
     """Gives each word as soon as no further text can change how it is read."""
 
     def __init__(self, splitter: SentenceSplitter, reader: Reader, count_tokens: CountTokens, tags: Tags) -> None:
-        self._splitter, self._reader, self._count_tokens, self._tags = splitter, reader, count_tokens, tags
+        super().__init__(splitter, reader, count_tokens, tags)
         self._words_released = 0  # of the sentence in progress
         self._source_released = 0
         self._segment_tokens = 0
         self._last_text = ""
 
     def feed(self, piece: str) -> Iterator[Segment]:
-        for sentence in self._splitter.feed(piece):
-            yield from self._complete(sentence)
-        yield from self._release(self._reader.read_beginning(self._splitter.unfinished()))
+        yield from super().feed(piece)
+        yield from self._release(self._reader.read_beginning(self.splitter.unfinished()))
 
-    def finish(self) -> Iterator[Segment]:
-        for sentence in self._splitter.finish():
-            yield from self._complete(sentence)
+    def flush(self) -> Iterator[Segment]:
+        yield from super().flush()
+        if self._segment_tokens:  # the LM would hold its last words until more came
+            yield self._part(closing_mark(self._last_text, ends_sentence=False), "", ends_segment=True)
+
+    def _segments(self, sentences: Iterable[Sentence]) -> Iterator[Segment]:
+        return (part for sentence in sentences for part in self._complete(sentence))
 
     def _complete(self, sentence: Sentence) -> Iterator[Segment]:
         if sentence.pause is not None:

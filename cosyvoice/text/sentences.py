@@ -34,6 +34,9 @@ _RUN_ON_CUTS = (
     (600, re.compile("")),
 )
 _RUN_ON_LOOKAHEAD = 24
+_FIRST_CLAUSE = re.compile(r"(?s)(?:.{19,150}?[^\d][,;](?= \D)|.{6,60}?[，；](?=\D))")
+_JOINED = re.compile(r"""(?:\A|\s)["“(]?(?:[A-Za-z][a-z'’]+|[$€£]?\d[\d,.:]*%?)\Z""")  # "Hold the line.Your order"
+_FIRST_WORD = re.compile(r"[A-Z][a-z]{0,20}(?:[\s,!?'’]|\.(?!\w)|\Z)")
 
 _BLANKS = re.compile(r"\s{2,}")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -62,8 +65,8 @@ class Sentence:
 
 
 class SentenceSplitter:
-    def __init__(self, markup: MarkupParser, paragraph_pause: float | None = None) -> None:
-        self._markup, self._paragraph_pause = markup, paragraph_pause
+    def __init__(self, markup: MarkupParser, paragraph_pause: float | None = None, is_hurried: bool = False) -> None:
+        self._markup, self._paragraph_pause, self._is_hurried = markup, paragraph_pause, is_hurried
         self._follows_words = False  # with no pause since
         self._buffer = ""
         self._paragraph = "\n"  # the end of what has been given out
@@ -81,6 +84,21 @@ class SentenceSplitter:
             yield from self.feed(text)
             yield from self._add(self._markup.feed("", final=True))
         yield from self._drain(final=True)
+
+    @property
+    def looks_complete(self) -> bool:
+        """Whether the text so far ends as a sentence does, and not as a number, an address or "Dr." may."""
+        line = fold_width(self._buffer + self._markup.undecided).rstrip(f"{CLOSERS}{CLOSING}*_~ ")
+        if line.rstrip()[-1:] not in STOPS or re.search(r"(?:\d| \w)\.\Z", line) or _ADDRESS.search(line):
+            return False
+        return not line.endswith(".") or _full_stop_ends_sentence(line[:-1], " 1", True)
+
+    def flush(self) -> Iterator[Sentence]:
+        """Give out the words that wait. More may follow, so markup that is open stays open."""
+        if self._markup.undecided:
+            yield from self._add(self._markup.feed("", final=True))
+        if self._buffer.strip():
+            yield from self._drain(final=True, is_complete=self.looks_complete)
 
     def split(self, text: str) -> Iterator[Sentence]:
         """A whole text. Much markup gives blank sentences, so that whoever paces the work sees it go on."""
@@ -126,7 +144,11 @@ class SentenceSplitter:
             return self._pause(self._paragraph_pause)
         text = fold_width(self._buffer[: 2 * _SLICE])
         cut = _run_on_cut(text)
+        needed = (cut or 0) + _RUN_ON_LOOKAHEAD
         self._certain = limit = cut or len(text)
+        if self._is_hurried and not self._has_had_words and (clause := _FIRST_CLAUSE.match(text)):
+            cut = clause.end()  # if the sentence goes on for long after it
+            limit = needed = cut + (40 if clause[0][-1] in ",;" else 14)
         for mark in _MARK.finditer(text, len(text) - len(text.lstrip())):
             if mark.start() >= limit:
                 break
@@ -136,7 +158,7 @@ class SentenceSplitter:
                 end = mark.start() + length
                 return self._take(end, is_complete=True, first_words="" if length else self._first_words(end, final))
         self._certain = limit
-        if cut and (final or len(text.rstrip()) >= cut + _RUN_ON_LOOKAHEAD):
+        if cut and ((final and cut == limit) or len(text.rstrip()) >= needed):
             return self._take(cut, is_complete=False)
         return None
 
@@ -196,7 +218,11 @@ def _ending(before: str, rest: str, final: bool) -> int | None:
         return None
     if rest[0] in "。！？":
         return tail.end()
-    if after[:1].strip():
+    if tail[0].rstrip(CLOSERS) == "." and "A" <= after[:1] <= "Z" and _JOINED.search(line) and not in_address:
+        if not final and re.fullmatch(r"[A-Z][a-z]{0,20}\.?", after):
+            raise Undecided
+        ends = bool(_FIRST_WORD.match(after)) and _full_stop_ends_sentence(line, f" {after}", final)
+    elif after[:1].strip():
         ends = is_unspaced(after[0]) and is_unspaced(line[-1:]) and tail[0][0] != "…" and ".." not in tail[0]
     elif tail[0] == ".":
         ends = _full_stop_ends_sentence(line, after, final)

@@ -27,6 +27,11 @@ def streamed(format, pieces, rate=None):
     return b"".join(map(encoder.encode, pieces)) + encoder.finish()
 
 
+def test_bare_pcm_is_what_ffmpeg_writes():
+    samples = np.concatenate([VOICE, [-2, -1, 1, 2, np.nan, np.inf, 0.5 / 32768, 1.5 / 32768]])
+    assert streamed("pcm", [samples]) == streamed("wav", [samples])[44:]
+
+
 def heard(data, format, rate=RATE, stream=False):
     if format == "aac" or (format == "flac" and stream):  # libsndfile lacks AAC, and needs a FLAC's length
         clip = read_audio(data)

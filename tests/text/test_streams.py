@@ -110,3 +110,57 @@ def test_an_utterance_is_ended_by_force_without_one(frontend):
 def test_spans_keep_the_wording_without_its_markup(frontend):
     text = "It costs **$5** today. 共３个。"
     assert "".join(span.source for span in drain(frontend.word_stream(), text)) == "It costs $5 today. 共３个。"
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("Please hold the line.Your order is ready.", 2),
+        ("It is 42.Thanks, Anna.I agree.", 3),
+        ('She said "go."Then we left.', 2),
+        ("Ask Mr.Smith or john.Smith@example.com.", 1),
+        ("Use pd.DataFrame, nn.Linear(3) or www.Example.com.", 1),
+    ],
+)
+def test_sentences_with_no_space_between_them(frontend, text, count):
+    assert len(drain(frontend.sentence_stream(), text)) == count
+    assert_cutting_changes_nothing(frontend, text, list(text))
+
+
+@pytest.mark.parametrize(
+    "text", ["Hold on.", "**Hold on.**", "**Hold on.", 'Say "go."', "“你好。", "Is it 3?", "Well…"]
+)
+def test_text_that_ends_like_a_sentence(frontend, text):
+    stream = frontend.sentence_stream()
+    assert not released(stream, text) and stream.splitter.looks_complete
+    assert [*stream.flush()] == drain(frontend.sentence_stream(), text.replace("*", ""))
+
+
+@pytest.mark.parametrize("text", ["It is 3.", "It costs $5.", "Ask Dr.", "Use e.", "See www.example.", "Hold on"])
+def test_text_that_may_go_on(frontend, text):
+    stream = frontend.sentence_stream()
+    assert not released(stream, text) and not stream.splitter.looks_complete and [*stream.flush()]
+
+
+@pytest.mark.parametrize("kind", ["sentence_stream", "word_stream"])
+def test_a_flush_at_any_place_loses_no_letter_and_speaks_no_markup(frontend, kind):
+    text = '<think>One. Two.</think>See [this](http://a.b/c) now [breath] <break time="1s"/>or <!-- no. -->never.'
+    for cut in range(len(text)):
+        stream = getattr(frontend, kind)()
+        parts = [*stream.feed(text[:cut]), *stream.flush(), *drain(stream, [text[cut:]])]
+        assert "".join(filter(str.isalpha, "".join(part.text for part in parts))) == "Seethisnowbreathornever", cut
+
+
+@pytest.mark.parametrize(
+    ("clause", "rest"),
+    [
+        ("Thank you for calling today,", " we have looked into your order and it will be with you soon."),
+        ("收到您寄来的生日礼物，", "那份意外的惊喜让我心中充满了快乐。"),
+    ],
+)
+def test_only_a_long_first_sentence_starts_at_its_clause(frontend, clause, rest):
+    text = f"{clause}{rest} {clause}{rest}"
+    for pieces in ([text], text):
+        texts = [segment.text for segment in drain(frontend.sentence_stream(is_hurried=True), pieces)]
+        assert texts == [clause, rest.strip(), clause + rest]
+    assert len(drain(frontend.sentence_stream(is_hurried=True), clause + rest[-6:])) == 1
