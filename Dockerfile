@@ -15,12 +15,12 @@ RUN pip install --no-cache-dir "/src[gpu,ray]" && rm -rf /src
 RUN useradd --create-home --home-dir /data cosyvoice
 USER cosyvoice
 WORKDIR /data
-ENV COSYVOICE_VOICES=/data/voices RAY_USAGE_STATS_ENABLED=0
+ENV COSYVOICE_VOICES=/data/voices COSYVOICE_HOST=0.0.0.0 RAY_USAGE_STATS_ENABLED=0
 VOLUME /data
 
 EXPOSE 8000
 HEALTHCHECK --start-period=30m \
-    CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+    CMD ["python", "-c", "import os, urllib.request as u; u.urlopen(f'http://127.0.0.1:{os.getenv(\"COSYVOICE_PORT\", 8000)}/health')"]
 # On this address the server refuses to start without COSYVOICE_API_KEY, unless it is given --allow-open.
-ENTRYPOINT ["cosyvoice", "serve", "--host", "0.0.0.0"]
+ENTRYPOINT ["cosyvoice", "serve"]
 CMD ["--vllm"]

@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,12 +15,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, PlainTextResponse
 
-from cosyvoice import Voice
+from cosyvoice import Voice, __version__
 from cosyvoice._assets import DEMO_MODEL
 from cosyvoice.audio.encode import FORMATS, media_type
 from cosyvoice.server.gate import Gate
 from cosyvoice.server.protocol import (
     ERROR_SCHEMA,
+    RECORDING_LABEL,
     REQUEST_ID_HEADER,
     Problem,
     SpeechOptions,
@@ -48,14 +48,13 @@ _Route = TypeVar("_Route", bound=Callable[..., Any])
 
 
 class _BoundedRequest(Request):
-    _whole: bytearray | None = None
+    _whole: bytes | None = None
 
-    async def body(self) -> Any:
-        """Grown as it comes: Starlette joins the pieces at the end, which for many uploads at once stalls the loop."""
+    async def body(self) -> bytes:
+        """Joined off the loop: there, or in a buffer that grows, many uploads at once would all be copied together."""
         if self._whole is None:
-            self._whole = bytearray()
-            async for piece in self.stream():
-                self._whole += piece
+            pieces = [piece async for piece in self.stream()]
+            self._whole = await self.app.state.service.read_upload(sum(map(len, pieces)), partial(b"".join, pieces))
         return self._whole
 
     async def json(self) -> Any:
@@ -81,7 +80,7 @@ def create_app(service: Service) -> FastAPI:
     error: dict[str, Any] = {"description": "An error", "content": {"application/json": {"schema": ERROR_SCHEMA}}}
     app = FastAPI(
         title="cosyvoice-engine",
-        version=version("cosyvoice-engine"),
+        version=__version__,
         responses={"4XX": error, "5XX": error},
         docs_url=None,  # these two pages load scripts from other hosts
         redoc_url=None,
@@ -92,7 +91,8 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Gate, settings=service.settings, clients=service.clients, explain=service.problem)
+    routes = {getattr(route, "path", "") for router in (_openai, _reference, _own) for route in router.routes}
+    app.add_middleware(Gate, service.settings, service.clients, service.problem, service.report, routes)
     if origins := service.settings.allow_origins:
         # Outside the gate, so that a preflight needs no key and a page can read a refusal.
         app.add_middleware(
@@ -124,12 +124,13 @@ async def create_speech(request: SpeechRequest, service: TheService) -> Response
     if request.timestamps and not events:
         message = 'Plain audio has no place for timestamps. Set stream_format to "sse".'
         raise Problem(400, message, param="timestamps", code="invalid_value")
-    return SpeechResponse(service, request.input, find_voice, request, events=events, stream=request.is_streamed)
+    return SpeechResponse(
+        service, request.input, find_voice, request, request.voice_label, events=events, stream=request.is_streamed
+    )
 
 
 @_openai.websocket("/audio/speech/stream")
 async def stream_speech(socket: WebSocket, service: TheService) -> None:
-    await socket.accept()
     with suppress(WebSocketDisconnect):
         await Session(socket, service).run()
 
@@ -140,6 +141,13 @@ async def stream_speech(socket: WebSocket, service: TheService) -> None:
 @_openai.get("/models")
 async def list_models() -> dict[str, Any]:
     return {"object": "list", "data": _MODELS}
+
+
+@_openai.get("/models/{model}")
+async def retrieve_model(model: str) -> dict[str, Any]:
+    if found := [one for one in _MODELS if one["id"] == model]:
+        return found[0]
+    raise Problem(404, "No model has that name. GET /v1/models lists them.", param="model", code="model_not_found")
 
 
 @_openai.get("/audio/models")
@@ -191,7 +199,7 @@ async def inference_sft(tts_text: _Text, spk_id: _Text, service: TheService) -> 
         with service.blaming("spk_id"):
             return (await service.voices.named(spk_id)).speaker_only()
 
-    return _speech(service, tts_text, speaker_vector)
+    return _speech(service, tts_text, speaker_vector, voice_label=spk_id)
 
 
 @_by_post_and_get
@@ -216,9 +224,15 @@ async def inference_instruct2(
     return _speech(service, tts_text, find_voice, instruct_text)
 
 
-def _speech(service: Service, text: str, find_voice: Callable[[], Awaitable[Voice]], instruction: str = "") -> Response:
+def _speech(
+    service: Service,
+    text: str,
+    find_voice: Callable[[], Awaitable[Voice]],
+    instruction: str = "",
+    voice_label: str = RECORDING_LABEL,
+) -> Response:
     service.check_text(tts_text=text)
-    return SpeechResponse(service, text, find_voice, SpeechOptions(instructions=instruction, response_format="pcm"))
+    return SpeechResponse(service, text, find_voice, SpeechOptions(instructions=instruction), voice_label)
 
 
 # Monitoring, and the page

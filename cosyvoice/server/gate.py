@@ -9,7 +9,7 @@ import struct
 import sys
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -17,21 +17,24 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cosyvoice.server.protocol import REQUEST_ID_HEADER, Problem, request_id, shutting_down
+from cosyvoice.server.protocol import REQUEST_ID_HEADER, Problem, shutting_down
+from cosyvoice.server.request_log import Record, current_record
 from cosyvoice.server.settings import ANY_ORIGIN, Settings
 
 STALLED_READER_SECONDS = 300  # long, since a player that reads at its own pace empties a socket's buffer slowly
 CROWDED_SECONDS = 30  # the limit on any wait, once someone else needs what that client holds
 TRANSPORT = "cosyvoice.transport"  # in a scope's state, where the ASGI server is our own
 _HEALTH = ("/health", "/ready")
-_MONITORING = (*_HEALTH, "/metrics")  # wanted most when the server is full or draining
+_METRICS = "/metrics"
+_MONITORING = (*_HEALTH, _METRICS)  # wanted most when the server is full or draining
 _LISTINGS = ("/v1/audio/models", "/v1/audio/voices")
 _PLAIN_FORM = "application/x-www-form-urlencoded"
 _REPLY_STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+_UPGRADED = 101
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _STALLED_BODY_SECONDS = 30
 _WHOLE_BODY_SECONDS = 300
-# Reading bodies at full speed would keep the GIL from the engine, so past their first bytes they share one rate.
+# Reading bodies at full speed would keep the GIL from the engine, so all but small ones share one rate.
 _FREE_BODY_BYTES = 1 << 18
 _BODY_BYTES_PER_SECOND = 32 << 20
 
@@ -100,8 +103,15 @@ def cut_off(scope: Scope) -> None:
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, settings: Settings, clients: Clients, explain: Callable[[Exception], Problem]
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        clients: Clients,
+        explain: Callable[[Exception], Problem],
+        report: Callable[[Record], None],
+        routes: Collection[str],
     ) -> None:
+        self._report, self._routes = report, routes
         self._app, self._settings, self._clients, self._explain = app, settings, clients, explain
         self._next_read_at = 0.0
 
@@ -109,12 +119,22 @@ class Gate:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-        send = _Reply(send, headers.get(REQUEST_ID_HEADER, ""))
+        given_id = headers.get(REQUEST_ID_HEADER, "")  # kept, to join logs by
+        current_record.set(record := Record(given_id if _USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex))
+        try:
+            await self._serve(scope, headers, path, receive, _Reply(send, record))
+        finally:
+            # A WebSocket's utterances are reported in its place.
+            if record.status != _UPGRADED and path not in _MONITORING and not _is_page(path):
+                record.route = path if path in self._routes else getattr(scope.get("route"), "path", record.route)
+                self._report(record)
+
+    async def _serve(self, scope: Scope, headers: Headers, path: str, receive: Receive, send: "_Reply") -> None:
         is_counted = path not in _MONITORING
         try:
             self._check_origin(scope, headers)
             if not self._is_open(scope.get("method"), path):
-                self._check_key(scope, headers)
+                self._check_key(scope, headers, path)
             if is_counted:
                 self._check_load()
             if (length := headers.get("content-length", "")).isdecimal():
@@ -128,6 +148,7 @@ class Gate:
             failure = self._explain(error)
             if not send.has_begun:  # otherwise the connection is broken off
                 await _refuse(failure, scope, receive, send)
+            current_record.get().status = failure.status_code
         finally:
             self._clients.count -= is_counted
 
@@ -153,19 +174,23 @@ class Gate:
     def _is_open(self, method: str | None, path: str) -> bool:
         if method not in ("GET", "HEAD"):
             return False
-        is_page = path in ("", "/") or path.startswith("/static/")
-        return is_page or path in _HEALTH or (self._settings.open_listings and path in _LISTINGS)
+        if path == _METRICS:
+            return self._settings.open_metrics
+        return _is_page(path) or path in _HEALTH or (self._settings.open_listings and path in _LISTINGS)
 
-    def _check_key(self, scope: Scope, headers: Headers) -> None:
+    def _check_key(self, scope: Scope, headers: Headers, path: str) -> None:
+        own = self._settings.metrics_key if path == _METRICS else None
+        keys = [key for key in (self._settings.api_key, own) if key]
         # `serve` never listens there, but Ray's proxy does as it is told, and a config file's default is all addresses.
-        if self._settings.is_local_only and not _came_by_loopback(scope):
+        if self._settings.is_local_only and not keys and not _came_by_loopback(scope):
             message = "This server has no API key, so it serves only its own machine. Start it with one, or allow_open."
             raise Problem(403, message, code="local_only")
-        if (key := self._settings.api_key) is None:
+        if not keys:
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
-            raise Problem(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        if scheme.lower() != "bearer" or not any(hmac.compare_digest(given.strip().encode(), k.encode()) for k in keys):
+            message = f"Send the server's {'metrics' if own else 'API'} key as `Authorization: Bearer KEY`."
+            raise Problem(401, message, code="invalid_api_key")
 
     def _check_load(self) -> None:
         if self._clients.draining.is_set():
@@ -185,6 +210,7 @@ class Gate:
 
     def _bounded(self, receive: Receive, headers: Headers) -> Receive:
         size, is_complete, began = 0, False, time.monotonic()
+        is_large = (length := headers.get("content-length", "")).isdecimal() and int(length) > _FREE_BODY_BYTES
 
         async def receive_within_limits() -> Message:
             nonlocal size, is_complete
@@ -199,7 +225,7 @@ class Gate:
             piece = len(message.get("body", b""))
             size, is_complete = size + piece, not message.get("more_body")
             self._check_size(size, headers)
-            if size > _FREE_BODY_BYTES and self._clients.count > 1:
+            if (is_large or size > _FREE_BODY_BYTES) and self._clients.count > 1:
                 now = time.monotonic()
                 self._next_read_at = max(self._next_read_at, now) + piece / _BODY_BYTES_PER_SECOND
                 await asyncio.sleep(self._next_read_at - now)
@@ -209,19 +235,22 @@ class Gate:
 
 
 class _Reply:
-    """A `send` that names the request for the log and in its reply. A client's own id is kept, to join logs by."""
+    """A `send` that names the request in its reply, and records the reply's status."""
 
-    def __init__(self, send: Send, given_id: str) -> None:
-        self._send, self._id = send, given_id if _USABLE_ID.fullmatch(given_id) else uuid.uuid4().hex
+    def __init__(self, send: Send, record: Record) -> None:
+        self._send, self._record = send, record
         self.has_begun = False
-        request_id.set(self._id)
 
     async def __call__(self, message: Message) -> None:
         if message["type"] in _REPLY_STARTS:
-            self.has_begun = True
-            headers = [*(message.get("headers") or ()), (REQUEST_ID_HEADER.encode(), self._id.encode())]
+            self.has_begun, self._record.status = True, message.get("status", _UPGRADED)
+            headers = [*(message.get("headers") or ()), (REQUEST_ID_HEADER.encode(), self._record.id.encode())]
             message = {**message, "headers": headers}
         await self._send(message)
+
+
+def _is_page(path: str) -> bool:
+    return path in ("", "/") or path.startswith("/static/")
 
 
 def _is_browser(headers: Headers) -> bool:
@@ -244,6 +273,7 @@ def is_loopback(host: str) -> bool:
 
 async def _refuse(problem: Problem, scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
+        current_record.get().status = problem.status_code
         await send({"type": "websocket.close"})  # the handshake gets a bare 403
     else:
         await problem.response()(scope, receive, send)

@@ -9,8 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from cosyvoice import Chunk, Status
+from cosyvoice import Chunk, Status, __version__
 from cosyvoice.errors import BusyError, InputError
+from cosyvoice.server.request_log import Record
 
 _SECONDS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30)
 _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
@@ -23,6 +24,9 @@ class _EngineCollector:
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
+        info = GaugeMetricFamily("cosyvoice_build_info", "What is running.", labels=["version", "lm", "runner"])
+        info.add_metric([__version__, status.lm, status.backend], 1)
+        yield info
         for name, meaning, value in [
             ("open_requests", "Requests in the engine.", status.open_requests),
             ("queued_jobs", "Jobs that wait for the LM or for a worker.", status.queued_jobs),
@@ -58,8 +62,16 @@ class Metrics:
         self._factor = histogram("real_time_factor", "Seconds taken for each second of audio.", _FACTORS, "via")
         self._audio = counter("audio_seconds", "Audio made.")
         self._requests = counter("requests", "Requests given to the engine, by how they ended.", "outcome")
+        self._responses = counter("responses", "HTTP requests and utterances, by their status.", "route", "status")
+        self._underruns = counter("underruns", "Times that a stream's player would have run dry.")
+        self._underrun_seconds = counter("underrun_seconds", "How long those lasted.")
         meaning = "HTTP requests and WebSockets in progress."
         Gauge("cosyvoice_connections", meaning, registry=registry).set_function(connections)
+
+    def count(self, record: Record) -> None:
+        self._responses.labels(record.route, record.status).inc()
+        self._underruns.inc(record.gaps)
+        self._underrun_seconds.inc(record.gap_seconds)
 
     @contextmanager
     def request(self, via: str) -> Iterator[Callable[[Chunk], None]]:

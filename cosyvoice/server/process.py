@@ -18,7 +18,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from cosyvoice import CosyVoice2
 from cosyvoice.errors import InputError
-from cosyvoice.server import gate
+from cosyvoice.server import gate, request_log
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service
 from cosyvoice.server.settings import API_KEY_VARIABLE, Settings
@@ -36,7 +36,7 @@ def serve(load: Callable[[], CosyVoice2], settings: Settings, host: str, port: i
     """Return after a signal, once the work in progress has ended."""
     with bind(host, port, local_only=settings.is_local_only) as listener, load() as tts:
         service = Service(tts, settings)
-        with closing(service.voices):
+        with closing(service.voices), request_log.to_standard_error():
             service.warm_up()
             Server(service, verbose=verbose).run([listener])
 

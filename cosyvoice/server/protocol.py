@@ -3,10 +3,9 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -14,7 +13,6 @@ from cosyvoice.audio.encode import FORMATS
 from cosyvoice.server.settings import Settings
 
 REQUEST_ID_HEADER = "x-request-id"
-request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _RETRY_AFTER = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
@@ -28,9 +26,12 @@ _FIELDS_SCHEMA = {
 ERROR_SCHEMA = {"type": "object", "required": ["error"], "properties": {"error": {"type": "object", **_FIELDS_SCHEMA}}}
 
 DEFAULT_VOICE = "default"
+RECORDING_LABEL = "(recording)"
 _SPARE_VALUES = 10_000  # in a JSON document, for the fields that clients add
 _MAX_DIGITS = 40
 _MAX_NAME_CHARS = 256
+_MAX_ENTRIES = 100
+_MAX_ENTRY_CHARS = 100  # of a pronunciation, which a text may ask for many times
 # How other servers are told who speaks. To ignore one would be to answer in the wrong voice.
 _OTHER_VOICE_FIELDS = (
     *("speaker_id", "speaker_embedding", "speaker_wav", "spk_id", "zero_shot_spk_id", "voice_id"),
@@ -51,6 +52,7 @@ _LANGUAGE_CODES = {
     "spanish": "es",
 }
 Name = Annotated[str, Field(max_length=_MAX_NAME_CHARS)]
+_Entry = Annotated[str, Field(max_length=_MAX_ENTRY_CHARS)]
 Format = Annotated[str, Field(json_schema_extra={"enum": [*FORMATS]})]
 
 
@@ -139,7 +141,11 @@ class SpeechOptions(BaseModel):
     instructions: str | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
+    volume: float = Field(default=1.0, ge=0, le=2)
     language: Name | None = None
+    pronunciations: dict[_Entry, _Entry] | None = Field(
+        default=None, max_length=_MAX_ENTRIES, description="What to say in place of certain words."
+    )
     paragraph_pause: float | None = Field(default=None, ge=0, le=10, description="In seconds.")
     verify: bool = Field(default=False, description="Listen to each segment, and retry one that is wrong.")
     timestamps: bool = Field(default=False, description="Give each word's times, in events or on the WebSocket.")
@@ -156,6 +162,8 @@ class SpeechOptions(BaseModel):
             fields = _merged(fields, _given(session), "session")
         if speaker := fields.get("speaker"):
             fields = _merged(fields, {"voice": speaker}, "speaker")
+        if isinstance(format := fields.get("format"), str):  # as `audio.start` calls it
+            fields = _merged(fields, {"response_format": format}, "format")
         if references := fields.get("references"):
             fields = _merged(fields, _reference(references), "references")
         _refuse_any(fields, _OTHER_VOICE_FIELDS, "Send a name as voice, or a recording as ref_audio.")
@@ -176,6 +184,11 @@ class SpeechOptions(BaseModel):
     @property
     def voice_name(self) -> str:
         return self.voice.id if isinstance(self.voice, VoiceId) else self.voice
+
+    @property
+    def voice_label(self) -> str:
+        """For the log, once the voice has been found: any other name could be any text."""
+        return RECORDING_LABEL if self.ref_audio else self.voice_name
 
     def recording(self) -> bytes:
         if not self.ref_audio:
@@ -207,8 +220,15 @@ class SpeechRequest(SpeechOptions):
 
 
 class SessionConfig(SpeechOptions):
+    model_config = ConfigDict(frozen=True)
+
     type: Literal["session.config"]
     interleave: bool = False
+    max_buffer_delay_ms: float = Field(default=1500, ge=0, le=1e6)
+    report_progress: bool = False
+
+
+NO_CONFIG = SessionConfig(type="session.config")
 
 
 class _AfterConfig(BaseModel):
@@ -226,6 +246,12 @@ class _AfterConfig(BaseModel):
 class InputText(_AfterConfig):
     type: Literal["input.text"]
     text: str
+    flush: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flush_needs_no_text(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"text": "", **fields} if fields.get("flush") else fields
 
 
 class Command(_AfterConfig):

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,9 +14,10 @@ from ray import serve
 
 from cosyvoice import AutoModel, CosyVoice2
 from cosyvoice.errors import EngineError, InputError
+from cosyvoice.server import request_log
 from cosyvoice.server.app import create_app
 from cosyvoice.server.service import Service
-from cosyvoice.server.settings import API_KEY_VARIABLE, Settings
+from cosyvoice.server.settings import API_KEY_VARIABLE, METRICS_KEY_VARIABLE, Settings
 
 __all__ = ["build_app"]
 
@@ -37,8 +39,10 @@ class _Fleet(BaseModel):
 
 class _Replica:
     def __init__(self, keywords: dict[str, Any], settings: Settings) -> None:
-        self._service = Service(AutoModel(**keywords), _with_key_from_environment(settings))
+        self._service = Service(AutoModel(**keywords), _with_keys_from_environment(settings))
         self._service.warm_up()
+        self._log = ExitStack()
+        self._log.enter_context(request_log.to_standard_error())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service)
@@ -51,6 +55,8 @@ class _Replica:
         if service := vars(self).pop("_service", None):
             await asyncio.to_thread(service.tts.close)
             service.voices.close()
+        if log := vars(self).pop("_log", None):
+            log.close()
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -84,9 +90,13 @@ def build_app(args: Mapping[str, Any]) -> Any:
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         graceful_shutdown_timeout_s=settings.drain_seconds,
     )
-    return deployment.bind(keywords, _with_key_from_environment(settings))
+    return deployment.bind(keywords, _with_keys_from_environment(settings))
 
 
-def _with_key_from_environment(settings: Settings) -> Settings:
+def _with_keys_from_environment(settings: Settings) -> Settings:
     """Read both where the application is built and on the replica, so that a key set on either is never ignored."""
-    return settings if settings.api_key else replace(settings, api_key=os.environ.get(API_KEY_VARIABLE))
+    return replace(
+        settings,
+        api_key=settings.api_key or os.environ.get(API_KEY_VARIABLE),
+        metrics_key=settings.metrics_key or os.environ.get(METRICS_KEY_VARIABLE),
+    )

@@ -23,13 +23,14 @@ from cosyvoice.server.gate import Clients
 from cosyvoice.server.metrics import Metrics
 from cosyvoice.server.protocol import (
     DEFAULT_VOICE,
+    NO_CONFIG,
     Problem,
     SessionConfig,
     SpeechOptions,
     SpeechRequest,
     parse_json,
-    request_id,
 )
+from cosyvoice.server.request_log import Record, current_record
 from cosyvoice.server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -171,6 +172,11 @@ class Service:
     def engine_alive(self) -> bool:
         return self.tts.status().alive
 
+    def report(self, record: Record) -> None:
+        self.metrics.count(record)
+        if self.settings.request_log != "off":
+            record.log(as_json=self.settings.request_log == "json")
+
     def problem(self, error: Exception, param: str | None = None) -> Problem:
         """What a client is told of a failure."""
         if isinstance(error, Problem):
@@ -182,7 +188,7 @@ class Service:
             for folder in sorted(self._private, key=len, reverse=True):
                 message = message.replace(folder, self._private[folder])
             return Problem(400, message, param=param, code=error.code or "invalid_value")
-        logger.error("A request failed. Its id is %s.\n%s", request_id.get(), _traceback_without_text(error))
+        logger.error("A request failed. Its id is %s.\n%s", current_record.get().id, _traceback_without_text(error))
         if self.tts.status().ready:
             return Problem(500, "The request failed. The server's log has the reason.", code="internal_error")
         return Problem(503, "The engine has stopped. The server's log has the reason.", code="engine_stopped")
@@ -198,9 +204,9 @@ class Service:
             raise self.problem(error, param) from error
 
     async def parse(self, document: str | bytes) -> Any:
-        return await self._read_upload(len(document), partial(parse_json, document, self.settings))
+        return await self.read_upload(len(document), partial(parse_json, document, self.settings))
 
-    async def _read_upload(self, size: int, read: Callable[[], T]) -> T:
+    async def read_upload(self, size: int, read: Callable[[], T]) -> T:
         return read() if size < _LARGE_UPLOAD else await self._uploads.run(read)
 
     def check_text(self, **fields: str | None) -> None:
@@ -222,7 +228,7 @@ class Service:
         with self.blaming("language"):
             self.tts.frontend.text_normalize("", language=options.language)
         if options.ref_audio or options.ref_text:
-            recording = await self._read_upload(len(options.ref_audio or ""), options.recording)
+            recording = await self.read_upload(len(options.ref_audio or ""), options.recording)
             return await self.clone(recording, options.ref_text, "ref_audio", options.transcribe)
         with self.blaming("voice"):
             return await self.voices.named(options.voice_name)
@@ -230,6 +236,7 @@ class Service:
     async def speak(
         self, text: str | AsyncIterable[str], voice: Voice, options: SpeechOptions
     ) -> AsyncGenerator[Chunk, None]:
+        record, session = current_record.get(), options if isinstance(options, SessionConfig) else NO_CONFIG
         chunks = self.tts.astream(
             text,
             voice,
@@ -241,17 +248,21 @@ class Service:
             paragraph_pause=options.paragraph_pause,
             verify=options.verify,
             timestamps=options.timestamps,
-            interleave=isinstance(options, SessionConfig) and options.interleave,
+            pronunciations=options.pronunciations,
+            volume=options.volume,
+            interleave=session.interleave,
+            max_buffer_delay_ms=session.max_buffer_delay_ms,
         )
         with self.metrics.request("http" if isinstance(text, str) else "websocket") as note:
             async with aclosing(chunks):
                 try:
                     async for chunk in chunks:
                         note(chunk)
+                        record.note(chunk, session.interleave)
                         if chunk.finish_reason == "length":
-                            logger.warning("Request %s had a segment cut at the length limit.", request_id.get())
+                            logger.warning("Request %s had a segment cut at the length limit.", record.id)
                         elif chunk.differences:
-                            logger.warning("Request %s had a segment that failed verify.", request_id.get())
+                            logger.warning("Request %s had a segment that failed verify.", record.id)
                         yield chunk
                 except BusyError:
                     self.clients.drop_longest_stalled(in_engine=True)  # for the retry

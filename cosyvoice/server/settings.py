@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from cosyvoice.errors import InputError
 
 API_KEY_VARIABLE = "COSYVOICE_API_KEY"
+METRICS_KEY_VARIABLE = "COSYVOICE_METRICS_KEY"
+LOG_FORMATS = ("text", "json", "off")
 ANY_ORIGIN = "*"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\sA-Z]+")
 _KEY = re.compile(r"[!-~]+")
@@ -21,6 +23,9 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     allow_open: bool = False
     open_listings: bool = False
+    metrics_key: str | None = field(default=None, repr=False)
+    open_metrics: bool = False
+    request_log: str = "text"
     allow_origins: Sequence[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
     max_text_chars: int = 4096
@@ -30,8 +35,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         # An empty key is usually an unset shell variable, and must not leave the server open.
-        if self.api_key is not None and not _KEY.fullmatch(self.api_key):
-            raise InputError("The API key must be one or more printable ASCII characters, without spaces.")
+        for name, key in [("API", self.api_key), ("metrics", self.metrics_key)]:
+            if key is not None and not _KEY.fullmatch(key):
+                raise InputError(f"The {name} key must be one or more printable ASCII characters, without spaces.")
+        if self.metrics_key and self.open_metrics:
+            raise InputError("Metrics have a key or are open, not both. Drop one of the two settings.")
+        if self.request_log not in LOG_FORMATS:
+            raise InputError(f"request_log must be one of {', '.join(LOG_FORMATS)}, not {self.request_log!r}.")
         for origin in self.allow_origins:
             if origin != ANY_ORIGIN and not _ORIGIN.fullmatch(origin):
                 raise InputError(f"{origin!r} is not an origin. Write it like https://example.com:8443, with no path.")

@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import json
+import math
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass, field
@@ -17,12 +19,13 @@ from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from cosyvoice import Chunk, Voice
+from cosyvoice import FLUSH, Chunk, Voice
 from cosyvoice._concurrency import first_of, stop
 from cosyvoice.audio.encode import FileEncoder, StreamEncoder, media_type
 from cosyvoice.server.gate import can_reset, cut_off, reset_on_close
 from cosyvoice.server.protocol import (
     CLIENT_MESSAGES,
+    NO_CONFIG,
     InputText,
     Problem,
     SessionConfig,
@@ -30,18 +33,19 @@ from cosyvoice.server.protocol import (
     invalid_fields,
     shutting_down,
 )
+from cosyvoice.server.request_log import CLIENT_LEFT, Record, current_record
 from cosyvoice.server.service import Service
 
 EVENT_STREAM = "text/event-stream"
 DIFFERENCES_HEADER = "x-speech-differences"
 FINISH_HEADER = "x-speech-finish-reason"
+_TEXT_LIMIT_HEADER = b"x-max-text-chars"
 _PIECE_SECONDS = 2  # the most audio that is encoded or sent at a stretch
 _TOKENS_PER_SECOND = 25
 _FILE_PIECE_BYTES = 1 << 16
 _MAX_WAITING_UTTERANCES = 64
 _MAX_WAITING_CONFIGS = 4  # each holds a recording
 _NORMAL_CLOSURE, _SERVICE_RESTART, _TRY_AGAIN_LATER = 1000, 1012, 1013
-_UNCOMPRESSED = ("pcm", "wav", "mulaw", "alaw")
 
 T = TypeVar("T")
 
@@ -83,12 +87,15 @@ class SpeechResponse(Response):
         text: str,
         find_voice: Callable[[], Awaitable[Voice]],
         options: SpeechOptions,
+        voice_label: str,
         *,
         events: bool = False,
         stream: bool = True,
     ) -> None:
         self._service, self._text, self._find_voice, self._options = service, text, find_voice, options
-        self._events, self._stream = events, stream
+        self._voice_label, self._events, self._stream = voice_label, events, stream
+        self._record = current_record.get()
+        self._record.characters = len(text)
         self._encoder = _encoder(service, options)
         self.status_code, self.background = 200, None
         self.media_type = EVENT_STREAM if events else media_type(options.response_format)
@@ -119,6 +126,8 @@ class SpeechResponse(Response):
         # Where a failure could not be shown by a reset, a file's stated length shows it.
         streams = self._stream and (can_reset(scope) or not ends_by_closing)
         make = self._event_pieces if self._events else self._audio_pieces if streams else self._file_pieces
+        record = self._record
+        record.is_played_live = self._events or streams
         async with aclosing(make()) as pieces:
             try:
                 piece: bytes | None = await anext(pieces, b"")
@@ -126,22 +135,27 @@ class SpeechResponse(Response):
                 raise self._service.problem(error) from error
             reset_on_close(scope, ends_by_closing)
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            record.status = CLIENT_LEFT  # unless all is sent
             while piece is not None:
                 await send_body(piece)
                 try:
                     piece = await anext(pieces, None)
                 except Exception as error:
                     problem = self._service.problem(error)
+                    record.status = problem.status_code
                     if self._events:
                         await send_body(_event("error", error=problem.fields()))
                     return  # without the last chunk, so no client takes it for complete
+            record.status = self.status_code
             await send_body(b"", more=False)
 
     async def _chunks(self) -> AsyncGenerator[Chunk, None]:
-        return self._service.speak(self._text, await self._find_voice(), self._options)
+        voice = await self._find_voice()
+        self._record.voice = self._voice_label
+        return self._service.speak(self._text, voice, self._options)
 
     async def _audio_pieces(self) -> AsyncGenerator[bytes, None]:
-        pacer = _Pacer(self._service, is_quick=self._options.response_format in _UNCOMPRESSED)
+        pacer = _Pacer(self._service, is_quick=self._encoder.is_quick)
         async with aclosing(await self._chunks()) as chunks:
             async for chunk in chunks:
                 async for audio in pacer.encoded(chunk, self._encoder.encode):
@@ -170,7 +184,7 @@ class SpeechResponse(Response):
 
     async def _event_pieces(self) -> AsyncGenerator[bytes, None]:
         service, options = self._service, self._options
-        pacer, segments, seconds = _Pacer(service, is_quick=options.response_format in _UNCOMPRESSED), [], 0.0
+        pacer, segments, seconds = _Pacer(service, is_quick=self._encoder.is_quick), [], 0.0
         async with aclosing(await self._chunks()) as chunks:
             async for chunk in chunks:
                 seconds += chunk.duration if chunk.text else 0  # a pause takes no tokens
@@ -208,26 +222,43 @@ async def _disconnection(receive: Receive) -> None:
 
 @dataclass(frozen=True)
 class _Config:
-    options: SpeechOptions
-    voice: Voice | None  # None is the default, which is looked up when it speaks
+    options: SessionConfig = NO_CONFIG
+    voice: Voice | None = None  # None is the default, which is looked up when it speaks
+    voice_label: str = NO_CONFIG.voice_label
+    is_quick: bool = True  # of its codec
 
 
 @dataclass(eq=False)
 class _Utterance:
-    """The text between two flushes, which is one request to the engine."""
+    """The text up to an `input.done`, which is one request to the engine."""
 
     index: int
     config: asyncio.Future[_Config | None]  # None if it was refused, and then no other voice may speak
-    unread: str = ""
-    is_flushed: bool = False
+    record: Record
+    unread: deque[str] = field(default_factory=deque)  # texts and flushes by turns
+    unread_characters: int = 0
+    has_ended: bool = False
     sentences: int = 0
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def add(self, piece: str) -> None:
+        if self.unread and (self.unread[-1] is FLUSH) == (piece is FLUSH):
+            self.unread[-1] = self.unread[-1] + piece or FLUSH
+        else:
+            self.unread.append(piece)
+        self.unread_characters += len(piece)
+        self.record.characters += len(piece)
+        self.changed.set()
+
+    def end(self) -> None:
+        self.has_ended, self.record.text_ended_at = True, time.monotonic()
+        self.changed.set()
+
     async def pieces(self) -> AsyncIterator[str]:
-        while self.unread or not self.is_flushed:
+        while self.unread or not self.has_ended:
             if self.unread:
-                piece, self.unread = self.unread, ""
-                yield piece
+                self.unread_characters -= len(self.unread[0])
+                yield self.unread.popleft()
             else:
                 self.changed.clear()
                 await self.changed.wait()
@@ -238,7 +269,7 @@ class Session:
 
     def __init__(self, socket: WebSocket, service: Service) -> None:
         self._socket, self._service = socket, service
-        self._config = _settled(_Config(SpeechOptions(), None))
+        self._config = _settled(_Config())
         self._cloning: set[asyncio.Task[_Config | None]] = set()
         self._numbers = count()
         self._open: _Utterance | None = None
@@ -248,6 +279,7 @@ class Session:
         self._last_use = time.monotonic()
 
     async def run(self) -> None:
+        await self._socket.accept(headers=[(_TEXT_LIMIT_HEADER, b"%d" % self._service.settings.max_text_chars)])
         try:
             try:
                 async with self._service.clients.for_sender(self._unused_since):
@@ -259,7 +291,7 @@ class Session:
             await self._send({"type": "websocket.close", "code": _TRY_AGAIN_LATER, "reason": reason})
 
     def _unused_since(self) -> float:
-        is_owed_work = self._cloning or any(utterance.is_flushed for utterance in self._unfinished.values())
+        is_owed_work = self._cloning or any(utterance.has_ended for utterance in self._unfinished.values())
         return time.monotonic() if is_owed_work else self._last_use
 
     async def _close_when_asked(self) -> None:
@@ -290,31 +322,31 @@ class Session:
         if isinstance(message, SessionConfig):
             await self._configure(message, is_answered=isinstance(fields.get("session"), dict))
         elif isinstance(message, InputText):
-            self._add_text(message.text)
+            self._add_text(message.text, bool(message.flush))
         elif message.type == "input.done":
-            self._open = self._open or self._begin()  # every flush is answered
-            self._flush()
+            self._open = self._open or self._begin()  # each is answered
+            self._end_text()
         elif message.type == "input.cancel":
             self._open = None
             await stop([*self._unfinished])
             await self._tell("input.cancelled")
         else:
-            self._flush()
+            self._end_text()
             self._closing.set()
 
     async def _configure(self, message: SessionConfig, is_answered: bool) -> None:
-        _encoder(self._service, message)  # refuses a sample rate now
+        is_quick = _encoder(self._service, message).is_quick  # which refuses a sample rate now
         await stop(self._cloning - {utterance.config for utterance in self._unfinished.values()})  # none will use them
         if not message.ref_audio:
-            self._config = _settled(await self._accept(message, is_answered))
+            self._config = _settled(await self._accept(message, is_answered, is_quick))
             return
         if len(self._cloning) >= _MAX_WAITING_CONFIGS:
             await asyncio.wait(self._cloning, return_when=asyncio.FIRST_COMPLETED)
-        self._config = task = asyncio.create_task(self._accept(message, is_answered))
+        self._config = task = asyncio.create_task(self._accept(message, is_answered, is_quick))
         self._cloning.add(task)
         task.add_done_callback(self._cloning.remove)
 
-    async def _accept(self, message: SessionConfig, is_answered: bool) -> _Config | None:
+    async def _accept(self, message: SessionConfig, is_answered: bool, is_quick: bool) -> _Config | None:
         with suppress(WebSocketDisconnect):
             try:
                 voice = await self._service.voice_for(message)
@@ -323,24 +355,24 @@ class Session:
                 return None
             if is_answered:  # clients that nest the fields wait for this
                 await self._tell("session.configured")
-            return _Config(message.model_copy(update={"ref_audio": None}), voice)
+            return _Config(message.model_copy(update={"ref_audio": None}), voice, message.voice_label, is_quick)
         return None
 
-    def _add_text(self, text: str) -> None:
+    def _add_text(self, text: str, flush: bool) -> None:
         limit = self._service.settings.max_text_chars
-        if len(text) + sum(len(utterance.unread) for utterance in self._unfinished.values()) > limit:
+        if len(text) + sum(utterance.unread_characters for utterance in self._unfinished.values()) > limit:
             message = f"This text was dropped: at most {limit} characters may wait to be spoken."
             raise Problem(413, message, param="text", code="text_too_long")
         if text:
             self._open = self._open or self._begin()
-            self._open.unread += text
-            self._open.changed.set()
+            self._open.add(text)
             self._last_use = time.monotonic()
+        if flush and self._open:
+            self._open.add(FLUSH)
 
-    def _flush(self) -> None:
+    def _end_text(self) -> None:
         if self._open:
-            self._open.is_flushed = True
-            self._open.changed.set()
+            self._open.end()
             self._open = None
 
     def _begin(self) -> _Utterance:
@@ -351,21 +383,27 @@ class Session:
         if len(self._unfinished) >= _MAX_WAITING_UTTERANCES:
             message = f"This message was dropped: {_MAX_WAITING_UTTERANCES} utterances are waiting."
             raise Problem(429, message, code="queue_full")
-        utterance = _Utterance(next(self._numbers), self._config)
+        index, route = next(self._numbers), self._socket.scope["route"].path
+        record = Record(current_record.get().id, route, utterance=index, text_ended_at=math.inf)
+        utterance = _Utterance(index, self._config, record)
         task = asyncio.create_task(self._take_turn(utterance))
         self._unfinished[task] = utterance
-        task.add_done_callback(self._unfinished.pop)
+        task.add_done_callback(lambda _: self._service.report(self._unfinished.pop(task).record))
         return utterance
 
     async def _take_turn(self, utterance: _Utterance) -> None:
+        current_record.set(record := utterance.record)
         with suppress(WebSocketDisconnect):
             async with self._turn:
+                record.began = time.monotonic()
                 try:
                     await self._speak(utterance)
+                    record.status = 200
                 except WebSocketDisconnect:
                     raise
                 except Exception as error:
                     problem = self._service.problem(error)
+                    record.status = problem.status_code
                     await self._tell_of(problem, utterance_index=utterance.index)
                     async for _ in utterance.pieces():  # the rest would start in mid-sentence
                         pass
@@ -376,8 +414,9 @@ class Session:
             raise Problem(400, "The last session.config was refused. Send another.", code="config_refused")
         service, options, encoder = self._service, config.options, None
         voice = config.voice or await service.voice_for(options)
-        pacer = _Pacer(service, is_quick=options.response_format in _UNCOMPRESSED)
-        async with aclosing(service.speak(utterance.pieces(), voice, options)) as chunks:
+        utterance.record.voice, pacer = config.voice_label, _Pacer(service, is_quick=config.is_quick)
+        pieces = self._reporting_progress(utterance) if options.report_progress else utterance.pieces()
+        async with aclosing(service.speak(pieces, voice, options)) as chunks:
             async for chunk in chunks:
                 place = {"utterance_index": utterance.index, "sentence_index": utterance.sentences}
                 if encoder is None:  # one for each sentence, so that no codec holds its end back
@@ -392,6 +431,15 @@ class Session:
                     await self._tell("audio.done", **place, **timed)
                     encoder = None
                     utterance.sentences += 1
+
+    async def _reporting_progress(self, utterance: _Utterance) -> AsyncIterator[str]:
+        """Told seldom, but always before a client that keeps within the limit would have to wait for ever."""
+        taken = told = 0
+        async for piece in utterance.pieces():
+            taken += len(piece)
+            if 2 * (taken - told) >= self._service.settings.max_text_chars:
+                await self._tell("input.taken", utterance_index=utterance.index, characters=(told := taken))
+            yield piece
 
     async def _send_audio(self, audio: bytes) -> None:
         if audio:

@@ -206,3 +206,14 @@ def test_openais_names_are_the_default_voice_unless_mapped_or_taken(tts):
         for name in OPENAI_VOICES.split():
             assert server.speak("...", voice=name).status_code == 200
         assert {"id": "nova", "name": "nova", "built_in": True} in server.get(VOICES).json()["voices"]
+
+
+def test_each_listed_model_can_be_retrieved(server):
+    with server.openai() as client:
+        assert [client.models.retrieve(model.id) for model in client.models.list()] == client.models.list().data
+        with pytest.raises(openai.NotFoundError, match="No model has"):
+            client.models.retrieve("whisper-1")
+
+
+def test_an_instruction_at_the_head_of_the_text_is_obeyed_and_not_spoken(server, tts):
+    assert_same_speech(server.speak("Slowly<|endofprompt|>Hi.").content, streamed(tts, instruction="Slowly"))
