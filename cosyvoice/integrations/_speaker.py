@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterable
+import math
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -39,6 +40,9 @@ class Speaker:
     language: str | None
     verify: bool
     timestamps: bool
+    pronunciations: Mapping[str, str] | None
+    volume: float
+    max_buffer_delay_ms: float
     interleave: bool = False
 
     def __post_init__(self) -> None:
@@ -60,8 +64,8 @@ class Speaker:
 
     @property
     def _manner(self) -> dict[str, Any]:
-        names = "speed", "seed", "language", "verify", "timestamps", "interleave"
-        return {name: getattr(self, name) for name in names}
+        names = "speed", "seed", "language", "verify", "timestamps", "volume", "interleave", "max_buffer_delay_ms"
+        return {name: getattr(self, name) for name in names} | {"pronunciations": dict(self.pronunciations or {})}
 
     async def _from_model(self, tts: "CosyVoice2 | CosyVoice3", text: Text, rate: int) -> Speech:
         encoder = None
@@ -90,13 +94,16 @@ class Speaker:
             raise _refused(refusal) from None
         except (OSError, WebSocketException) as error:
             raise EngineError(f"The speech server cannot be reached: {str(error) or 'it did not answer'}.") from error
-        sending = asyncio.create_task(_send(socket, config, text))
+        sender = _Sender(socket)
+        sending = asyncio.create_task(sender.send(config, text))
         try:
             while True:
                 if isinstance(frame := await socket.recv(), bytes):
                     yield frame
                 elif (message := json.loads(frame))["type"] == "error":
                     raise _error(message["error"])
+                elif message["type"] == "input.taken":
+                    sender.note_taken(message["characters"])
                 elif message.get("words"):
                     yield message["words"]
                 elif message["type"] == "session.done":
@@ -115,21 +122,44 @@ def _socket_url(server: str) -> str:
     return parts._replace(scheme=_SCHEMES[parts.scheme], path=prefix + _ROUTE).geturl()
 
 
-async def _send(socket: ClientConnection, config: dict[str, Any], text: Text) -> None:
-    async def tell(kind: str, **fields: Any) -> None:
-        await socket.send(json.dumps({"type": kind, **fields}))
+class _Sender:
+    """Keeps no more text waiting on the server than the server allows."""
 
-    await tell("session.config", **config)
-    try:
-        if isinstance(text, str):
-            await tell("input.text", text=text)
-        else:
-            async for piece in text:
-                await tell("input.text", text=piece)
-    except Exception:  # but not a cancellation, after which nothing more should be spoken
-        await tell("input.done")
-        raise
-    await tell("input.done")
+    def __init__(self, socket: ClientConnection) -> None:
+        assert socket.response
+        self._socket, self._limit = socket, float(socket.response.headers.get("x-max-text-chars", math.inf))
+        self._sent = self._taken = 0
+        self._has_room = asyncio.Event()
+
+    def note_taken(self, characters: int) -> None:
+        self._taken = characters
+        self._has_room.set()
+
+    async def send(self, config: dict[str, Any], text: Text) -> None:
+        await self._tell("session.config", **config, report_progress=True)
+        try:
+            if isinstance(text, str):
+                await self._add(text)
+            else:
+                async for piece in text:
+                    await self._add(piece)
+        except Exception:  # but not a cancellation, after which nothing more should be spoken
+            await self._tell("input.done")
+            raise
+        await self._tell("input.done")
+
+    async def _add(self, text: str) -> None:
+        while text:
+            if size := int(min(self._taken + self._limit - self._sent, len(text))):
+                self._sent += size
+                await self._tell("input.text", text=text[:size])
+                text = text[size:]
+            else:
+                self._has_room.clear()
+                await self._has_room.wait()
+
+    async def _tell(self, kind: str, **fields: Any) -> None:
+        await self._socket.send(json.dumps({"type": kind, **fields}))
 
 
 def _error(fields: dict[str, str]) -> CosyVoiceError:

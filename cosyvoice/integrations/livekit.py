@@ -1,6 +1,6 @@
 """A text-to-speech plugin for LiveKit Agents. It needs the `livekit` extra."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from cosyvoice.integrations._speaker import AnyVoice, Source, Speaker, Text, Wor
 
 __all__ = ["TTS"]
 
-_CHANGEABLE = ("voice", "instruction", "speed", "seed", "language", "interleave", "verify")
+_CHANGEABLE = ("voice", "instruction", "speed", "seed", "language", "interleave", "verify", "pronunciations", "volume")
 
 
 class TTS(tts.TTS):
@@ -28,7 +28,9 @@ class TTS(tts.TTS):
         source: A loaded model, which stays yours to close, or the URL of `cosyvoice serve`.
         api_key: That server's key.
         voice: A name, or None for the default. With a loaded model, a `Voice` too.
-        instruction, speed, seed, language, interleave, verify: As in `CosyVoice2.stream`.
+        instruction, speed, seed, language, interleave, verify, pronunciations, volume: As in `CosyVoice2.stream`.
+        max_buffer_delay_ms: As there, but shorter: LiveKit's Markdown filter holds a sentence's last mark back, so
+            that no pause seems to follow a whole sentence. With the session's `tts_text_transforms=None`, raise it.
         timestamps: Give LiveKit each word's times. Set the session's `use_tts_aligned_transcript` too.
         sample_rate: Of the frames, in Hz. Give the room's, and LiveKit need not resample.
 
@@ -49,13 +51,15 @@ class TTS(tts.TTS):
         interleave: bool = False,
         verify: bool = False,
         timestamps: bool = False,
+        pronunciations: Mapping[str, str] | None = None,
+        volume: float = 1.0,
+        max_buffer_delay_ms: float = 600,
         sample_rate: int = 24000,
     ) -> None:
         capabilities = tts.TTSCapabilities(streaming=True, aligned_transcript=timestamps)
         super().__init__(capabilities=capabilities, sample_rate=sample_rate, num_channels=1)
-        self._speaker = Speaker(
-            source, api_key, voice, instruction, speed, seed, language, verify, timestamps, interleave
-        )
+        manner = instruction, speed, seed, language, verify, timestamps, pronunciations, volume
+        self._speaker = Speaker(source, api_key, voice, *manner, max_buffer_delay_ms, interleave)
 
     @property
     def model(self) -> str:
@@ -68,7 +72,7 @@ class TTS(tts.TTS):
         return "cosyvoice-engine"
 
     def update_options(self, **changes: Any) -> None:
-        """Change `voice`, `instruction`, `speed`, `seed`, `language`, `interleave` or `verify` for later utterances."""
+        """Change `voice`, or a keyword from `instruction` to `volume` but `timestamps`, for later utterances."""
         if unknown := changes.keys() - _CHANGEABLE:
             raise InputError(f"{min(unknown)} cannot be changed. These can: {', '.join(_CHANGEABLE)}.")
         self._speaker = replace(self._speaker, **changes)

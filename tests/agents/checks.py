@@ -32,11 +32,14 @@ from pipecat.workers.runner import WorkerRunner
 
 from cosyvoice import BusyError, CosyVoice2, EngineError, InputError
 from cosyvoice.audio.encode import StreamEncoder
+from cosyvoice.integrations import pipecat as plugin_module
 from cosyvoice.integrations.livekit import TTS
 from cosyvoice.integrations.pipecat import CosyVoiceTTSService
+from cosyvoice.text import markup
 from examples.livekit_session import Recorder
 from tests.server.conftest import break_engine, engine, held_workers, server, tts  # noqa: F401
 from tests.server.support import PATIENCE, RECORDING, assert_same_speech, samples_of, serving, streamed
+from tools import agent_latency
 
 # ruff: noqa: F811
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -174,6 +177,78 @@ async def test_pipecat_reports_a_failed_stream_and_a_wrong_voice(source, break_e
     assert isinstance(call.errors[0], InputError) and "nobody" in str(call.errors[0]) and not call.audio
 
 
+async def reply(call, *pieces):
+    call.frames.clear()
+    for frame in (pipecat.LLMFullResponseStartFrame(), *map(pipecat.LLMTextFrame, pieces)):
+        await call.send(frame)
+    await call.send(pipecat.LLMFullResponseEndFrame())
+    await until(lambda: call.seen(pipecat.LLMFullResponseEndFrame))
+    return call.audio
+
+
+@in_a_loop
+async def test_pipecat_goes_on_after_replies_with_nothing_to_say(source, tts):
+    async with pipeline(source, stop_frame_timeout_s=PATIENCE * 2) as call:
+        for nothing in ("👍", "😀", "..."):
+            assert not any(await reply(call, nothing))
+        assert_same_speech(await reply(call, "Hi."), streamed(tts))
+    assert not call.errors
+
+
+@in_a_loop
+async def test_pipecat_goes_on_after_failures(tts):
+    async with pipeline(tts, voice="nobody", stop_frame_timeout_s=0.1) as call:
+        for _ in range(3):
+            await reply(call, "Hi.")
+        await call.send(pipecat.TTSUpdateSettingsFrame(delta=TTSSettings(voice="default")))
+        assert_same_speech(await reply(call, "Hi."), streamed(tts))
+
+
+@in_a_loop
+async def test_pipecat_speaks_no_reasoning_even_if_it_pauses(source, tts):
+    async with pipeline(source, max_buffer_delay_ms=20, pronunciations={"Zed": "Hi"}, volume=0.5) as call:
+        await call.send(pipecat.LLMFullResponseStartFrame())
+        for piece in ("<thi", "nk>One. Two.", " Three. </think>Zed."):
+            await call.send(pipecat.LLMTextFrame(piece))
+            await asyncio.sleep(0.1)
+        await call.send(pipecat.LLMFullResponseEndFrame())
+        await until(lambda: call.seen(pipecat.LLMFullResponseEndFrame))
+        assert_same_speech(call.audio, streamed(tts) / 2)
+
+
+def test_pipecat_keeps_whole_all_that_the_frontend_hides():
+    assert set(plugin_module._UNSPOKEN) == markup._UNSPOKEN
+
+
+@in_a_loop
+async def test_pipecat_does_not_cut_a_number_at_a_short_pause(tts):
+    async with pipeline(tts) as call:
+        await call.send(pipecat.LLMTextFrame("3."))
+        await asyncio.sleep(0.3)
+        await reply(call, "1")
+    assert [frame.text for frame in call.seen(pipecat.TTSTextFrame)] == ["3.1"]
+
+
+@pytest.mark.parametrize("route", [agent_latency.pipecat, agent_latency.livekit])
+@in_a_loop
+async def test_the_first_sentence_is_heard_during_a_tool_call(source, route):
+    class Reply(agent_latency.Reply):
+        async def tokens(self):
+            for token in ("H", "i", "."):
+                yield token
+            await until(lambda: self._heard_at)
+
+    await route(source, spoken := Reply())
+    assert spoken.seconds > 0
+
+
+@in_a_loop
+async def test_livekit_sends_a_long_reply_no_faster_than_the_server_takes_it(server, tts):
+    pieces = ["A! ", "B! ", "C! ", *[" " * 90] * 70, "D!"]
+    plugin = TTS(server.url, seed=1, max_buffer_delay_ms=1e6)
+    assert_heard(await audio_of(streaming(plugin, *pieces, conn_options=ONCE)), streamed(tts, pieces))
+
+
 @in_a_loop
 async def test_livekit_speaks_in_any_voice_at_any_rate(source, tts):
     tts.voices.add("anna", tts.clone(RECORDING))
@@ -258,7 +333,7 @@ async def test_livekits_openai_plugin_sees_a_failed_stream_too(server, break_eng
 
 @in_a_loop
 async def test_interleaved_speech_starts_within_a_sentence(source):
-    async with TTS(source, interleave=True).stream() as stream:
+    async with TTS(source, interleave=True, max_buffer_delay_ms=1e6).stream() as stream:
         stream.push_text("The next train leaves from ")
         assert (await asyncio.wait_for(anext(stream), PATIENCE)).frame.duration
 

@@ -1,6 +1,9 @@
+import asyncio
+
 import pytest
 from websockets.exceptions import ConnectionClosed
 
+from cosyvoice.integrations._speaker import Speaker
 from tests.server.support import (
     DATA_URL,
     LONG_TEXT,
@@ -8,6 +11,7 @@ from tests.server.support import (
     assert_same_speech,
     audio_of,
     decoded,
+    error_of,
     serving,
     streamed,
 )
@@ -135,3 +139,50 @@ def test_a_flood_of_flushes_is_refused(server, held_workers):
         for _ in range(65):
             session.say("A")
         assert session.receive()["error"]["code"] == "queue_full"
+
+
+def test_a_pause_or_a_flush_has_the_text_spoken_and_the_utterance_goes_on(server):
+    with server.session() as session:
+        session.send("input.text", text="Hi.")
+        heard = session.until("audio.done")
+        session.send("input.done")
+        session.until("session.done")
+        session.send("session.config", max_buffer_delay_ms=1e6)
+        session.send("input.text", text="A", flush=True)
+        heard += session.until("audio.done")
+        session.send("input.text", text="B")
+        session.send("input.text", flush=True)
+        heard += session.until("audio.done")
+        session.send("input.done")
+        assert session.receive() == {"type": "session.done", "utterance_index": 1, "total_sentences": 2}
+    assert [message["sentence_text"] for message in heard if message["type"] == "audio.start"] == ["Hi.", "A", "B"]
+
+
+@pytest.mark.parametrize("field", ["format", "response_format"])
+def test_a_telephones_format_under_either_name(server, tts, field):
+    with server.session() as session:
+        session.send("session.config", seed=1, **{field: "mulaw"})
+        session.say("A")
+        messages = session.until("session.done")
+    assert (messages[0]["format"], messages[0]["sample_rate"]) == ("mulaw", 8000)
+    assert audio_of(messages) == b"".join(chunk.data for chunk in tts.stream(["A"], seed=1, format="mulaw"))
+
+
+def test_pronunciations_and_volume_here_and_over_http(server, tts):
+    fields, expected = {"pronunciations": {"Zed": "A"}, "volume": 0.5}, streamed(tts, "A.") / 2
+    with server.session() as session:
+        session.send("session.config", seed=1, **fields)
+        session.say("Zed.")
+        assert_same_speech(audio_of(session.until("session.done")), expected)
+    assert_same_speech(server.speak("Zed.", **fields).content, expected)
+    for wrong in ({"volume": 3}, {"pronunciations": {"a": "b" * 101}}, {"format": "mp3"}):
+        assert [error_of(server.speak(**wrong), 400)["param"]] == [*wrong]
+
+
+def test_a_client_that_follows_the_progress_never_overruns_the_limit(tts):
+    async def listen(url):
+        speaker = Speaker(url, None, None, None, 1, 1, None, False, False, None, 1, 1e6)
+        return b"".join([piece async for piece in speaker.speak("A!" + " " * 100 + "B!", 24000)])
+
+    with serving(tts, max_text_chars=7) as server:
+        assert_same_speech(asyncio.run(listen(server.url)), streamed(tts, ["A! B!"]))
