@@ -2,7 +2,7 @@
 
 from cosyvoice.api.compat import AutoModel, CosyVoice2, CosyVoice3
 from cosyvoice.api.installation import check_installation, download
-from cosyvoice.api.results import Audio, Chunk
+from cosyvoice.api.results import Audio, Chunk, Sentence
 from cosyvoice.api.voices import Voices
 from cosyvoice.engine.request import TimedSegment
 from cosyvoice.engine.status import Status
@@ -18,6 +18,7 @@ __all__ = [
     "CosyVoice2",
     "CosyVoice3",
     "Difference",
+    "Sentence",
     "Status",
     "TimedSegment",
     "TimedWord",

@@ -11,6 +11,7 @@ from cosyvoice.engine.request import TimedSegment
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.generation import FinishReason
+from cosyvoice.text import Segment
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,3 +75,21 @@ class Chunk(Audio):
     start: float
     text: str
     source_text: str
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """What `sentences` gives, and `speak_sentence` takes.
+
+    Attributes:
+        text: As the model will be given it. It is empty for a pause.
+        source_text: As the caller wrote it, less its markup.
+        pause: The seconds that the text asks for at this place, or None for words.
+        preamble: CosyVoice3's, from the head of the text.
+    """
+
+    text: str
+    source_text: str
+    pause: float | None
+    preamble: str
+    _segment: Segment = field(repr=False, compare=False)

@@ -1,5 +1,6 @@
 """The class behind `CosyVoice2` and `CosyVoice3`: it loads a model, and speaks."""
 
+import hashlib
 import os
 import warnings
 import weakref
@@ -16,9 +17,10 @@ import torch
 
 from cosyvoice._assets import DEFAULT_WHISPER
 from cosyvoice._concurrency import off_loop
-from cosyvoice.api.results import Audio, Chunk
+from cosyvoice.api.results import Audio, Chunk, Sentence
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import AudioSource
+from cosyvoice.checkpoint.derived import file_identity
 from cosyvoice.engine.delivery import Channel, Output
 from cosyvoice.engine.engine import Engine
 from cosyvoice.engine.options import Options, require_number
@@ -156,6 +158,9 @@ class TextToSpeech:
         saved = VoiceStore(voices_dir)
         self._family = family = open_model(model_dir, lm_file, self._generation)
         self.model_dir = str(family.folder.path)
+        files = family.folder.lm, family.folder.flow, family.folder.vocoder, family.folder.yaml.file
+        # Less the change time, which a backup or a new permission moves too.
+        self._weights = [file_identity(file)[:3] for file in files]
         self.sample_rate = family.geometry.sample_rate
         self.voices = Voices._of(saved, family, chosen, whisper)
         self._tokenizer = tokenizer = self.voices._tokenizer
@@ -170,6 +175,17 @@ class TextToSpeech:
     def fp16(self) -> bool:
         """Whether the flow and vocoder run in float16."""
         return self._engine.fp16
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs with the weights, and with options that change more than rounding. A key for speech that you keep."""
+        options = self._engine.options
+        return hashlib.sha256(ascii([self._weights, options.flow_steps, options.quantize]).encode()).hexdigest()
+
+    @property
+    def max_requests(self) -> int:
+        """How many calls may be in progress at once."""
+        return self._engine.options.max_requests
 
     def __enter__(self) -> Self:
         return self
@@ -282,6 +298,22 @@ class TextToSpeech:
             instruction, language, text_frontend, False, paragraph_pause, speed, seed, duration, verify, timestamps
         )
         return self._read(self._request(text, voice, options, streaming=False, retry=True))
+
+    def sentences(
+        self, text: str | Iterable[str], voice: Voice | str | None = None, **options: Any
+    ) -> Generator[Sentence, None, None]:
+        """Give each `Sentence` and pause of a text, and make no speech. The arguments are those of `speak`."""
+        reading, is_whole = SpeechOptions(**options), isinstance(text, str)
+        preamble = self._family.lm.split_preamble(text)[0] if isinstance(text, str) else ""
+        pieces: Any = [text] if is_whole and reading.text_frontend else text  # a string's sentences would be packed
+        for one in self._request(pieces, voice, reading, streaming=False).segments(iter):
+            if one.ids or one.pause is not None:
+                yield Sentence(one.text, one.source, one.pause, preamble, one)
+
+    def speak_sentence(self, sentence: Sentence, voice: Voice | str | None = None, **options: Any) -> Audio:
+        """Speak one that `sentences` gave. The other arguments, and the errors, are those of `speak`."""
+        request = self._request(sentence.preamble, voice, SpeechOptions(**options), streaming=False, retry=True)
+        return self._join(self._read(replace(request, segments=lambda _: iter([sentence._segment]))))
 
     def speak_many(
         self,
