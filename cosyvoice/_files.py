@@ -1,6 +1,7 @@
 """Writing files so that no reader sees half of one, and nothing is lost."""
 
 import errno
+import fnmatch
 import os
 import stat
 import sys
@@ -19,6 +20,9 @@ else:
 
 _SCRATCH = ".cosyvoice-{}.part"
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_CROWD = 1000  # files in a folder
+_crowded: set[Path] = set()
 
 
 @contextmanager
@@ -31,23 +35,46 @@ def atomic_path(path: Path) -> Iterator[Path]:
     earlier = path.stat() if path.exists() else None
     if earlier and not stat.S_ISREG(earlier.st_mode):
         raise OSError(errno.EINVAL, "It is not a plain file", str(path))
+    if path.match(_SCRATCH.format("*")):  # of an outer block, which publishes it
+        yield path
+        return
+    with scratch_path(path, 0o600 if earlier else 0o666, publish=True) as scratch:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        if earlier:
+            _inherit(earlier, scratch)
+
+
+@contextmanager
+def scratch_path(path: Path, mode: int = 0o600, publish: bool = False) -> Iterator[Path]:
+    """Yield an empty file beside `path`, which is gone after the block: removed, or else published as `path`."""
     _clear_abandoned(path.parent)
-    scratch, claim = _claim_scratch(path.parent, 0o600 if earlier else 0o666)
-    try:
+    with naming(path):
+        scratch, claim = _claim_scratch(path.parent, mode)
         try:
-            yield scratch
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
-            if earlier:
-                _inherit(earlier, scratch)
+            try:
+                yield scratch
+            finally:
+                if sys.platform == "win32":  # where an open file can be neither moved nor deleted
+                    os.close(claim)
+            if publish:
+                scratch.replace(path)
         finally:
-            if sys.platform == "win32":  # where an open file can be neither moved nor deleted
+            scratch.unlink(missing_ok=True)
+            if sys.platform != "win32":
                 os.close(claim)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-        if sys.platform != "win32":
-            os.close(claim)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A full disk's error names no file, or a scratch one. Make it name `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _FULL and Path(str(error.filename or _SCRATCH.format(""))).match(_SCRATCH.format("*")):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
 
 
 @contextmanager
@@ -98,7 +125,13 @@ def _claim_scratch(folder: Path, mode: int) -> tuple[Path, int]:
 
 
 def _clear_abandoned(folder: Path) -> None:
-    for scratch in folder.glob(_SCRATCH.format("*")):
+    """A crowded folder is cleared only once, or filling it would take quadratic time."""
+    names: list[str] = []
+    with suppress(OSError):
+        names = [] if folder in _crowded else os.listdir(folder)
+    if len(names) > _CROWD:
+        _crowded.add(folder)
+    for scratch in map(folder.joinpath, fnmatch.filter(names, _SCRATCH.format("*"))):
         with suppress(OSError):
             if sys.platform == "win32":
                 scratch.unlink()
@@ -123,6 +156,17 @@ def is_stream(path: Path) -> bool:
     if os.path.abspath(path).startswith(_DESCRIPTORS):
         return True
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether `name` is one file name, not hidden, that every system allows, and this locale too."""
+    from pathvalidate import is_valid_filename
+
+    try:
+        os.fsencode(name)
+        return not name.startswith(".") and is_valid_filename(name, platform="universal", max_len=255)
+    except UnicodeError:  # half of a character, or one that the locale lacks
+        return False
 
 
 def check_destination(path: Path) -> None:

@@ -19,7 +19,7 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from cosyvoice._files import atomic_path, locked
+from cosyvoice._files import atomic_path, is_plain_name, locked
 from cosyvoice.checkpoint.weights import load_tensors
 from cosyvoice.errors import InputError, ModelError
 from cosyvoice.text.tokenizer import TextTokenizer
@@ -35,7 +35,6 @@ _GENERATION = re.compile(r"CosyVoice[0-9][A-Za-z0-9]{0,20}")  # it names a folde
 _MAX_NAME_BYTES = 200
 _MAX_STEM_BYTES = 255 - len(SUFFIX)
 _NAMES_IN_AN_ERROR = 20
-_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
 Names = list[str]  # inside a class that has a method `list`
@@ -184,10 +183,7 @@ def _stem(name: object, max_bytes: int) -> str | None:
     if not isinstance(name, str) or len(name) > _MAX_STEM_BYTES or not name.isprintable():
         return None
     stem = unicodedata.normalize("NFC", name)  # which can make it longer
-    is_plain = (
-        stem == stem.strip(". ") and not set(stem) & set('/\\:*?"<>|') and not _RESERVED_ON_WINDOWS.fullmatch(stem)
-    )
-    return stem if is_plain and 0 < len(stem.encode()) <= max_bytes else None
+    return stem if is_plain_name(stem) and len(stem.encode()) <= max_bytes else None
 
 
 class VoiceStore:
