@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,11 +10,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from cosyvoice import CosyVoiceWarning, InputError
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
-from cosyvoice.cli.batch import MANIFEST_NAME
-from cosyvoice.cli.text_input import read_rows
 from cosyvoice.listener.scoring import bundled_sentences
+from cosyvoice.longform.writers import MANIFEST_NAME
 from tests.support.speech import rewrite
 
 ROWS = [
@@ -20,7 +20,6 @@ ROWS = [
     {"text": "Room nine, now.", "speed": 1.5, "instruction": "Nice"},
     {"text": "Goodbye.", "name": "再见.wav", "voice": "me.flac", "duration": 1},
 ]
-TABLE = 'Text;name;voice;seed;speed;instruction;duration\r\nHello.;greeting;john;3\r\n"Room nine, now.";;;;1.5;Nice\r\n'
 
 
 def write_rows(path, rows):
@@ -56,36 +55,46 @@ def test_each_row_has_its_own_options_and_they_join(cli, demo, tmp_path):
     assert len(whole) / rate == pytest.approx(sum(audio.duration for audio in expected) + 2 * 0.5)
 
 
-def test_a_spreadsheet_gives_the_same_rows(tmp_path):
-    write_rows(tmp_path / "a.jsonl", ROWS[:2])
-    (tmp_path / "a.csv").write_bytes(TABLE.encode("utf-16"))
-    listed, tabled = (read_rows(str(tmp_path / name), None, "wav") for name in ("a.jsonl", "a.csv"))
-    assert [(row.text, row.voice, row.keywords) for row in tabled] == [(r.text, r.voice, r.keywords) for r in listed]
-    assert [row.name for row in tabled] == ["greeting", "00003"]
-    (tmp_path / "a.tsv").write_text('text\tnotes\n"Go," she said.\tnone\n')
-    with pytest.warns(CosyVoiceWarning, match="ignoring notes"):
-        assert read_rows(str(tmp_path / "a.tsv"), None, "wav")[0].text == '"Go," she said.'
-
-
 @pytest.mark.parametrize(
-    ("name", "content", "cause"),
+    ("rows", "flags", "cause"),
     [
-        ("a.jsonl", '{"text": "Hi"}\n{"text": ', "line 2 is not JSON"),
-        ("a.jsonl", '["Hi"]', "as an object"),
-        ("a.jsonl", '{"name": "a"}', "no text"),
-        ("a.jsonl", '{"text": "Hi", "name": "../a"}', "plain file name"),
-        ("a.jsonl", '{"text": "Hi", "seed": 1.5}', "seed must be a whole number"),
-        ("a.jsonl", '{"text": "Hi", "name": "A"}\n{"text": "Ho", "name": "a.wav"}', "line 2: .* line 1 too"),
-        ("a.csv", "name,text\na,Hi, there\n", "line 2 .* more cells"),
-        ("a.csv", 'text,speed\n"Hi\nthere",1\nHo,fast\n', "line 4: speed must be a number"),
-        ("a.csv", 'text\n"Hi\nHo\n', "line 2 cannot be read"),
-        ("a.csv", "words,name\nHi,a\n", "head it 'text'"),
+        ([{"name": "../a"}], [], "line 1: .* plain file name"),
+        ([{"name": "con.a"}], [], "line 1: .* plain file name"),
+        ([{"name": "A"}, {"name": "a.wav"}], [], "line 2: .* line 1 too"),
+        ([{}], ["--join", "a.mp3", "--sample-rate", 96000], "mp3 cannot have a sample rate"),
     ],
 )
-def test_a_faulty_file_is_refused_by_line(tmp_path, name, content, cause):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(InputError, match=cause):
-        read_rows(str(tmp_path / name), None, "wav")
+def test_a_fault_is_refused_before_any_speech_is_made(cli, tmp_path, rows, flags, cause):
+    write_rows(tmp_path / "a.jsonl", [{"text": "Hi."} | row for row in rows])
+    status, _, errors = cli("batch", "a.jsonl", "-o", "out", *flags, model="demo")
+    assert (status, bool(re.search(cause, errors)), list(tmp_path.glob("out/*"))) == (2, True, [])
+
+
+def test_a_name_that_the_locale_cannot_hold_is_refused_by_line(tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"text": "Hi.", "name": "Zoë"}])
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "cosyvoice", "batch", tmp_path / "a.jsonl", "-o", tmp_path, "--model", "demo"]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (ended.returncode, bool(re.fullmatch(r"error: .*line 1: .*PYTHONUTF8=1.\n", ended.stderr))) == (2, True)
+
+
+def test_after_an_inserted_line_or_a_mistyped_row_the_takes_stay(cli, tmp_path):
+    def run(*rows, flags=()):
+        write_rows(tmp_path / "a.jsonl", rows)
+        cli("batch", "a.jsonl", "-o", "out", "--resume", *flags, model="demo")
+        return [path.read_bytes() for path in sorted((tmp_path / "out").glob("*.wav"))]
+
+    one, two, three = ({"text": f"Gate {number}."} for number in (1, 2, 3))
+    first, second, before = run(one, three), run(one, two, three), identities(tmp_path / "out")
+    assert second[::2] == first
+    run(one, two | {"voice": "jhon"}, three)
+    cli("cache", "--clear", model=None)
+    assert (run(one, two, three), identities(tmp_path / "out")) == (second, before)
+    assert [old == new for old, new in zip(second, run(one, two, three, flags=["--retake", "e 2"]), strict=True)] == [
+        1,
+        0,
+        1,
+    ]
 
 
 def test_resume_makes_what_is_missing_changed_or_damaged_and_no_more(cli, tmp_path):

@@ -1,5 +1,6 @@
+import importlib.metadata
 import io
-import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from cosyvoice.cli.batch import MANIFEST_NAME
+from cosyvoice.longform.writers import MANIFEST_NAME
 from tests.support.signals import snr
 from tests.support.speech import PROMPT_TEXT, wait_until
 
@@ -26,39 +27,39 @@ def test_say_with_a_recording(cli, tts, prompt_wav):
     assert snr(soundfile.read("a.flac")[0], tts.speak("Hi.", tts.clone(prompt_wav, PROMPT_TEXT), speed=2).samples) > 55
 
 
-@pytest.mark.parametrize(
-    ("text", "encodings"),
-    [
-        (STORY, ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030"]),
-        ("Café’s open.\nGo.\n", ["utf-8", "cp1252", "utf-16-le"]),
-        ("ありがとう。\nはい。\n", ["utf-8", "shift_jis", "euc_jp"]),
-        ("날씨가 좋아요.\n네.\n", ["utf-8", "cp949"]),
-        ("這是一段中文。\n好。\n", ["utf-8", "big5"]),
-    ],
-    ids=["zh", "western", "ja", "ko", "zh-tw"],
-)
-def test_a_text_sounds_the_same_in_any_encoding_and_line_ending(cli, tmp_path, text, encodings):
-    said, batches = set(), []
-    for encoding, line_end in zip(encodings, itertools.cycle(["\n", "\r\n", "\r"])):
-        (tmp_path / "in.txt").write_bytes(text.replace("\n", line_end).encode(encoding))
-        options = ("--speed", 4, "--sample-rate", 8000, "--seed", 1, "--options", '{"flow_steps": 1}')
-        assert cli("say", "-f", "in.txt", *options)[0] == cli("batch", "in.txt", "-o", encoding, *options)[0] == 0
-        said.add((tmp_path / "speech.wav").read_bytes())
-        batches.append(np.concatenate([soundfile.read(f"{encoding}/0000{line}.wav")[0] for line in (1, 2)]))
-    assert len(said) == 1
-    for batch in batches:  # lines that are computed together differ by rounding from run to run
-        np.testing.assert_allclose(batch, batches[0], rtol=0, atol=2 / 2**15)
-    assert soundfile.info("speech.wav").samplerate == 8000
-
-
-def test_an_unclear_encoding_is_refused_until_it_is_named(cli, tmp_path):
-    (tmp_path / "in.txt").write_bytes("Привет, друг.".encode("cp1251"))
-    status, _, errors = cli("say", "-f", "in.txt")
-    assert (status, "--encoding" in errors) == (2, True)
-    assert cli("say", "-f", "in.txt", "--encoding", "cp1251", "--subtitles", "a.srt", "--speed", 4)[0] == 0
-    assert "Привет, друг." in (tmp_path / "a.srt").read_text(encoding="utf-8")
+def test_an_encoding_is_named_for_a_file_or_a_pipe(cli, tmp_path, monkeypatch):
+    (tmp_path / "in.txt").write_bytes(data := "谢谢。".encode("gbk"))
+    flags = ("--subtitles", "a.srt", "--speed", 4)
+    assert cli("say", "-f", "in.txt", "--encoding", "gbk", *flags)[0] == 0
+    assert "谢谢。" in (tmp_path / "a.srt").read_text(encoding="utf-8")
+    for named, expected in [((), (2, True)), (("--encoding", "gbk"), (0, False))]:
+        reader, writer = os.pipe()
+        os.write(writer, data)
+        os.close(writer)
+        with open(reader) as pipe:
+            monkeypatch.setattr(sys, "stdin", pipe)
+            status, _, errors = cli("say", *named, *flags)
+        assert (status, "--encoding" in errors) == expected
     with pytest.raises(SystemExit, match="2"):
         cli("say", "-f", "in.txt", "--encoding", "hex")
+
+
+def test_the_version_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "cosyvoice", "--version"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert ended.stdout == f"cosyvoice {importlib.metadata.version('cosyvoice-engine')}\n"
+    assert {"torch", "av", "chardet", "mammoth", "epubx"}.isdisjoint(ended.stderr.split())
+
+
+@pytest.mark.parametrize("content", ["# Ours\nSQL = sequel\n#1\ttop\n", '{"SQL": "sequel", "#1": "top"}'])
+def test_a_lexicon_reaches_every_command_that_loads_a_model(cli, tmp_path, monkeypatch, content):
+    monkeypatch.setattr("cosyvoice.server.process.serve", lambda load, *_, **__: load())
+    monkeypatch.setattr("cosyvoice.AutoModel", lambda **keywords: print(keywords["pronunciations"]))
+    (tmp_path / "a.txt").write_text(content, encoding="utf-16")
+    printed = cli("serve", "--lexicon", "a.txt", "--options", '{"pronunciations": {"a": "b"}}')[1]
+    assert printed == "{'SQL': 'sequel', '#1': 'top', 'a': 'b'}\n"
+    (tmp_path / "a.txt").write_text("SQL = sequel\nGIF jif")
+    assert "a.txt, line 2" in cli("say", "Hi.", "--lexicon", "a.txt")[2]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_an_unclear_encoding_is_refused_until_it_is_named(cli, tmp_path):
 def test_a_marked_up_file_is_read_for_its_words(cli, tmp_path, name, content):
     (tmp_path / name).write_text(content)
     assert cli("say", "-f", name, "--subtitles", "a.vtt", "--speed", 4)[0] == 0
-    assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["One", "Two go."]
+    assert (tmp_path / "a.vtt").read_text().splitlines()[4::4] == ["One", "Two go."]
     assert cli("batch", name, "-o", "out", "--speed", 4)[0] == 0
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00004.wav", "00008.wav", MANIFEST_NAME]
 
@@ -86,9 +87,9 @@ def test_the_audio_is_kept_when_the_subtitles_cannot_be_written(cli, tmp_path):
 def test_subtitles_keep_the_original_wording(cli, tmp_path):
     assert cli("say", STORY, "--subtitles", "a.vtt", "--stream")[0] == 0
     _, first, second = (block.splitlines() for block in (tmp_path / "a.vtt").read_text().strip().split("\n\n"))
-    assert (first[1], second[1]) == ("第1句话。", "Then 2 more.")
-    assert first[0].split(" --> ")[1] == second[0].split(" --> ")[0]
-    assert float(second[0].rpartition(":")[2]) == pytest.approx(soundfile.info("speech.wav").duration)
+    assert (first[2], second[2]) == ("第1句话。", "Then 2 more.")
+    assert first[1].split(" --> ")[1] == second[1].split(" --> ")[0]
+    assert float(second[1].rpartition(":")[2]) == pytest.approx(soundfile.info("speech.wav").duration)
 
 
 def test_standard_input_is_spoken_into_a_pipe_as_it_arrives(small_model):
@@ -122,6 +123,8 @@ def test_an_interrupted_run_leaves_the_older_file(small_model, tmp_path, number)
         (["Hi", "--voice", "nobody"], "'preset'"), (["Hi", "--voice", "no.wav"], "no.wav"),
         (["Hi", "--speed", "9"], "speed"), (["Hi", "--options", '{"fast": 1}'], "fast"),
         (["Hi", "--subtitles", "a.txt"], ".srt"), (["Hi", "--transcript", "Hi"], "--voice"),
+        (["Hi", "--speaker", "Anna"], "NAME=VOICE"), (["Hi", "--loudness", "18"], "LUFS"),
+        (["Hi", "--stream", "--resume"], "stream"), (["Hi", "-o", "/dev/null", "--format", "m4b"], "pipe"),
         (["Hi", "--timestamps"], "--subtitles"), (["Hi", "--duration", "900"], "cannot be fitted"),
     ],
 )  # fmt: skip
@@ -146,7 +149,7 @@ def test_batch(cli, tts, tmp_path):
         0,
         ["00001.flac", "00003.flac", MANIFEST_NAME],
     )
-    assert "2/2" in errors
+    assert errors == ""
     assert np.allclose(soundfile.read("out/00003.flac")[0], tts.speak("Three.").samples, atol=0.01)
 
 

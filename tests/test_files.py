@@ -15,6 +15,7 @@ from cosyvoice import InputError, Voices
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEMO_MODEL
 from cosyvoice._files import atomic_path
 from cosyvoice.audio.encode import audio_file
+from cosyvoice.longform import Item, Narrator, Script, write_file
 from tests.support.speech import wait_until
 
 
@@ -104,9 +105,31 @@ def test_a_full_disk_is_named_and_the_earlier_voices_stay(tmp_path, name):
 @pytest.mark.parametrize("name", ["speech.wav", "speech.mp3"])
 def test_a_full_disk_is_named_and_the_earlier_audio_stays(tmp_path, name):
     write(path := tmp_path / name, "earlier")
-    with pytest.raises(OSError, match="File too large"), disk_full_after(9000), audio_file(path, 24000) as file:
+    with pytest.raises(OSError, match=f"too large.*{name}"), disk_full_after(9000), audio_file(path, 24000) as file:
         file.write(np.random.default_rng(0).uniform(-1, 1, 100_000))
     assert (os.listdir(tmp_path), path.read_text()) == ([name], "earlier")
+
+
+@pytest.mark.parametrize("name", ["speech.m4b", "speech.flac"])
+def test_a_narration_names_the_file_that_is_too_large_and_leaves_nothing(demo, tmp_path, name):
+    with pytest.raises(OSError, match=f"too large.*{name}"), disk_full_after(3000):
+        write_file(Narrator(demo), Script([Item("Room nine.")]), tmp_path / name)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_batch_names_a_full_device_and_needs_no_temporary_folder(cli, demo, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/dev/full")
+    write(tmp_path / "a.txt", "Hello.")
+    status, _, errors = cli("batch", "a.txt", "-o", "out", "--format", "mp3", "--join", "/dev/full", model="demo")
+    assert (status, "space left on device: '/dev/full'" in errors, os.path.exists("out/00001.mp3")) == (1, True, True)
+
+
+def test_a_crowded_folder_is_listed_once(tmp_path, monkeypatch):
+    listed = []
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or ["a.wav"] * 5000)
+    for name in "abc":
+        write(tmp_path / name)
+    assert listed == [tmp_path]
 
 
 @pytest.fixture
@@ -117,11 +140,14 @@ def inputs(tmp_path):
         (tmp_path / folder).mkdir()
     for name in ("me.wav", "speech.wav", "001.wav", "script/anna.wav"):
         shutil.copy(DEFAULT_VOICE_AUDIO, tmp_path / name)
-    for name in ("lines.txt", "00001.wav", "002.wav", "whisper/config.json"):
+    for name in ("lines.txt", "whisper/config.json"):
         write(tmp_path / name, "Hello.\nGoodbye.")
     write(tmp_path / "film.srt", "1\n00:00:01,000 --> 00:00:02,000\n<i>Hello.</i>\n")
     write(tmp_path / "script/cast.csv", "name,text,voice\nanna,Hello.,anna.wav\n")
     write(tmp_path / "batch-manifest.jsonl", '{"text": "Hello."}')
+    write(tmp_path / "lexicon.json", "{}")
+    for name in ("00001.wav", "002.wav"):
+        (tmp_path / name).symlink_to("lines.txt")
     (tmp_path / "soft.wav").symlink_to("me.wav")
     (tmp_path / "hard.wav").hardlink_to(tmp_path / "me.wav")
     (tmp_path / "there").symlink_to("script")
@@ -150,10 +176,14 @@ def inputs(tmp_path):
         "batch script/cast.csv -o out --join there/anna.wav",
         "batch lines.txt -o out --voice me.wav --join me.wav",
         "batch lines.txt -o out --join out/00002.wav",
-        "batch 00001.wav -o .",
+        "batch lines.txt -o .",
+        "batch lines.txt -o out --speaker A=me.wav --join me.wav",
+        "say Hello. --lexicon lexicon.json --subtitles lexicon.json",
+        "say -f script/cast.csv -o script/anna.wav",
+        "say -f film.srt -f lines.txt --no-dub --subtitles film.srt",
         "batch batch-manifest.jsonl -o .",
         "eval --limit 1 --voice 001.wav --save .",
-        "eval -f 002.wav --save ~",
+        "eval -f lines.txt --save ~",
         "voices export john model/campplus.onnx",
         "voices export kept voices/kept.voice",
     ],

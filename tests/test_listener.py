@@ -353,7 +353,7 @@ assert "welcome" in voices.clone({str(DEFAULT_VOICE_AUDIO)!r}, transcribe=True).
         text = "The next train leaves from platform 9 in about 20 minutes, and the last bus leaves from gate 7 at noon."
         listening = ("--whisper", WHISPER, "--seed", 0, "--timestamps")
         assert cli("say", text, "--subtitles", "a.vtt", *listening, model="demo")[0] == 0
-        assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == text.replace(", ", ",|").split("|")
+        assert (tmp_path / "a.vtt").read_text().splitlines()[4::4] == text.replace(", ", ",|").split("|")
         (tmp_path / "in.srt").write_text("1\n00:00:05,000 --> 00:00:09,000\nRoom 9.\n")
         assert cli("say", "-f", "in.srt", "--subtitles", "a.json", *listening, model="demo")[0] == 0
         [segment] = json.loads((tmp_path / "a.json").read_text())["segments"]

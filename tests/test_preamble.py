@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import soundfile
 
 from cosyvoice import CosyVoice3, InputError
+from cosyvoice.longform import Narrator, read_script, write_file
 from tests.support.speech import joined
 
 PREAMBLE = "Be calm. Take 2 breaths.<|endofprompt|>"
@@ -19,6 +21,13 @@ def third(small3_model):
 def test_subtitles_leave_it_out(cli, small3_model, tmp_path):
     assert cli("say", TEXT, "--subtitles", "x.srt", "--options", '{"flow_steps": 1}', model=small3_model)[0] == 0
     assert (tmp_path / "x.srt").read_text().strip().splitlines()[2:] == ["Hi."]
+
+
+def test_it_holds_for_each_sentence_and_paragraph_of_a_document(third, tmp_path):
+    (tmp_path / "a.md").write_text(f"{PREAMBLE}\n\nHo. Hi.\n")
+    write_file(Narrator(third, seed=0), read_script(tmp_path / "a.md"), tmp_path / "a.wav")
+    expected = third.speak(TEXT, seed=0).samples
+    np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0][-len(expected) :], expected, atol=0.01)
 
 
 def test_a_list_of_pieces_speaks_as_the_string_does(third):

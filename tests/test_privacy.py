@@ -8,6 +8,7 @@ from cosyvoice import CosyVoiceWarning, Difference
 from cosyvoice.listener.listener import Listener
 
 SECRET = "zebra"
+LATER = "2\n00:00:01,200 --> 00:00:03,000\nHello."
 
 
 @pytest.fixture
@@ -42,6 +43,6 @@ def test_the_library_warns_without_quoting(endless, demo, prompt_wav, mishearing
 
 
 def test_the_command_warns_without_quoting(cli, tmp_path):
-    (tmp_path / "film.srt").write_text(f"1\n00:00:01,000 --> 00:00:01,100\nYour {SECRET} is ready.\n")
+    (tmp_path / "film.srt").write_text(f"1\n00:00:01,000 --> 00:00:01,100\nYour {SECRET} is ready.\n\n{LATER}")
     status, output, errors = cli("say", "-f", "film.srt", "--seed", 0, model="demo")
     assert (status, "overruns" in errors, "not trained" in errors, SECRET in output + errors) == (0, True, True, False)

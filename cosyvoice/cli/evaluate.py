@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from cosyvoice._files import check_distinct
 from cosyvoice.audio.decode import read_audio
-from cosyvoice.cli.options import add_model_options, chosen_voice, input_files, load_model
-from cosyvoice.cli.text_input import add_encoding_flag, read_text_file
+from cosyvoice.cli.options import add_encoding_flag, add_model_options, chosen_voice, input_files, load_model
 from cosyvoice.errors import InputError
+from cosyvoice.longform import read_script
 
 if TYPE_CHECKING:
     from cosyvoice import Audio, CosyVoice2
@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> None:
 def _sentences(args: argparse.Namespace) -> list[str]:
     from cosyvoice.listener.scoring import bundled_sentences, split_sentences
 
-    sentences = split_sentences(read_text_file(args.file, args.encoding)) if args.file else bundled_sentences()
+    items = read_script(args.file, args.encoding, by_line=True).items if args.file else []
+    sentences = split_sentences("\n".join(str(item.text) for item in items)) if args.file else bundled_sentences()
     sentences = sentences[: args.limit]
     if not any(map(str.isalnum, "".join(sentences))):
         raise InputError(f"{args.file} holds no words. Write one sentence on each line.")

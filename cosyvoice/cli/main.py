@@ -6,6 +6,7 @@ The commands import torch only when they run, so that `--help` is quick.
 import argparse
 import importlib.metadata
 import logging
+import math
 import platform
 import signal
 import sys
@@ -14,10 +15,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tqdm import tqdm
+
 from cosyvoice._files import check_distinct
-from cosyvoice.cli import batch, bench, evaluate, say, serve
+from cosyvoice.cli import bench, evaluate, serve, speak
 from cosyvoice.cli.options import add_model_flag, add_model_options, add_whisper_flag, load_model, model_files
 from cosyvoice.errors import CosyVoiceError, CosyVoiceWarning, InputError
+from cosyvoice.longform import TakeCache
 
 if TYPE_CHECKING:
     from cosyvoice import Voices, VoiceStore
@@ -29,9 +33,10 @@ _PACKAGES = "cosyvoice-engine torch numpy onnxruntime onnxruntime-gpu vllm vllm-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cosyvoice", description="Text to speech with CosyVoice2 and CosyVoice3.")
     parser.add_argument("-v", "--verbose", action="store_true", help="log what the engine does")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    say.add_parser(commands)
-    batch.add_parser(commands)
+    speak.add_parsers(commands)
+    _add_cache_parser(commands)
     _add_voices_parser(commands)
     _add_download_parser(commands)
     serve.add_parser(commands)
@@ -61,8 +66,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
 
 
+class _Version(argparse.Action):
+    """Looked up only when asked for, since a source tree that is not installed has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"cosyvoice {_version('cosyvoice-engine')}")
+        parser.exit()
+
+
+def _version(package: str) -> str:
+    return next((one.version for one in importlib.metadata.distributions(name=package)), "not installed")
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    tqdm.write(f"warning: {message}", file=sys.stderr)  # above a progress bar
+
+
+def _add_cache_parser(commands: Any) -> None:
+    parser = commands.add_parser("cache", help="show or clear the speech that is kept for --resume")
+    parser.add_argument("--clear", action="store_true")
+    parser.set_defaults(run=_cache)
+
+
+def _cache(args: argparse.Namespace) -> None:
+    cache = TakeCache()
+    print(f"{cache.trim(0 if args.clear else math.inf) / 1e6:.1f} MB in {cache.folder}")
 
 
 def _add_voices_parser(commands: Any) -> None:
@@ -166,7 +194,7 @@ def _doctor(args: argparse.Namespace) -> int:
 
     print(f"Python {platform.python_version()} on {platform.platform()}")
     for name in _PACKAGES:
-        print(f"{name}: {next((one.version for one in importlib.metadata.distributions(name=name)), 'not installed')}")
+        print(f"{name}: {_version(name)}")
     _print_devices()
     args.model = args.model or "demo"  # a check-up downloads nothing
     findings = [*check_installation(), *_model_findings(args)]

@@ -3,23 +3,16 @@
 import argparse
 import json
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from cosyvoice._assets import DEFAULT_WHISPER
-from cosyvoice._concurrency import start_thread
 from cosyvoice.errors import InputError
+from cosyvoice.longform.narrator import find_voice, voice_file
+from cosyvoice.longform.script import read_text
 
 if TYPE_CHECKING:
     from cosyvoice import CosyVoice2, Voice
-
-T = TypeVar("T")
-R = TypeVar("R")
-_CALLS_AT_ONCE = 16
 
 
 def add_model_flag(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +29,44 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_model_flag(parser)
     add_whisper_flag(parser)
     parser.add_argument("--vllm", action="store_true", help="run the LM on vLLM")
+    parser.add_argument("--lexicon", metavar="FILE", help="pronunciations: lines of WRITTEN = SPOKEN, or a JSON object")
     parser.add_argument("--options", type=_json_object, default={}, metavar="JSON", help="other CosyVoice2 keywords")
 
 
 def model_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `AutoModel`."""
-    return {"model_dir": args.model, "use_vllm": args.vllm, "whisper": args.whisper, **args.options}
+    keywords = {"model_dir": args.model, "use_vllm": args.vllm, "whisper": args.whisper, **args.options}
+    if args.lexicon and isinstance(own := keywords.get("pronunciations") or {}, dict):
+        keywords["pronunciations"] = _read_lexicon(Path(args.lexicon).expanduser()) | own
+    return keywords
+
+
+def _read_lexicon(path: Path) -> dict[str, str]:
+    if (text := read_text(path)).lstrip().startswith("{") or path.suffix.lower() == ".json":
+        try:
+            return _json_object(text)
+        except argparse.ArgumentTypeError:
+            raise InputError(f'{path} is not a JSON object, such as {{"SQL": "sequel"}}.') from None
+    entries = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and line.split()[0] != "#":
+            written, sign, spoken = line.rpartition("=" if "=" in line else "\t")
+            if not (sign and written.strip()):
+                raise InputError(f"{path}, line {number}: Write an entry like SQL = sequel.")
+            entries[written.strip()] = spoken.strip()
+    return entries
+
+
+def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", type=_known_encoding, help="of the text, such as cp1252 (default: told from it)")
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # unlike a look-up, this refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not known; give one such as cp1252, shift_jis or big5") from None
+    return name
 
 
 def load_model(args: argparse.Namespace) -> "CosyVoice2":
@@ -55,51 +80,8 @@ def load_model(args: argparse.Namespace) -> "CosyVoice2":
     return AutoModel(**keywords)
 
 
-def add_speech_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--voice", help="a voice's name, or a recording to clone")
-    parser.add_argument("--transcript", help="what that recording says")
-    parser.add_argument("--transcribe", action="store_true", help="have the listener write or check that")
-    parser.add_argument("--instruction", help='how to speak, such as "Cheerfully"')
-    parser.add_argument("--speed", type=float, default=1.0, help="0.25 to 4")
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--language", help="how to read numbers: zh, en or ja (default: told from each sentence)")
-    parser.add_argument("--no-text-frontend", dest="text_frontend", action="store_false", help="take the text as it is")
-    parser.add_argument("--paragraph-pause", type=float, metavar="S", help="between paragraphs (default in say: 0.8)")
-    parser.add_argument("--verify", action="store_true", help="listen to each segment, and retry one that is wrong")
-    parser.add_argument("--timestamps", action="store_true", help="time each word, for the subtitles or the manifest")
-    parser.add_argument("--format", help="wav, flac, mp3, opus, aac, pcm, mulaw or alaw (default: by the suffix)")
-    parser.add_argument("--sample-rate", type=int, metavar="HZ")
-
-
-def speech_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `speak`."""
-    names = "instruction", "speed", "seed", "language", "text_frontend", "paragraph_pause", "verify", "timestamps"
-    return {name: getattr(args, name) for name in names}
-
-
 def chosen_voice(tts: "CosyVoice2", args: argparse.Namespace) -> "Voice":
-    return find_voice(tts, args.voice, args.transcript, getattr(args, "transcribe", False), Path())
-
-
-def find_voice(tts: "CosyVoice2", name: str | None, transcript: str | None, transcribe: bool, folder: Path) -> "Voice":
-    """`name` may be a recording's path, from `folder`."""
-    if path := _recording(tts, name, folder):
-        return tts.clone(path, transcript, transcribe=transcribe)
-    if transcript:
-        raise InputError("A transcript describes a recording: give that file as --voice, or as the row's voice.")
-    return tts.voices.get(name or "default")
-
-
-def _recording(tts: "CosyVoice2", name: str | None, folder: Path) -> Path | None:
-    if not name or name in tts.voices.list():
-        return None
-    return path if (path := folder / os.path.expanduser(name)).suffix or os.path.isfile(path) else None
-
-
-def voice_file(tts: "CosyVoice2", name: str | None, folder: Path) -> Path | None:
-    """The recording or saved voice that `find_voice` reads."""
-    saved, name = tts.voices.saved, name or "default"
-    return saved.path(name) if name in saved else _recording(tts, name, folder)
+    return find_voice(tts, args.voice, args.transcript, Path(), getattr(args, "transcribe", False))
 
 
 def model_files(folder: str | Path) -> list[Path]:
@@ -107,24 +89,14 @@ def model_files(folder: str | Path) -> list[Path]:
 
 
 def input_files(tts: "CosyVoice2", args: argparse.Namespace) -> list[str | Path | None]:
-    """What a command that speaks reads: its text, voice, model and listener."""
-    whisper = _matching(model_keywords(args)["whisper"], "*.json", "*.txt", "*.safetensors", "*.bin")
-    return [args.file, voice_file(tts, args.voice, Path()), *model_files(tts.model_dir), *whisper]
+    """What a command that speaks reads: its text, voice, lexicon, model and listener."""
+    whisper = _matching(args.options.get("whisper", args.whisper), "*.json", "*.txt", "*.safetensors", "*.bin")
+    texts = args.file if isinstance(args.file, list) else [args.file]
+    return [*texts, args.lexicon, voice_file(tts, args.voice, Path()), *model_files(tts.model_dir), *whisper]
 
 
 def _matching(folder: str | Path, *patterns: str) -> list[Path]:
     return [path for pattern in patterns for path in Path(os.path.expanduser(folder)).glob(pattern)]
-
-
-def parallel_map(speak: Callable[[T], R], items: Iterable[T], args: argparse.Namespace) -> Iterator[R]:
-    """The results in order, from calls that overlap and so share batches. Closing the model ends any that are left."""
-    started: deque[Future[R]] = deque()
-    for item in items:
-        if len(started) == min(_CALLS_AT_ONCE, args.options.get("max_requests", _CALLS_AT_ONCE)):
-            yield started.popleft().result()
-        started.append(start_thread(partial(speak, item), "cosyvoice-call"))
-    while started:
-        yield started.popleft().result()
 
 
 def _json_object(text: str) -> dict[str, Any]:

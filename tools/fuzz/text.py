@@ -3,7 +3,6 @@
 python -m tools.fuzz.text frontend|files CORPUS_FOLDER -max_total_time=600 -rss_limit_mb=2048 -timeout=20
 """
 
-import io
 import re
 import sys
 import tempfile
@@ -12,17 +11,17 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["cosyvoice.text", "cosyvoice.cli.text_input", "cosyvoice.cli.subtitles"]):
-    from cosyvoice.cli.subtitles import Cue, write_subtitles
-    from cosyvoice.cli.text_input import read_document, read_lines, read_text
-    from cosyvoice.errors import InputError
+with atheris.instrument_imports(include=["cosyvoice.text", "cosyvoice.longform"]):
+    from cosyvoice import InputError, TimedSegment
+    from cosyvoice.longform import read_script
+    from cosyvoice.longform.subtitles import write_subtitles
     from cosyvoice.text import CONTROL_TAGS, MAX_TOKENS, TextFrontend, is_speakable
 
 from tests.text.readings import READINGS
 from tests.text.support import CASES, assert_cutting_changes_nothing, count_bytes
 
 FRONTEND = TextFrontend(count_bytes, {"New York": "the city", "__x__": "[h]"}, (*CONTROL_TAGS, "[h]", "[áng]"))
-SUFFIXES = (".txt", ".md", ".html", ".csv", ".srt")
+SUFFIXES = (".txt", ".md", ".html", ".csv", ".tsv", ".json", ".srt", ".vtt", ".ass", ".jsonl")
 ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "gb18030", "cp1252", "cp932", "cp949")
 
 
@@ -39,14 +38,12 @@ def files(data: bytes, folder: Path) -> None:
     path = folder / f"in{SUFFIXES[len(data) % len(SUFFIXES)]}"
     path.write_bytes(data)
     try:
-        text = read_document(str(path), (None, None, *ENCODINGS)[len(data) % 9])
-        assert not any("\n" in line for line in read_lines(str(path)).values())
+        script = read_script(path, (None, None, *ENCODINGS)[len(data) % 9], by_line=len(data) % 4 < 2)
     except InputError:
         return
-    if (marked := "\ufeff" + text.lstrip("\ufeff")).count("\0") == 0 and not re.match(r".\{\\rtf", marked):
-        assert "".join(read_text(io.BytesIO(marked.encode()))) == marked[1:]
+    text = "\n".join(str(item.text) for item in script.items)
     for name in ("out.srt", "out.vtt"):
-        write_subtitles(folder / name, [Cue(0, 1, text)])
+        write_subtitles(folder / name, [TimedSegment(text, text, 0, 1, "stop")])
         content = (folder / name).read_bytes().decode()
         assert content.count("-->") <= 1 and content.count("\n\n") <= 1 + name.endswith("vtt")
         assert not re.search(r"<[/\w][^<>]*>|\{\\", content)
