@@ -143,7 +143,7 @@ def test_too_much_is_refused_before_it_is_parsed(read, tmp_path):
 def test_a_table_and_json_give_the_same_rows(read):
     listed = read("a.jsonl", '\n{"text": "Hi", "voice": "john", "seed": 3}\n{"text": "Ho", "speed": 1.5}')
     with pytest.warns(CosyVoiceWarning, match="ignoring notes"):
-        tabled = read("a.csv", "Text;voice;seed;speed;notes\r\nHi;john;3;;x\r\nHo;;;1.5\r\n".encode("utf-16"))
+        tabled = read("a.csv", "Text;voice;seed;speed;notes\r\nHi;john;3.0;;x\r\nHo;;;1.5\r\n".encode("utf-16"))
     for script in (listed, tabled):
         found = [(item.line, item.text, item.voice, item.options) for item in script.items]
         assert found == [(2, "Hi", "john", {"seed": 3}), (3, "Ho", None, {"speed": 1.5})]
@@ -179,7 +179,7 @@ def test_a_sentence_across_cues_is_one_item(read, first, second, expected):
         ("a.vtt", f"{VTT_ONE}\n<v.loud Dr Lee>One.</v> <v Ben>Two.\n\n{VTT_TWO}\nThree.", ["Dr Lee", "Ben", None]),
         ("a.srt", f"{ONE}\n- MAN 2 (V.O.): One.\n- Anna: Two.\n\n{TWO}\nThree.", ["MAN 2", "Anna", "Anna"]),
         ("a.srt", f"{ONE}\n[anna] One.\n- Two.\n\n{TWO}\n小明：Three.", ["anna", None, "小明"]),
-        ("a.ass", "".join(f"{EVENT}{one},0,0,0,,{text}.\n" for one, text in [("A", "One"), ("", "Two"), ("B", "Three")]), ["A", None, "B"]),
+        ("a.ass", f"{EVENT}A,0,0,0,,One.\n{EVENT},0,0,0,,Two.\n{EVENT}B,0,0,0,,Three.", ["A", None, "B"]),
     ],
 )  # fmt: skip
 def test_speakers_are_told_and_their_labels_left_out(read, name, content, expected):
@@ -192,7 +192,8 @@ def chapters(script):
 
 
 def test_plain_text_has_chapters_and_no_page_numbers(read):
-    text = "Hi.\n\nCHAPTER I. The Bus\n\nIt is\n\n12\n\fvery late.[Pg 13]\n\n- 14 -\n\n1984\n\nPart Two of it was good.\n第二章 车\n好。"
+    text = "Hi.\n\nCHAPTER I. The Bus\n\nIt is\n\n12\n\fvery late.[Pg 13]\n\n- 14 -\n\n1984\n\n"
+    text += "Part Two of it was good.\n第二章 车\n好。"
     assert chapters(read("a.txt", text)) == [
         (None, "Hi."),
         ("CHAPTER I. The Bus", "CHAPTER I. The Bus It is very late. 1984 Part Two of it was good."),
@@ -201,7 +202,7 @@ def test_plain_text_has_chapters_and_no_page_numbers(read):
 
 
 def test_markdown_has_chapters_and_tags(read):
-    script = read("a.md", "---\ntitle: 'T'\nauthor: Ann\n---\n# T\n## *One*\n### Deep\n## [Two](/a)\n")
+    script = read("a.md", "--- \ntitle: 'T' \nauthor: Ann\n--- \n# T\n## *One*\n### Deep\n## [Two](/a)\n")
     assert (script.title, script.author) == ("T", "Ann")
     assert [(item.line, item.chapter) for item in script.items] == [(5, "T"), (6, "One"), (7, None), (8, "Two")]
 

@@ -31,7 +31,10 @@ _PAGE_NUMBER = re.compile(
     r"|(?<=[a-z,]\n\n) *\d+ *(?=\n\n[a-z])",
     re.MULTILINE,
 )
-_NOT_PROSE = re.compile(r"\A---\n[\w-]+:.*?\n(?:---|\.\.\.)$|^<(think\w*|reasoning)>.*?</\1>", re.DOTALL | re.MULTILINE)
+_NOT_PROSE = re.compile(
+    r"\A\s*(?:---|\+\+\+)\s*[\w-]+ ?[:=].*?\n(?:---|\.\.\.|\+\+\+)[ \t]*$|^<(think\w*|reasoning)>.*?</\1>",
+    re.DOTALL | re.MULTILINE,
+)
 _UNSPOKEN = {"title", "style", "script", "template", "svg", "noscript", "nav", "rt", "rp", "annotation"}
 _UNSPOKEN_KINDS = re.compile(
     r"\b(?:pagebreak|page-?num(?:ber)?|pageno|lnum|line-?num|noteref|backlink|fnanchor|footnote-(?:ref|back))\b"
@@ -74,7 +77,7 @@ def read_markdown(text: str, path: Path) -> Script:
             unwrapped = re.sub(r"(?<!\|)\\?\n(?!\|)", " ", token.content)  # but for a table's rows
             blocks.add(number + unwrapped if token.type == "inline" else f"```\n{token.content}```", line)
             number = ""
-    return blocks.script(*(_first(rf"(?m)^{key}: *[\"']?(.+?)[\"']? *$", matter) for key in ("title", "author")))
+    return blocks.script(*(_first(rf"(?m)^{key} ?[:=] *[\"']?(.+?)[\"']?\s*$", matter) for key in ("title", "author")))
 
 
 def read_html(text: str, path: Path) -> Script:

@@ -149,7 +149,8 @@ def _rows(records: list[tuple[int, Any]], path: Path) -> Iterator[Item]:
                 if (value := record.get(key)) is not None:
                     if isinstance(value, bool | list | dict):
                         raise ValueError
-                    fields[key] = kind(str(value).replace(",", ".") if key in ("speed", "duration") else str(value))
+                    # Spreadsheets write 1,5 and 3.0.
+                    fields[key] = str(value) if kind is str else kind(str(value).replace(",", ".").removesuffix(".0"))
             except ValueError:
                 wanted = {str: "text", int: "a whole number", float: "a number"}[kind]
                 raise InputError(f"{Item('', line, path).place}: {key} must be {wanted}.") from None

@@ -18,10 +18,11 @@ def write_epub(path, pages, contents=(), **others):
     bodies = {f"{index}.xhtml": body for index, body in enumerate(pages)}
     bodies = ({"nav.xhtml": f'<nav epub:type="toc"><ol>{links}</ol></nav>'} if contents else {}) | bodies
     items = "".join(f'<item id="{name}" href="{name}" media-type="application/xhtml+xml"/>' for name in bodies)
+    spine = "".join(f'<itemref idref="{name}"/>' for name in bodies)
     package = (
         '<package xmlns="http://www.idpf.org/2007/opf" xmlns:dc="http://purl.org/dc/elements/1.1/" version="3.0">'
         "<metadata><dc:title>The Late Bus</dc:title><dc:creator>Zoë Marsh</dc:creator></metadata>"
-        f"<manifest>{items}</manifest><spine>{''.join(f'<itemref idref={name!r}/>' for name in bodies)}</spine></package>"
+        f"<manifest>{items}</manifest><spine>{spine}</spine></package>"
     )
     head = '<html xmlns="http://www.w3.org/1999/xhtml" xmlns:epub="http://www.idpf.org/2007/ops"><head><title/></head>'
     members = {
