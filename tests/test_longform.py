@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from cosyvoice import Audio, CosyVoice2, CosyVoiceWarning, InputError, TimedSegment
+from cosyvoice import Audio, BusyError, CosyVoice2, CosyVoiceWarning, InputError, TimedSegment
 from cosyvoice.longform import Item, Narrator, Script, TakeCache, read_script, write_file, write_folder
 from tests.support.books import write_epub
 from tests.support.speech import silences, wait_until
@@ -128,11 +128,24 @@ def test_as_many_sentences_are_open_as_the_model_takes_and_leaving_ends_them(mon
     assert len(waiting) == 40
 
 
+def test_a_narrator_waits_for_a_model_that_others_fill(demo, monkeypatch):
+    def speak_sentence(*_, **__):
+        if not tries:
+            raise tries.append(1) or BusyError()
+        return Audio(np.full(240, 0.5, np.float32), 24000)
+
+    tries = []
+    monkeypatch.setattr(CosyVoice2, "speak_sentence", speak_sentence)
+    assert [take().duration for _, take in Narrator(demo).takes([Item("Go.")])] == [0.01]
+
+
 @pytest.mark.parametrize("suffix", ["m4b", "mp3"])
 def test_a_book_has_chapters_tags_and_subtitles_at_its_words(demo, tmp_path, suffix):
     script = read_script(write_epub(tmp_path / "a.epub", PAGES, [("Première", "0.xhtml"), ("Second", "1.xhtml")]))
     for name in ("a.wav", f"a.{suffix}"):
-        write_file(Narrator(demo, seed=0, resume=True), script, name, subtitles="a.srt", sample_rate=48000)
+        write_file(
+            Narrator(demo, seed=0, resume=True, loudness=-20), script, name, subtitles="a.srt", sample_rate=48000
+        )
     cues, plain = read_script("a.srt").items, soundfile.read("a.wav")[0]
     with av.open(f"a.{suffix}") as file:
         tags, chapters = file.metadata, file.chapters()
@@ -187,11 +200,9 @@ def measured(path):
 
 @pytest.mark.parametrize("lufs", [-30, -14])
 def test_every_voice_has_the_loudness(demo, tmp_path, lufs):
-    items = [
-        Item("Welcome and good morning. Room nine is open.", line, voice=one) for line, one in enumerate([None, "john"])
-    ]
+    items = [Item("Welcome and good morning. Room nine is open.", voice=one) for one in (None, "john")]
     write_folder(Narrator(demo, seed=0, loudness=lufs), Script(items), "out")
-    for path in (tmp_path / "out/00000.wav", tmp_path / "out/00001.wav"):
+    for path in (tmp_path / "out/00001.wav", tmp_path / "out/00002.wav"):
         assert (measured(path), np.abs(soundfile.read(path)[0]).max() < 0.85) == (pytest.approx(lufs, abs=0.7), True)
 
 

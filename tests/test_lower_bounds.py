@@ -36,7 +36,8 @@ print(json.dumps([versions, voice.transcript, words, [*map(str, checked.differen
 
 def lower_bounds():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = map(Requirement, project["dependencies"] + project["optional-dependencies"]["listener"])
+    extras = project["optional-dependencies"]
+    requirements = map(Requirement, project["dependencies"] + extras["listener"] + extras["books"])
     return {
         one.name: next(Version(bound.version) for bound in one.specifier if bound.operator == ">=")
         for one in requirements
@@ -61,8 +62,9 @@ def test_they_speak_clone_and_listen(search_path, tmp_path):
     assert (words, differences) == (["Room", "9", "is", "open."], [])
 
 
-def test_they_pool_rightly(search_path):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_onnx_session.py", "-k", "averaged"]
+def test_they_pool_rightly_and_read_and_write_books(search_path):
+    files = [f"tests/test_{name}.py" for name in ("onnx_session", "readers", "longform")]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "averaged or test_readers or a_book_has"]
     subprocess.run(
         command, cwd=ROOT, env=os.environ | search_path | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, check=True
     )

@@ -51,7 +51,9 @@ _NOTE_MARK = re.compile(
 def read_prose(text: str, path: Path) -> Script:
     """An item for each chapter, since the text frontend finds the paragraphs."""
     text = _PAGE_NUMBER.sub("", text)
-    text = re.sub(r"(?<=[a-z,])\s*(?:\f|\n{4})\s*(?=[a-z])", " ", text)  # a sentence that goes on over the page
+    text = re.sub(
+        r"(?<=[a-z,])\s{0,20}(?:\f|\n{4})\s{0,20}(?=[a-z])", " ", text
+    )  # a sentence that goes on over the page
     marks = [(0, None), *((found.start("title"), found["title"].strip()) for found in _CHAPTER.finditer(text))]
     items, line = [], 1
     for (start, title), (end, _) in pairwise([*marks, (len(text), None)]):

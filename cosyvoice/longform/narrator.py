@@ -6,10 +6,10 @@ import os
 import queue
 import random
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ import cosyvoice
 from cosyvoice._concurrency import start_thread
 from cosyvoice.audio.loudness import with_loudness
 from cosyvoice.audio.silence import speech_bounds
-from cosyvoice.errors import CosyVoiceWarning, InputError
+from cosyvoice.errors import BusyError, CosyVoiceWarning, InputError
 from cosyvoice.longform.cache import TakeCache
 from cosyvoice.longform.script import Item
 
@@ -102,19 +102,19 @@ class Narrator:
                     yield item, partial(replace, chunk)
                 yield item, float
             return
-        # As many calls as the model takes are open, and more are ready behind one that is slow.
-        pool, room = (
-            ThreadPoolExecutor(width := self.tts.max_requests, "cosyvoice-call"),
-            threading.Semaphore(3 * width),
-        )
-        ahead: queue.SimpleQueue[Take | None] = queue.SimpleQueue()
+        # As many calls as the model takes are open, and more may be finished behind one that is slow.
+        slots, room = threading.Semaphore(self.tts.max_requests), threading.Semaphore(3 * self.tts.max_requests)
+        ahead, has_left = queue.SimpleQueue[Take | None](), threading.Event()
 
         def plan() -> None:  # on a thread, so that what is finished need not wait for text that is still to come
             try:
                 for item in items:
                     for line in self._lines(item):
-                        room.acquire()
-                        ahead.put((item, pool.submit(self._speak, line, item).result))
+                        if room.acquire() and slots.acquire() and has_left.is_set():
+                            return
+                        call = start_thread(partial(self._speak, line, item), "cosyvoice-call")
+                        call.add_done_callback(lambda _: slots.release())
+                        ahead.put((item, call.result))
             finally:
                 ahead.put(None)
 
@@ -125,8 +125,8 @@ class Narrator:
                 room.release()
             planning.result()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            room.release()  # the planner ends when the pool refuses its next call
+            has_left.set()  # the calls that are open go on into the cache, unless the model is closed
+            room.release()
             if self._cache:
                 self._cache.trim()
         if not all(self._retake.values()):
@@ -214,10 +214,7 @@ class Narrator:
             if not (take := self._cache and self._cache.get(key, from_earlier=self.resume and not anew)):
                 seed = line.options.get("seed")
                 options: Any = line.options | {"seed": random.getrandbits(62) if anew or seed is None else seed}
-                if line.whole is None:
-                    audio = self.tts.speak_sentence(line.sentences[0], line.voice, **options)
-                else:
-                    audio = self.tts.speak(line.whole, line.voice, **options)
+                audio = self._make(line, options)
                 blank = {"source_text": ""} if line.whole is None else {}
                 facts = {"seed": options["seed"], "segments": [asdict(one) | blank for one in audio.segments]}
                 take = np.round(audio.samples * 2**15).clip(-(2**15), 2**15 - 1).astype(np.int16), facts
@@ -226,6 +223,15 @@ class Narrator:
         written = {"source_text": line.sentences[0].source_text} if line.whole is None else {}
         segments = tuple(segment_from(one | written) for one in take[1]["segments"])
         return cosyvoice.Audio(take[0] / np.float32(2**15), self.tts.sample_rate, segments=segments), take[1]["seed"]
+
+    def _make(self, line: _Line, options: dict[str, Any]) -> "Audio":
+        while True:
+            try:
+                if line.whole is None:
+                    return self.tts.speak_sentence(line.sentences[0], line.voice, **options)
+                return self.tts.speak(line.whole, line.voice, **options)
+            except BusyError:  # the model has other callers too
+                time.sleep(0.1)
 
 
 def segment_from(fields: dict[str, Any]) -> "TimedSegment":

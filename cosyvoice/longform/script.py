@@ -25,7 +25,7 @@ class Item:
     """A paragraph, a row or a cue."""
 
     text: str | Iterable[str]  # an iterator's pieces are spoken as they arrive
-    line: int = 1  # as an editor shows it; in a file without lines, its place among the items
+    line: int = 0  # as an editor shows it; in a file without lines, its place among the items
     file: Path | None = None
     speaker: str | None = None  # a part, which a narrator's `speakers` may give a voice
     voice: str | None = None  # a voice's name, or a recording's path from the folder of `file`
@@ -39,7 +39,7 @@ class Item:
     @property
     def place(self) -> str:
         unit = "item" if self.file and self.file.suffix.lower() in (".epub", ".docx", ".json") else "line"
-        return f"{self.file}, {unit} {self.line}" if self.file else f"Item {self.line}"
+        return f"{self.file}, {unit} {self.line}" if self.file else "The text"
 
 
 @dataclass(frozen=True)

@@ -140,22 +140,14 @@ def write_folder(
     with closing(_with_progress(narrator.takes(unfinished()), [*chain(*files.values())])) as takes:
         for file, own in groupby(takes, key=lambda take: str(take[0].name)):
             first = files[file][0]
-            entry = entries[file] = {
-                "line": first.line,
-                "file": None,
-                "text": first.chapter if chapters else first.text,
-            }
             tags = Script([], first.chapter if chapters else None, script.author)
+            entry = entries[file] = {"line": first.line, "file": None, "text": tags.title if chapters else first.text}
+            is_row = first.options is not None or not first.file or first.file.suffix.lower() in PLAIN
             try:
                 with atomic_path(folder / file) as scratch:
                     with _track(scratch, format, rate, sample_rate, tags, script.title) as track:
                         segments = [*map(asdict, track.add(own, narrator.options["paragraph_pause"]))]
-                    if (
-                        not track.position
-                        and first.options is None
-                        and first.file
-                        and first.file.suffix.lower() not in PLAIN
-                    ):
+                    if not (track.position or is_row):
                         raise _NothingToSay
                     is_cut = any(one["finish_reason"] == "length" for one in segments)
                     entry |= {"file": file, "voice": narrator.voice_name(first), "seconds": track.position / rate}
@@ -225,22 +217,19 @@ def named_files(items: list[Item], format: str, chapters: bool) -> dict[str, lis
 
     files: dict[str, list[Item]] = {}
     owners: dict[str, Item] = {}
-    for item in items:
+    for number, item in enumerate(items, 1):
+        item = item if item.line else replace(item, line=number)
         if not chapters:
             file = (f"{item.line:05}" if item.name is None else item.name.removesuffix(f".{format}")) + f".{format}"
         elif item.chapter or not files:
             title = sanitize_filename(item.chapter or "", max_len=120).encode(sys.getfilesystemencoding(), "ignore")
             file = f"{len(files) + 1:03} {os.fsdecode(title)}".strip(". ") + f".{format}"
-        if (
-            (owner := owners.setdefault(file.casefold(), item)) is not item
-            and not chapters
-            and (owner.name or item.name)
-        ):
+        owner = owners.setdefault(file.casefold(), item)
+        if owner is not item and not chapters and (owner.name or item.name):
             raise InputError(f"{item.place}: The name {file!r} is that of line {owner.line} too.")
         if owner is item and not is_plain_name(file):
-            raise InputError(
-                f"{item.place}: {file!a} is not a plain file name here. In an ASCII locale, set PYTHONUTF8=1."
-            )
+            remedy = "" if file.isascii() else " In an ASCII locale, set PYTHONUTF8=1."
+            raise InputError(f"{item.place}: {file!a} is not a plain file name here.{remedy}")
         files.setdefault(file, []).append(replace(item, name=file, start=None, end=None))
     return files
 
@@ -255,14 +244,8 @@ def _with_progress(takes: Generator[Take, None, None], items: list[Item]) -> Gen
     """On a terminal: the chapter, and the time left by the characters that remain."""
     starts = [0, *accumulate(len(item.text) if isinstance(item.text, str) else 0 for item in items)]
     places, shown = zip(items, starts, strict=False), "{desc}{percentage:3.0f}% |{bar}| {elapsed}, {remaining} left"
-    bar = tqdm(
-        total=starts[-1],
-        bar_format=shown,
-        smoothing=0.02,
-        delay=_PROGRESS_AFTER_SECONDS,
-        disable=not starts[-1] or None,
-    )
-    last = None
+    total, last = starts[-1], None
+    bar = tqdm(total=total, bar_format=shown, smoothing=0.02, delay=_PROGRESS_AFTER_SECONDS, disable=not total or None)
     with bar, closing(takes):
         for item, result in takes:
             if item is not last:
@@ -272,7 +255,7 @@ def _with_progress(takes: Generator[Take, None, None], items: list[Item]) -> Gen
             yield item, result
             with suppress(InputError):
                 bar.update(sum(len(one.source_text) for one in getattr(result(), "segments", ())))
-        bar.update(starts[-1] - bar.n)
+        bar.update(total - bar.n)
 
 
 class _Track:
@@ -344,22 +327,24 @@ def _track(
     path: Path, format: str, rate: int, sample_rate: int | None, script: Script, album: str | None = None
 ) -> Iterator[_Track]:
     """A header holds the chapters' times, so tagged audio is encoded first, and then copied into its container."""
-    if format not in _TAGGED or is_stream(path):
+    given = {"title": script.title, "album": album or script.title, "artist": script.author}
+    is_mp4, tags = _TAGGED.get(format) == "ipod", {name: value for name, value in given.items() if value}
+    has_tags = tags or any(item.chapter for item in script.items)
+    if not (is_mp4 or (format in _TAGGED and has_tags)) or is_stream(path):
         with naming(path), audio_file(path, rate, format=format, sample_rate=sample_rate) as file:
             yield _Track(file.write, rate)
         return
     import av
 
-    is_mp4 = _TAGGED[format] == "ipod"
     with atomic_path(path) as tagged, scratch_path(tagged) as plain:
         with audio_file(plain, rate, format="aac" if is_mp4 else format, sample_rate=sample_rate) as file:
             yield (track := _Track(file.write, rate))
         with av.open(str(plain)) as source, av.open(str(tagged), "w", _TAGGED[format]) as copy:
             stream = copy.add_stream_from_template(old := source.streams.audio[0])
-            tags = {"title": script.title, "album": album or script.title, "artist": script.author}
-            copy.metadata.update({name: value for name, value in tags.items() if value})
+            copy.metadata.update(tags)
             # Players take the first chapter to start at zero.
-            marks = track.chapters if track.chapters[:1] and track.chapters[0][0] < rate else [(0, ""), *track.chapters]
+            has_opening = not track.chapters or track.chapters[0][0] > rate // 2
+            marks = [(0, script.title or "Opening")] * has_opening + track.chapters
             times = [0, *(start * 1000 // rate for start, _ in marks[1:]), track.position * 1000 // rate]
             chapters: list[Any] = [
                 {"id": index, "start": start, "end": end, "time_base": Fraction(1, 1000), "metadata": {"title": title}}
