@@ -90,7 +90,9 @@ def test_after_an_inserted_line_or_a_mistyped_row_the_takes_stay(cli, tmp_path):
     run(one, two | {"voice": "jhon"}, three)
     cli("cache", "--clear", model=None)
     assert (run(one, two, three), identities(tmp_path / "out")) == (second, before)
-    assert [old == new for old, new in zip(second, run(one, two, three, flags=["--retake", "e 2"]), strict=True)] == [
+    assert [
+        old == new for old, new in zip(second, run(one, two, three, flags=["--retake", "Gate 2"]), strict=True)
+    ] == [
         1,
         0,
         1,

@@ -69,7 +69,7 @@ def test_one_sentence_is_retaken_whatever_the_seed_and_the_new_take_stays(demo, 
     assert [first[name] == second[name] for name in first] == [True, False]
     assert (takes(demo, text, seed=1, resume=True), len(made)) == (second, 3)
     with pytest.warns(CosyVoiceWarning, match="in no sentence"):
-        takes(demo, text, seed=1, retake=["train"])
+        assert takes(demo, text, seed=1, retake=["us", ""]) == second
 
 
 def test_say_goes_on_after_ctrl_c_and_a_new_pronunciation_costs_its_sentences(cli, made, tmp_path, monkeypatch):

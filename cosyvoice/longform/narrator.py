@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import random
+import re
 import threading
 import time
 import warnings
@@ -96,11 +97,13 @@ class Narrator:
         """At least one for each item. An item's error is raised by its call, so that the others can go on."""
         if self._stream:
             for item in items:
+                if item.start is not None:
+                    raise InputError("A timed track cannot be streamed.")
                 is_cut = isinstance(item.text, str) and self.options.get("text_frontend", True)
                 text: Any = [item.text] if is_cut else item.text  # pieces go by sentence, which is the size of a cue
                 for chunk in self.tts.stream(text, self._voice(item), **self._options(item)):
                     yield item, partial(replace, chunk)
-                yield item, float
+                yield item, lambda: 0.0
             return
         # As many calls as the model takes are open, and more may be finished behind one that is slow.
         slots, room = threading.Semaphore(self.tts.max_requests), threading.Semaphore(3 * self.tts.max_requests)
@@ -165,10 +168,10 @@ class Narrator:
             if item.start is None and options.get("duration") is None:
                 for sentence in self.tts.sentences(item.text, voice, **options):
                     yield _Line([sentence], None, voice, options) if sentence.text else float(sentence.pause or 0)
-            elif (
-                found := list(self.tts.sentences(text := "".join(item.text), voice, **options))
-            ) or item.start is None:
-                yield _Line(found, text, voice, options)
+            else:
+                found = list(self.tts.sentences(text := "".join(item.text), voice, **options))
+                if found or item.start is None:  # nothing cannot fill a duration, which is an error
+                    yield _Line(found, text, voice, options)
             if not sentence:
                 yield 0.0
         except InputError as error:
@@ -184,7 +187,8 @@ class Narrator:
         return hashlib.sha256(key.encode()).hexdigest()[:40]
 
     def _is_retaken(self, line: _Line) -> bool:
-        found = [phrase for phrase in self._retake if phrase in " ".join(one.source_text for one in line.sentences)]
+        text, edge = " ".join(one.source_text for one in line.sentences), "[0-9A-Za-zÀ-ӿ]"  # "bus" is not in "busy"
+        found = [one for one in self._retake if one and re.search(f"(?<!{edge}){re.escape(one)}(?!{edge})", text)]
         self._retake.update(dict.fromkeys(found, True))
         return bool(found)
 
