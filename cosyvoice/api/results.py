@@ -14,6 +14,7 @@ from cosyvoice.errors import InputError
 from cosyvoice.listener.compare import Difference
 from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.generation import FinishReason
+from cosyvoice.text import Segment
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,3 +91,21 @@ class Chunk(Audio):
     text: str
     source_text: str
     data: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """What `sentences` gives, and `speak_sentence` takes.
+
+    Attributes:
+        text: As the model will be given it. It is empty for a pause.
+        source_text: As the caller wrote it, less its markup.
+        pause: The seconds that the text asks for at this place, or None for words.
+        preamble: CosyVoice3's, from the head of the text.
+    """
+
+    text: str
+    source_text: str
+    pause: float | None
+    preamble: str
+    _segment: Segment = field(repr=False, compare=False)
