@@ -32,7 +32,7 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _UNFINISHED_COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]{0,32})?\Z")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in CJK_PUNCTUATION}
 _LOOKALIKES = _FULL_WIDTH | {
-    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒〜｡､ʼ➕➖✖➗", "¥£₩---~。、'+−×÷", strict=True)
+    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒―〜｡､ʼ∗➕➖✖➗", "¥£₩---—~。、'*+−×÷", strict=True)
 }
 
 
@@ -137,6 +137,11 @@ _SYMBOLS = _steps(
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
+    (r"(?<=[\d%]) ?(?:→|->) ?(?=\$?\d)", "~"),
+    (r"(?<=\d)(?:--|——)(?=\d)", "-"),
+    # A loss, as accounts write it.
+    (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
+    (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|-+>|=>", ", "),
     (
         r"[\u2190-\u21ff\u2300-\u23ff\u2500-\u2775\u2794-\u27bf\u2900-\u297f\u2b00-\u2bff\U0001f000-\U0001faff"

@@ -7,6 +7,7 @@ from cosyvoice.text.rules import (
     ADDRESS_RULES,
     CURRENCIES,
     CURRENCY,
+    DATE_RULES,
     NUMBER,
     SIGN_RULES,
     UNIT,
@@ -20,11 +21,11 @@ from cosyvoice.text.rules import (
     follows,
     holds_minus,
     in_sum,
-    is_binary,
+    is_about,
+    is_code,
     is_fraction,
     is_score,
     is_unit,
-    month_and_day,
     precedes,
 )
 
@@ -35,13 +36,13 @@ _GAP = f"[ {STAND_IN}]*"
 _MEASURE_WORD = (
     r"(?:[个個位名只隻条條张張本件次天周週岁歲人辆輛台臺部家种種双雙对對份杯瓶碗块塊元毛角斤吨噸米克升倍遍场場趟首篇页頁封"
     r"间間座栋棟把根支枝颗顆粒片套箱包袋盒匹头頭棵朵门項项道节節段句点點秒组組批艘架枚笔筆款类類轮輪圈步口声勺票亩"
-    r"行核例户字股百千万萬亿億]|年(?![级級])|分|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港]元|英[里镑寸尺])"
+    r"行核例户字股起宗象像度百千万萬亿億]|年(?![级級])|分|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
 )
-_COUNTED = rf"{_GAP}(?:[多余餘]|{_MEASURE_WORD}|{UNIT}{WORD_END})"
+_COUNTED = rf"{_GAP}(?:[多余餘]|{_MEASURE_WORD}|{UNIT}{WORD_END}|(?i:byte|bit|token|times))"
 _CODE_CUE = (
     r"(?:[验驗][证證]?[码碼]|[密代编編条條件号號餐货态误认][码碼]|[编編单單账帳賬卡学學工型证證尾序列机機班牌间間房区]号|號碼"
     r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|打[给通]?"
-    r"|发送\w*[到至]|[火匪]警|急救|呼?叫|座机|专线|端口|波音|空客|骁龙|麒麟|天玑|诺基亚|代号|航班|车次"
+    r"|发送\w*[到至]|[火匪]警|急救|呼?叫|座机|专线|端口|波音|空客|骁龙|麒麟|鲲鹏|天玑|诺基亚|代号|航班|车次"
     r"|[^记信符口]号(?=[是为:：]))"
     r"[号码碼是为為:： \"“【]*(?:[\d-]+[或和、,，/])*"
 )
@@ -52,10 +53,22 @@ _CODE_NAME = (
     r"|(?<=[0268]0)[Pp]\b|(?<=\d{4})(?<!0)房(?![价费租]))"
 )
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|票房|收入|等于|[=+×*÷−/]|\d ?-)[:： ]*"
-_DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|[纪记]录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
+_DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
+_AMOUNT_TOPIC = "(?:[共约达价额数量值费薪率积和差乘除]|人口|票房|收入|利润|资[产金]|成本|长度|大小|结果|答案|等于|超过)"
+# A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.
+_LETTER_TOPICS = {
+    "m": "[长宽高深厚距径走跑处远]|海拔|[面体]积|[×x*]",
+    "g": "[重含盐糖油粉肉克斤奶果茶]|质量|蛋白|脂肪|碳水",
+    "t": "[重载吨]|产[量能]",
+    "W": "[功充电灯]",
+    "L": "[水油奶瓶桶箱]|容[量积]|体积|排量|溶液",
+}
+_STORAGE_TOPIC = "[内显缓运闪]存|存储|[硬磁]盘|流量|带宽|文件|像素"
 # Hotlines, shopping days and school lists, which are names unless something is counted.
-_NAMES = re.compile(r"618|985|211|996|315|798|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
+_NAMES = re.compile(r"618|985|211|996|315|360|798|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
+_NAMED = "大[促学]|购物|的?活动|当天|集团|公司|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?211"
+_IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]"
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
@@ -79,32 +92,23 @@ def _minutes(written: str, name: str, say: Numerals) -> str:
     return "零" * (0 < int(written) < 10) + say.number(written) + name
 
 
-@RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)[日号]?")
-def _date(found: Match, say: Numerals) -> str | None:
-    if holds_minus(found):
-        return None
-    return f"{say.digits(found[1])}年{say.number(found[3])}月{say.number(found[4])}日"
-
-
 @RULES.reads(r"(1[5-9]\d\d|20\d\d) ?[-~–—/] ?(1[5-9]\d\d|2[01]\d\d|\d\d(?= ?(?:[赛賽]季|[学财]年|年)))(?![-/\d])")
 @RULES.reads(r"(?<=[(（])(\d{3,4}) ?[-~–—] ?(\d{3,4})(?=年?[)）])")
 def _years(found: Match, say: Numerals) -> str | None:
     is_counted = precedes(found, _COUNTED) and not precedes(found, " ?年")
-    is_round = found[1][-1] == found[2][-1] == "0" and not (precedes(found, " ?年") or 1900 < int(found[2]) < 2100)
+    is_round = found[1][-1] == "0" and not (precedes(found, " ?年") or 1900 < int(found[2]) < 2100)
     if is_counted or is_round or holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
         return None
     return f"{say.digits(found[1])}到{say.digits(found[2])}"
 
 
-@RULES.reads(r"((?:19|20)\d\d)[-/](1[0-2]|0?[1-9])(?![-/\d])月?")
-def _year_and_month(found: Match, say: Numerals) -> str | None:
-    return None if in_sum(found) or holds_minus(found) else f"{say.digits(found[1])}年{say.number(found[2])}月"
+RULES.include(DATE_RULES)
 
 
-@RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])[日号]?")
-def _month_and_day(found: Match, say: Numerals) -> str | None:
-    is_date = found[0][-1] == "日" or (month_and_day(found) and not precedes(found, "线"))
-    return f"{say.number(found[1])}月{say.number(found[2])}日" if is_date else None
+@RULES.reads(r"((?:19|20)\d\d)\.(1[0-2]|0?[1-9])(?!\.?\d)")
+def _dotted_month(found: Match, say: Numerals) -> str | None:
+    is_amount = in_sum(found) or precedes(found, _COUNTED) or follows(found, _AMOUNT_CUE)
+    return None if is_amount else f"{say.digits(found[1])}点{say.digits(found[2])}"  # right for an amount too
 
 
 @RULES.reads(r"[1-9]\d{2,3}(?![.,]?\d)")
@@ -119,7 +123,7 @@ def _year(found: Match, say: Numerals) -> str | None:
         is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|[中高]考)")
         return say.digits(found[0]) if 1900 < value < 2100 and (is_named or (value % 50 and not is_amount)) else None
     is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]")
-    if follows(found, "公元前? ?") or (100 < value < 1000 and value % 50 and is_dated):
+    if follows(found, "公元前? ?") or (value % 50 and (1900 < value < 2100 or (value < 1000 and is_dated))):
         return say.digits(found[0])
     is_duration = follows(found, _YEARS_LONG_CUE) or precedes(found, r" ?年(?:的?[历歷]史|之久|多|的?文明|一[遇次])")
     may_be_duration = follows(found, r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?") or precedes(
@@ -131,15 +135,21 @@ def _year(found: Match, say: Numerals) -> str | None:
     return None if is_duration or is_round or not 1000 <= value < 2200 else say.digits(found[0])
 
 
-@RULES.reads(r"\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
-@RULES.reads(r"(?<!了)[5-9]\d(?=年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。])")
+@RULES.reads(r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
+@RULES.reads(r"(?<!了)[5-9]\d(?=年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。啊])")
 @RULES.reads(
     r"(?<![了第近约])\d\d(?=财年|年的?(?:[\d一二三四五六七八九十]{1,2}月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年"
     r"|年?[底末]|年?初(?!心)|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|毕业|高考))"
 )
 @RULES.reads(r"(?:(?<=预计|截[至止]|相比)|(?<=[较自]))(?:1[5-9]|2[1-9])(?=年(?![内后前间]))")
+@RULES.reads(r"(?<![了第近约去来续])(?:1[6-9]|2[1-9])(?=(?:[-/]2\d)*年 ?(?:营收|净利|归母|业绩|盈利|EPS|PE))")
 def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
+
+
+@RULES.reads(r"(19\d0|20[12]0)s\b")
+def _decade(found: Match, say: Numerals) -> str:
+    return say.digits(found[1]) + "年代"
 
 
 @RULES.reads(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
@@ -179,11 +189,6 @@ def _cued_code(found: Match, say: Numerals) -> str | None:
     is_share = len(found[0]) == 6 and follows(found, f"[{HAN}A-Z][(（]") and precedes(found, "(?<!000)[)）]")
     is_named = is_share or precedes(found, _CODE_NAME)
     return _telephone(found, say) if is_cued or is_named else None
-
-
-@RULES.reads(r"\d+(?:\.\d+){2,}")
-def _version(found: Match, say: Numerals) -> str:
-    return "点".join(say.digits(part) if part[0] == "0" else say.number(part) for part in found[0].split("."))
 
 
 @RULES.reads(r"\d{1,3}(?:，\d{3})+(?:\.\d+)?(?!\d)")
@@ -228,7 +233,7 @@ def _fraction(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
     is_amount = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}") or precedes(
-        found, r"\+(?! ?\w)|[多元块人次]|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
+        found, r"\+(?! ?\w)| ?(?:[多元块人次个条行字色]|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
     )
     if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
         return None
@@ -240,10 +245,11 @@ def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
     if not is_unit(found, symbol) or symbol == "%":
         return None
-    name = UNITS.get(symbol) or CURRENCIES[symbol]
-    return (
-        (say.number(amount) if "°" in symbol else _count(amount, say)) + name.zh + (f"每{UNITS[per].zh}" if per else "")
-    )
+    topic = None if per or "." in amount else _LETTER_TOPICS.get(symbol)
+    if topic and (is_about(found, _STORAGE_TOPIC) or not is_about(found, topic)):
+        return None
+    name = (UNITS.get(symbol) or CURRENCIES[symbol]).zh + (f"每{UNITS[per].zh}" if per else "")
+    return (say.number(amount) if "°" in symbol else _count(amount, say)) + name
 
 
 @RULES.reads(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})")
@@ -262,28 +268,22 @@ def _number(found: Match, say: Numerals) -> str:
             return say.number(written)
         return say.digits(written) if size == 2 else _code(written, say)
     is_counted = precedes(found, _COUNTED)
-    is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, r" ?[-+*×÷=/~]|左右|以[上下内]")
-    is_named = precedes(found, "大[促学]|购物|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?211")
-    if _NAMES.fullmatch(written) and (is_named or (not is_amount and _touches_words(found))):
+    is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, r" ?[-+*×÷=/~]|左右|以[上下内]|的[价房]")
+    if _NAMES.fullmatch(written) and (precedes(found, _NAMED) or (not is_amount and _touches_words(found))):
         return _code(written, say)
-    in_name = follows(found, r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Z]{3} |\w[_@]") and not written.endswith("00")
-    if size > 2 and in_name and (follows(found, "[A-Z_@]") or not is_counted):
+    in_name = size > 2 and follows(found, _IN_NAME) and not written.endswith("00")
+    is_status = re.fullmatch(r"[1-5](?!00)[01]\d", written) and precedes(found, " [A-Z][a-z]")
+    reach = 12 if size < 10 else 3  # the longer the number, the nearer its evidence must be
+    is_cued = follows(found, rf"{_AMOUNT_TOPIC}[^，。；号码]{{,{reach}}}|[有了到至比] ?")
+    may_be_amount = bool(is_cued or precedes(found, r"左右|以[上下内]|[到至]\d"))
+    if (not is_counted or follows(found, "[A-Z_@]")) and (in_name or is_status or is_code(found, may_be_amount)):
         return _code(written, say)
-    is_status = re.fullmatch(r"[2-5](?!00)[01]\d", written) and precedes(found, " (?!Byte|Token)[A-Z][a-z]")
-    if (is_binary(found) or is_status) and not is_counted:
-        return _code(written, say)
-    if size > 11 and not (is_counted or written.endswith("000") or follows(found, r"[共约达口量额值=+×*]到?[:： ]*")):
-        return _code(written, say)
-    if (
-        written == "2"
-        and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
-        and not follows(found, rf"(?:第|[A-Za-z]|星期|周|[:/]){_GAP}")
-    ):
-        return "两"
-    return say.number(written)
+    is_ordinal = follows(found, rf"(?:第|[A-Za-z]|星期|周|[:/]){_GAP}")
+    is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
+    return "两" if is_pair else say.number(written)
 
 
-RULES.replace(rf"(?<=[元块次米里克转])/(?![美欧日港]元)(?=[日月晚桶度]|盎司|{_MEASURE_WORD})", "每")
+RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元)(?=[日月晚桶度]|盎司|{_MEASURE_WORD})", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)

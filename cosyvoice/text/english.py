@@ -8,7 +8,6 @@ from cosyvoice.text.rules import (
     CURRENCIES,
     CURRENCY,
     DOCUMENT,
-    LABEL,
     NUMBER,
     SIGN_RULES,
     UNIT,
@@ -23,12 +22,13 @@ from cosyvoice.text.rules import (
     follows,
     holds_minus,
     in_sum,
-    is_binary,
+    is_code,
     is_fraction,
     is_score,
     is_unit,
     month_and_day,
     precedes,
+    version,
 )
 
 RULES = Rules(ADDRESS_RULES)
@@ -127,12 +127,9 @@ def _decade(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(1\d{3}|20\d\d) ?[-–—/] ?(1\d{3}|20\d\d|\d\d)(?![-\d])")
 def _years(found: Match, say: Numerals) -> str | None:
-    if (
-        int(found[1][-len(found[2]) :]) >= int(found[2])
-        or holds_minus(found)
-        or (len(found[2]) == 2 and follows(found, DOCUMENT))
-        or precedes(found, rf" ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)")
-    ):
+    is_document = len(found[2]) == 2 and follows(found, DOCUMENT)
+    is_other = is_document or precedes(found, rf"/[A-Z]| ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)")
+    if is_other or holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
         return None
     return f"{year(int(found[1]), say)} to {year(int(found[2]), say)}"
 
@@ -205,12 +202,8 @@ def _title(found: Match, say: Numerals) -> str:
 
 @RULES.reads(rf"{WORD_START}(?<!\.)({any_of(_BEFORE_NUMBER)})\.(?= ?\d)")
 def _label(found: Match, say: Numerals) -> str | None:
-    is_answer = (
-        found[1] == "No"
-        and follows(found, r"^\W*")
-        and precedes(found, r" \d+(?: (?:more|of|people|[a-z]{2,}[^s ]s)\b|%)")
-    )
-    return None if is_answer else _BEFORE_NUMBER[found[1]]
+    is_count = precedes(found, r" \d+(?: (?:more|of|people|[a-z]{2,}[^s ]s)\b|%)")
+    return None if found[1] == "No" and follows(found, r"^\W*") and is_count else _BEFORE_NUMBER[found[1]]
 
 
 @RULES.reads(rf"{WORD_START}{any_of(_ANYWHERE)}{WORD_END}")
@@ -227,8 +220,8 @@ def _roman_numeral(found: Match, say: Numerals) -> str | None:
     return say.cardinal(value) if follows(found, _NUMBERED) else None
 
 
-_SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion", "t": "trillion"}
-_SCALE = rf"(?:(?: (?:thousand|million|billion|trillion)|[kKmMB]|bn|T){WORD_END})"
+_SCALES = _table("k thousand, m million, mm million, mn million, mil million, b billion, bn billion, t trillion")
+_SCALE = rf"(?:(?:[ -]?(?i:thousand|[mb]illion|trillion|[mb]n|mil)| ?(?:[KMB]|MM)(?![&-])|[kmbT]|mm){WORD_END})"
 _SUBUNITS = {"dollar": ("cent", "cents"), "euro": ("cent", "cents"), "pound": ("penny", "pence")}
 _PERIODS = {"mo": "month", "wk": "week"} | {name: name for name in ("hour", "day", "night", "week", "month", "year")}
 _LINK = r"(?:\W{1,3}(?:is|was|are|number|no|to|at|in|with|on|us|me|reads)\b)*\W{1,3}"
@@ -238,7 +231,7 @@ _CODE_CUE = (
     r"|(?:y?our|my|their|his|her)(?: (?!lucky|fav)\w+){0,2} number|(?:reach|contact) (?:us|them|me)"
     rf"|(?:order|ticket|invoice|booking|case|member|policy|flight)(?=\W+(?:number|no)\b| ?#)){_LINK})"
 )
-_PAIRS_CUE = r"(?i:\b(?:room|flight|suite|route|highway|apartment|apt|gate|bus|boeing|rtx|gtx)(?: number| is)*\.? )"
+_PAIRS_CUE = r"(?i:\b(?:room|flight|suite|route|highway|apartment|apt|gate|bus|boeing|[rg]tx)(?: number| is)*\.? )"
 _YEAR_CUE = (
     r"(?i:\b(?:in|since|until|till|year|fiscal|born|circa|early|late|mid|during|AD|spring|summer|fall|winter)[ -])"
     rf"|{MONTH}\.?(?: \d\d?(?:st|nd|rd|th)?)?,? "
@@ -254,6 +247,10 @@ _AMOUNT_CUE = (
     r"(?i:\b(?:price|total|population|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
     r"|\b(?:revenue|sales|profit|budget|area|volume|product|result)(?: is| was| were|:)|\b(?:reached|grossed|holds)"
     r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored)|[=+×]) ?"
+)
+_AMOUNT_TOPIC = (
+    r"(?i:\b(?:price|total|population|sum|balance|amount|revenue|sales|profit|income|salary|budget|area|volume|size|length"
+    r"|value|result|answer|average|limit|max\w*|difference|cost|asset|number of|square|divi\w+|multipl\w+)s?\b)"
 )
 _MEASURED = (
     r" (?:people|men|women|children|feet|square|cubic"
@@ -276,7 +273,7 @@ def _per(written: str | None) -> str:
 
 
 def _scaled(amount: str, scale: str | None, say: Numerals) -> str:
-    scale = (scale or "").strip()
+    scale = (scale or "").strip(" -")
     return f"{say.number(amount)} {_SCALES.get(scale.lower(), scale)}".strip()
 
 
@@ -301,7 +298,7 @@ def _digit_groups(found: Match, say: Numerals) -> str | None:
     return "plus " * found[0].startswith("+") + ", ".join(map(say.digits, re.findall(r"\d+", found[0])))
 
 
-@RULES.reads(r"\d{3,}(?:[ -]\d{2,})*(?![.,]?\d)")
+@RULES.reads(r"(?:\d{3,}|\d\d?(?= \d{2,} \d\d))(?:[ -]\d{2,})*(?![.,]?\d)")
 def _code(found: Match, say: Numerals) -> str | None:
     if precedes(found, rf"{_COUNTED}| ?{UNIT}{WORD_END}") and len(found[0]) < 5:
         return None
@@ -354,9 +351,7 @@ def _version_prefix(found: Match, say: Numerals) -> str:
 @RULES.reads(r"\d+(?:\.\d+)+")
 def _version(found: Match, say: Numerals) -> str | None:
     cue = r"\b(?:[vV]|(?i:version|release|python|ios|macos|android|ubuntu|section|chapter|figure|table) )"
-    if found[0].count(".") == 1 and not follows(found, cue):
-        return None
-    return " point ".join(say.digits(part) if part[0] == "0" else say.number(part) for part in found[0].split("."))
+    return version(found, say) if found[0].count(".") > 1 or follows(found, cue) else None
 
 
 @RULES.reads(rf"(\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,12}})(?i:st|nd|rd|th){WORD_END}")
@@ -372,9 +367,7 @@ def _fraction(found: Match, say: Numerals) -> str | None:
         return f"{say.cardinal(top)} {say.cardinal(bottom)}"
     if not found[1] and (is_rating or (top == bottom and bottom in (5, 10, 100) and not in_sum(found))):
         return f"{say.cardinal(top)} out of {say.cardinal(bottom)}"
-    if not is_fraction(found, top, bottom) or (
-        found[1] and (top >= bottom or (found[0][len(found[1])] == "-" and holds_minus(found)))
-    ):
+    if not is_fraction(found, top, bottom) or (found[1] and (top >= bottom or holds_minus(found))):
         return None
     if (bottom > 100 and top > 1) or (bottom > 32 and bottom % 10 == 2):  # "seventy second" would be a time
         return f"{say.number(found[1]) + ' and ' if found[1] else ''}{say.cardinal(top)} over {say.cardinal(bottom)}"
@@ -383,9 +376,16 @@ def _fraction(found: Match, say: Numerals) -> str | None:
     return f"{say.number(found[1])} and {re.sub('^one (?=[hqt])', 'a ', words)}" if found[1] else words
 
 
-@RULES.reads(r"(\d)['′] ?(\d\d?)(?:\"|″|''|(?!\d))")
+@RULES.reads(r"(?<![A-Za-z])(\d)['′] ?(1[01]|\d)(?:\"|″|''|(?!\d))")
 def _height(found: Match, say: Numerals) -> str:
     return f"{say.number(found[1])} foot {say.number(found[2])}"
+
+
+@RULES.reads(r'(?<=\d)(?:″|"(?= [a-z]))')
+def _inch_mark(found: Match, say: Numerals) -> str | None:
+    last = found.string.rfind('"', 0, found.start())
+    is_quotation = last >= 0 and not found.string[last - 1 : last].isdigit()
+    return None if is_quotation or not follows(found, r"(?<!\d)\d\d?") else " inch"
 
 
 @RULES.reads(r"(?<=[ft] )(\d\d?) ?in\b")
@@ -393,24 +393,14 @@ def _inches_after_feet(found: Match, say: Numerals) -> str | None:
     return f"{say.number(found[1])} inches" if follows(found, r"\d ?ft ") and int(found[1]) < 12 else None
 
 
-@RULES.reads(rf"{WORD_START}(\d(?:\.\d+)?)e([-+]?)(\d{{1,2}}){WORD_END}")
-def _scientific(found: Match, say: Numerals) -> str:
-    return f"{say.number(found[1])} times ten to the power of {'minus ' * (found[2] == '-')}{say.number(found[3])}"
-
-
 @RULES.reads(rf"(\d{{1,7}}|1,000|10,000)['’]?s{WORD_END}")
 def _plural(found: Match, say: Numerals) -> str | None:
     value = int(found[1].replace(",", ""))
     if precedes(found, " of ") and found[1].strip("0,") == "1" and value > 1:
         return say.cardinal(value).removeprefix("one ") + "s"
-    is_plural = follows(found, r"(?i:\b(?:its|their|the|of|two|three|all|many|some|Boeing|\ds and) )") or precedes(
-        found, r" and \ds"
-    )
-    if (
-        not is_plural
-        or follows(found, r"(?i:timeout|delay|interval|time|duration) of ")
-        or precedes(found, " (?:timeout|delay|mark)")
-    ):
+    is_plural = follows(found, r"(?i:\b(?:its|their|the|of|two|three|all|many|some|Boeing|\ds and) )")
+    is_time = follows(found, r"(?i:timeout|delay|interval|time|duration) of ")
+    if is_time or precedes(found, " (?:timeout|delay|mark)") or not (is_plural or precedes(found, r" and \ds")):
         return None
     return plural(year(value, say) if value < 10_000 else say.cardinal(value))
 
@@ -424,7 +414,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
         return f"{say.number(amount)} modulo"
     if not is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
         return None
-    if symbol in _LETTER_CUES and not (gap or per):
+    if symbol in _LETTER_CUES and not (per or (gap and symbol != "t")):
         before, after = _LETTER_CUES[symbol]
         if symbol == "m" and precedes(found, _COUNTED):
             return _scaled(amount, "m", say)
@@ -448,14 +438,9 @@ def _unit_after_words(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([kKMB]|bn){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    is_name = follows(found, rf"[A-Za-z]|{LABEL}") or found[0] in ("4K", "8K", "4k", "401k")
-    if (
-        is_name
-        or not is_unit(found, found[2])
-        or (found[2] in "KMB" and "." not in found[1] and not precedes(found, _COUNTED))
-    ):
-        return None
-    return _scaled(found[1], found[2], say)
+    is_shown = found[2] == "bn" or "." in found[1] or precedes(found, _COUNTED)
+    is_name = found[0] in ("4K", "8K", "4k", "401k", "3M") or not is_unit(found, found[2])
+    return _scaled(found[1], found[2], say) if is_shown and not is_name else None
 
 
 @RULES.reads(rf"{NUMBER}|{WORD_START}(?<!\.)\.\d+")
@@ -465,33 +450,28 @@ def _number(found: Match, say: Numerals) -> str:
         return say.number(written)
     size = len(written)
     in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
-    is_zip = size == 5 and follows(found, r"\b[A-Z]{2} ") and not precedes(found, _COUNTED)
-    if (
-        (size > 1 and written[0] == "0")
-        or is_zip
-        or (is_binary(found) and not (_is_amount(found) or precedes(found, _COUNTED)))
-        or (size > 4 and in_name)
-        or (size > 2 and follows(found, "[A-Za-z]_") and not 1990 < int(written) < 2040)
-        or (size > 9 and not (written.endswith("000") or _is_amount(found) or precedes(found, _COUNTED)))
-    ):
-        return say.digits(written)
-    if follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d"):  # a serial number
+    is_amount = _is_amount(found) or precedes(found, _COUNTED)
+    is_zip = size == 5 and follows(found, r"\b[A-Z]{2},? ")
+    may_be_amount = size < 10 and bool(follows(found, rf"{_AMOUNT_TOPIC}[^,;]*"))
+    is_serial = (size > 4 and in_name) or follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d")
+    is_login = size > 2 and follows(found, "[A-Za-z]_") and not 1990 < int(written[:5]) < 2040
+    is_padded = size > 1 and written[0] == "0"
+    if is_padded or is_serial or is_login or (not is_amount and (is_zip or is_code(found, may_be_amount))):
         return say.digits(written)
     if size in (3, 4):
+        is_place = follows(found, r"\bat |(?:address|location) is ") and precedes(found, " [A-Z][a-z]")
+        is_named = is_place or follows(found, r"\b[A-Z]{2,} |\w [A-Z][a-z]+ ") or precedes(found, r"\([a-z]\)")
+        is_label = is_named and not (is_amount or written.endswith("00") or precedes(found, " [a-z]*illion"))
         is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
-        if is_house or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):
+        if is_house or is_label or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):
             return year(int(written), say)
         return _year(found, say) or say.number(written)
     return say.number(written)
 
 
 def _is_amount(found: Match) -> bool:
-    in_sum = (
-        precedes(found, rf" ?[=+*×÷−]| ?[-/] ?{NUMBER} ?=")
-        or follows(found, r"[\d)] ?[*÷−] ?")
-        or (follows(found, r"\d ?[-/] ?") and precedes(found, " ?="))
-    )
-    return bool(in_sum or follows(found, _AMOUNT_CUE) or precedes(found, _MEASURED))
+    is_term = precedes(found, rf" ?[=+*×÷−]| ?[-/] ?{NUMBER} ?=") or follows(found, r"[\d)] ?[*÷−] ?")
+    return bool(is_term or follows(found, _AMOUNT_CUE) or precedes(found, _MEASURED))
 
 
 def _year(found: Match, say: Numerals) -> str | None:

@@ -6,6 +6,7 @@ from cosyvoice.text.rules import (
     ADDRESS_RULES,
     CURRENCIES,
     CURRENCY,
+    DATE_RULES,
     NUMBER,
     SIGN_RULES,
     UNIT,
@@ -17,32 +18,15 @@ from cosyvoice.text.rules import (
     Rules,
     follows,
     holds_minus,
-    in_sum,
     is_fraction,
     is_score,
     is_unit,
-    month_and_day,
     precedes,
 )
 
-RULES = Rules(ADDRESS_RULES)
+RULES = Rules(ADDRESS_RULES, DATE_RULES)
 
 _CODE_CUE = r"(?:番号|コード|パスワード|電話|内線|〒|ID|PIN|TEL)[はがを:：、 「]*"
-
-
-@RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)")
-def _date(found: Match, say: Numerals) -> str:
-    return f"{say.number(found[1])}年{say.number(found[3])}月{say.number(found[4])}日"
-
-
-@RULES.reads(r"((?:19|20)\d\d)/(1[0-2]|0?[1-9])(?![/\d])")
-def _year_and_month(found: Match, say: Numerals) -> str | None:
-    return None if in_sum(found) else f"{say.number(found[1])}年{say.number(found[2])}月"
-
-
-@RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])")
-def _month_and_day(found: Match, say: Numerals) -> str | None:
-    return f"{say.number(found[1])}月{say.number(found[2])}日" if month_and_day(found) else None
 
 
 @RULES.reads(r"(2\d|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
@@ -73,11 +57,6 @@ def _street_address(found: Match, say: Numerals) -> str | None:
     return "の".join(map(say.number, found[0].split("-"))) if is_address and not holds_minus(found) else None
 
 
-@RULES.reads(r"\d+(?:\.\d+){2,}")
-def _version(found: Match, say: Numerals) -> str:
-    return "点".join(map(say.number, found[0].split(".")))
-
-
 @RULES.reads(rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})([万億兆])?円?")
 def _money(found: Match, say: Numerals) -> str:
     return say.number(found[2]) + (found[3] or "") + CURRENCIES[found[1]].ja
@@ -97,13 +76,9 @@ def _measure(found: Match, say: Numerals) -> str | None:
     words = say.number(amount) + (UNITS.get(symbol) or CURRENCIES[symbol]).ja
     if per in ("h", "s"):
         speed = "時速" if per == "h" else "秒速"
-        return (
-            words
-            if follows(found, "[時秒風]速[はが約]?")
-            else speed + words
-            if symbol in ("km", "m")
-            else f"{words}毎{speed[0]}"
-        )
+        if follows(found, "[時秒風]速[はが約]?"):
+            return words
+        return speed + words if symbol in ("km", "m") else f"{words}毎{speed[0]}"
     return words + (f"毎{UNITS[per].ja}" if per else "")
 
 

@@ -253,8 +253,8 @@ def language_at(text: str, position: int, sentence_language: str) -> str:
     before, after = text[max(position - 60, 0) : position], text[position : position + 60]
     if sentence_language == "en":
         left = re.search(rf"([{CJK}]+) ?[!-~]*$", before)
-        right = re.match(rf"[!-~°¥]*( ?)([{CJK}]{{1,3}})", after)
-        if right and (left or (not right[1] and after[0].isdigit())):
+        right = re.match(rf"[!-~°¥]*( ?)([{CJK}]{{1,3}}|[，。；])", after)
+        if right and (left or (not right[1] and after[0].isdigit() and right[2].isalpha())):
             return "ja" if re.search(f"[{KANA}]", (left[1] if left else "") + right[2]) else "zh"
     elif sentence_language != OTHER and not re.match(rf"[!-~]* ?[{CJK}]", after):
         left = _ENGLISH_BEFORE.search(before)

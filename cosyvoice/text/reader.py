@@ -73,7 +73,7 @@ _TOKEN = re.compile(rf"[^\W\d_{CJK}²³]+(?:['’][{LATIN}]+)*|\d+|.")
 # Where a rule may apply. Everything else is a plain word: it is the same in any language and any context.
 _NOT_PLAIN = re.compile(
     rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘(（「『《【{STAND_IN}]"
-    r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
+    r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z\x22]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
     r"|π|a-[fz]|A-[FZ]|(?<![A-Za-z\d.])\.[A-Za-z]|(?:(?<=[\d)])|(?<=(?<![A-Za-z])[nkmr]))[!！]"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )

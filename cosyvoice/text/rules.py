@@ -23,6 +23,7 @@ _SCALES = {
     "ja": ("", "万", "億", "兆"),
 }
 _POINT = {"en": " point ", "zh": "点", "ja": "点"}
+_POWER = {"en": " to the power of {}", "zh": "的{}次方", "ja": "の{}乗"}
 _MOST_DIGITS = 15
 _TEENS = ("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
@@ -141,6 +142,11 @@ def precedes(found: Match, pattern: str) -> Match | None:
     return _compiled(pattern).match(found.string, found.end(), found.end() + 48)
 
 
+def is_about(found: Match, topic: str) -> bool:
+    """Whether a word of the topic comes earlier in the sentence, or within the next three words."""
+    return bool(follows(found, f"(?:{topic}).*") or precedes(found, rf" ?(?:[{CJK}]{{0,4}}|(?:\w+ ){{,2}})(?:{topic})"))
+
+
 @functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.ASCII)
@@ -153,14 +159,16 @@ class Name(NamedTuple):
     ja: str
 
 
+def _rows(text: str) -> dict[str, dict[str, str]]:
+    """Rows are `symbols | English | Chinese | Japanese`, and end at a semicolon or the line's end."""
+    rows = (map(str.strip, row.split("|")) for row in re.split("[;\n]", text.strip()))
+    return {key: dict(zip(_DIGITS, words, strict=True)) for keys, *words in rows for key in keys.split()}
+
+
 def _table(text: str) -> dict[str, Name]:
-    """Rows are `symbols | English | Chinese | Japanese`. The plural adds an s, unless it follows a slash."""
-    names: dict[str, Name] = {}
-    for row in text.strip().splitlines():
-        symbols, english, chinese, japanese = (cell.strip() for cell in row.split("|"))
-        one, _, many = english.partition("/")
-        names |= dict.fromkeys(symbols.split(), Name(one, many or one + "s", chinese, japanese))
-    return names
+    """The English plural adds an s, unless it follows a slash."""
+    rows = ((symbol, *row["en"].partition("/"), row) for symbol, row in _rows(text).items())
+    return {symbol: Name(one, many or one + "s", row["zh"], row["ja"]) for symbol, one, _, many, row in rows}
 
 
 UNITS = _table("""
@@ -271,8 +279,7 @@ CURRENCY = any_of(CURRENCIES)
 SIGN_RULES = Rules()
 OPERATORS = "-–−+*/×÷^=<>"
 
-# Rows are `meaning or signs | English | Chinese | Japanese`.
-_ROWS = """
+_WORDS = _rows("""
     minus | minus | 减 | 引く          ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
     to | to | 到 | から                ; score | to | 比 | 対                ; about | about | 约 | 約
     pause | , | ， | 、                ; link | , | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
@@ -287,19 +294,15 @@ _ROWS = """
     ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落 ; dash | dash | 杠 | ハイフン ; . | point | 点 | 点
     ! | factorial | 的阶乘 | の階乗     ; % | modulo | 模 | モジュロ
     << | shifted left by | 左移 | 左シフト ; >> | shifted right by | 右移 | 右シフト
-"""
-_WORDS = {
-    key: dict(zip(("en", "zh", "ja"), words, strict=True))
-    for keys, *words in (map(str.strip, row.split("|")) for row in re.split("[;\n]", _ROWS.strip()))
-    for key in keys.split()
-}
+""")
 
 _LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
-_BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}|[{CJK}]{{1,2}})?|{_LETTER})"
+_BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}| [mb]illion|[{CJK}]{{1,2}})?|{_LETTER})"
 _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
 _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
+_OPERAND = rf" ?(?:-?{_BARE}|[(（√π])"
 _VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
-_QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height)"  # as programs name them
+_QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # as programs name them
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculate|compute|solve|evaluate|simplify"
@@ -313,7 +316,7 @@ LABEL = (
     r"|(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
 )
 _MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
-_SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn|[kKMBwx])(?![A-Za-z])| ?{_MEASURE}"
+_SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn| [mb]illion|[kKMBwx#])(?![A-Za-z])| ?{_MEASURE}"
 # A document's number, such as 2018-11, is no span of years.
 DOCUMENT = (
     r"\b(?:(?!FY|CY|AD|NBA|NFL|NHL)[A-Z]{3,4}\)?|Nos?\.|Resolution|Update|Order|Notice|Ordinance|Bill|Ruling|Bulletin"
@@ -322,13 +325,14 @@ DOCUMENT = (
 _SCORE_BEFORE = (
     r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
     r"(?: of| is| was| it| by| at)* )"
-    r"|(?:比分|比例尺?|比率?|[战戰打]成|[总總]分|以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
+    r"|(?:比分|比例尺?|比率?|[战戰打]成|[总總]分|(?<![所可])以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
 )
 _SCORE_AFTER = (
     r" (?:ratio|odds|scale|win|victory|loss|defeat|lead|draw|vote|aspect|screen|format)|で[勝負敗引]|の[比割]"
     r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
     r"|稀释|[混配调勾])"
 )
+_BEFORE_NEGATIVE = "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报"
 _KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
 _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
@@ -362,7 +366,9 @@ def in_sum(found: Match) -> bool:
     """Whether an operator, an equals sign or a question nearby shows that this sign is arithmetic."""
     if precedes(found, rf"{_TERM}(?:[-–/]{_TERM})*(?:{_EQUALS}|{_ANSWERED}|[+*×÷^<>≤≥−]{_TERM}(?![A-Za-z]))"):
         return True
-    if follows(found, rf"(?:{_ASKED}|{_TERM}[+*×÷^−])(?:{_TERM}[-–/])*{_TERM}"):
+    if follows(found, rf"(?:{_ASKED}|{_TERM}(?:[+*×÷^−]|/(?= ?\()))(?:{_TERM}[-–/])*{_TERM}"):
+        return True
+    if follows(found, rf"[(（]{_TERM}") and precedes(found, rf"{_TERM}(?<=[)） ])/ ?[\w(（$]"):
         return True
     is_wordy = found[0] == "*" or precedes(found, f" |[{CJK}]")
     return bool(is_wordy and precedes(found, rf"(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}(?:{_EQUALS})|{_TERM}is -?\d"))
@@ -376,7 +382,9 @@ def _after_equals(found: Match) -> bool:
 
 def is_score(found: Match) -> bool:
     """For a match that is a whole `3:1`, or only its sign."""
-    return bool(follows(found, rf"(?:{_SCORE_BEFORE})\d*") or precedes(found, rf"\d*(?:{_SCORE_AFTER})"))
+    topic = r"(?i:\bratios?\b)|比例|比值|[之的]比(?![赛较])" + "|屏|显示器|(?i:screen|monitor)" * (found[0] == "16:10")
+    is_ratio = ":" in found[0] and is_about(found, topic) and not follows(found, "[午晚早至到在于以] ?")
+    return bool(is_ratio or follows(found, rf"(?:{_SCORE_BEFORE})\d*") or precedes(found, rf"\d*(?:{_SCORE_AFTER})"))
 
 
 def dash_at(found: Match, group: int) -> str | None:
@@ -399,13 +407,15 @@ def _dash_meaning(found: Match) -> str | None:
         return "minus"
     if follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]") and precedes(found, r" ?[a-zN](?![ ']?[a-z])"):
         return "to"
-    rises = left and right and left[3] and left[3] == right[4] and _value(left[2]) < _value(right[3])
-    is_pair = rises and follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}")
+    rises = left and right and left[3] in (None, right[4]) and _value(left[2]) < _value(right[3])
+    is_pair = rises and (follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}") or precedes(found, r"\d+ [a-z]+s\b"))
     if left and right and (found[0] == "~" or not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
-    counter = follows(found, rf"\d ?([{CJK}]{{1,4}}) ?")
+    counter = follows(found, rf"[\d半] ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
         return "to"  # both ends count the same thing
+    if (period := follows(found, r"\b(FY ?|Q)\d+ ?")) and precedes(found, rf" ?{period[1]}\d"):
+        return "to"
     if found[0] == "~" and right and right[3] != "0":
         return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
     if found[0] == "~":
@@ -417,8 +427,8 @@ def _dash_meaning(found: Match) -> str | None:
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
         return "frost"
-    is_unsure = follows(found, f"[{HAN}](?<![为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把])")
-    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+[%元万亿的]"):
+    is_unsure = follows(found, f"[{HAN}](?<![{_BEFORE_NEGATIVE}])")
+    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+(?:[%元万亿的]|,\d{3})"):
         return "negative"
     return "" if follows(found, "[运歼轰直苏格旗风]") else "pause" if precedes(found, r"\d+[年月日]") else None  # 运-20
 
@@ -426,20 +436,18 @@ def _dash_meaning(found: Match) -> str | None:
 def _is_subtraction(found: Match, after_number: bool) -> bool:
     is_spaced = bool(precedes(found, " "))
     before_sum = follows(found, "[a-z]{2} ") and precedes(found, r" [\d.]+ = [\d.]+ [-+*/×] \d")
-    if before_sum or (follows(found, r"= [\d.]+ [A-Za-z]{2,} ") and precedes(found, " [a-z]{3,} [a-z]")):
+    if before_sum or (follows(found, r"= [\d.]+ [A-Za-z]{2,} |\w\w=\d+ ") and precedes(found, " [a-z]{3,} [a-z]")):
         return False  # it sets a sum apart from the words around it
     if follows(found, rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?") and precedes(found, r" ?1(?![\w.,-]\w|\w| [a-z])"):
         return True  # one less than a count
-    if follows(found, r"\w ") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))"):
+    if follows(found, r"\w ?") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)"):
         return True
     if (follows(found, " ") and not is_spaced and not after_number) or precedes(found, r"0\d"):
         return False
     if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
-    is_algebra = follows(
-        found, rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w+|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
-    )
-    if is_algebra and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
+    algebra = rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
+    if follows(found, algebra) and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
         return True
     has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
     if has_operand and in_sum(found):
@@ -461,22 +469,25 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
         return "to"
     if is_score(found) and not (left[3] or right[4]):
         return "score"
-    if follows(found, r"\d-\d+|[A-Za-z]-?\d+") or precedes(found, r"\d+(?:-\w|室)") or follows(found, rf"{LABEL}\d+"):
+    if follows(found, rf"(?:\d-|{LABEL})\d+|[A-Za-z]-?[\d.]+|(?<![\d:./,])0\d") or precedes(found, r"\d+(?:-\w|室)"):
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
     is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
     if is_document or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
         return "pause"
     units = [(unit or "").strip() for unit in (left[3], right[4])]
     is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
+    low, high = _value(left[2]), _value(right[3])
+    if right[1] and units[0] == units[1] and low > high > 0 and (left[1] or units[0].endswith(("illion", "元", "%"))):
+        return "dash"  # a range would rise
     if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
     may_fall = left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4 == len(right[3])  # as years BC do
-    rises = may_fall or _value(left[2]) < _value(right[3])
+    rises = may_fall or low < high
     is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
-    is_near = _value(right[3]) <= 5 * _value(left[2]) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
+    is_near = high <= (5 * low or 100) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
     is_shown = not right[1] or left[1] or is_named or is_near
-    is_hours = follows(found, r"(?i:\b(?:open|hours|works?|from):? )\d+") and _value(left[2]) <= 12
+    is_hours = follows(found, r"(?i:\b(?:open|hours|works?|from):? )\d+") and low <= 12
     if (is_one_kind and is_shown and (rises or units[0] != units[1] != "")) or is_hours:
         return "to"
     return "dash" if right[1] and not (left[1] or right[2] or any(units)) else "pause"  # it may yet be a minus
@@ -512,7 +523,7 @@ def _is_common_fraction(top: int, bottom: int) -> bool:
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
-    if follows(found, r"[\d/]/") or not 0 < top < bottom or precedes(found, " ?(?:[号路]|mmHg)"):
+    if follows(found, r"[\d/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路]|mmHg)"):
         return "⁄" in found[0]
     if precedes(found, r" of\b| ?[的の]|th") or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
         return True
@@ -520,10 +531,29 @@ def is_fraction(found: Match, top: int, bottom: int) -> bool:
     return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000))
 
 
-def is_binary(found: Match) -> bool:
-    is_shown = len(found[0]) > 5 and found[0].count("1") > 2 and not found[0].endswith("000")
-    is_cued = len(found[0]) > 2 and follows(found, r"(?:二进制|掩码|binary)\D{0,4}")
-    return not found[0].strip("01") and bool(is_shown or is_cued)
+# The forms of codes, and the topics that show them to be meant.
+_CODES = {
+    r"(?=.*1.*1)[01]{3,}": r"二进制|[掩补原反]码|比特|[前后高低][四八两三\d ]{1,3}位|位[级运]|(?i:binary|\bbits?\b)",
+    r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
+    r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
+    r"\d{3,5}(?<!00)": r"端口|PID|(?i:\bport\b)",
+}
+
+
+def is_code(found: Match, may_be_amount: bool) -> bool:
+    """For digits that count nothing. A long run needs evidence to be an amount: digit by digit, one is understood."""
+    digits = found[0]
+    is_binary = re.fullmatch(r"(?=(?:.*1){3})[01]{6,}(?<!000)", digits)
+    if is_binary or (re.fullmatch("[01]{3,}", digits) and follows(found, r"(?:二进制|掩码|binary)\D{0,4}")):
+        return True
+    if any(re.fullmatch(form, digits) and is_about(found, topic) for form, topic in _CODES.items()):
+        return True
+    if may_be_amount or re.fullmatch(r"\d{,4}|\d{3,4}00|\d+000|\d{21,}", digits):
+        return False
+    is_alone = found.string.strip(".。") == digits
+    sign = "[=+*×÷−<>≤≥≈~^%]" if len(digits) > 9 else "[-/x=+*×÷−<>≤≥≈~^%]"
+    is_term = follows(found, rf"(?:[\d) ]{sign}|[=<>]) ?\(?") or precedes(found, rf"\)? ?(?:[=%]|{sign} ?[\d(])")
+    return not (is_alone or is_term or int(digits).bit_count() == 1 or int(digits) & (int(digits) + 1) == 0)  # 2ⁿ, 2ⁿ-1
 
 
 def is_unit(found: Match, symbol: str) -> bool:
@@ -565,8 +595,7 @@ def _power(found: Match, say: Numerals) -> str | None:
     words = (
         word(signs[part], say) if part in signs else say.number(part) if part[0].isdigit() else part for part in parts
     )
-    exponent = (" " if say.language == "en" else "").join(map(str.strip, words))
-    return {"en": f" to the power of {exponent}", "zh": f"的{exponent}次方", "ja": f"の{exponent}乗"}[say.language]
+    return _POWER[say.language].format((" " if say.language == "en" else "").join(map(str.strip, words)))
 
 
 @SIGN_RULES.reads(r"[*#]")
@@ -582,9 +611,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
-        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|[)）π{FACTOR}]) ?") or precedes(
-            found, rf" ?(?:-?{_BARE}|[(（π])"
-        )
+        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
         return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
         return word("star", say)
@@ -603,17 +630,15 @@ def _times(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"/")
 def _slash(found: Match, say: Numerals) -> str | None:
-    left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, rf" ?(?:-?{_BARE}|[(（√π])")
-    is_algebra = follows(
-        found, rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?"
-    )
+    left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, _OPERAND)
+    algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?"
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
-    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if is_algebra else r" ?[√π]|\(\d")
+    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if follows(found, algebra) else r" ?[√π]|\(\d")
     is_sum = in_sum(found) or _after_equals(found)
     if (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
-    if not (follows(found, r"\d ?") and precedes(found, r" ?\d")):
+    if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
         return None
     is_list = say.language != "en" and (follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路])"))
     return "、" if is_list else word("slash", say)
@@ -622,9 +647,7 @@ def _slash(found: Match, say: Numerals) -> str | None:
 @SIGN_RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
 def _colon(found: Match, say: Numerals) -> str:
     is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传] ?)\d+")
-    is_usual = (
-        say.language != "en" or follows(found, r"\b1") or precedes(found, r"1\b") or follows(found, r"\b(?:16|[34])")
-    )
+    is_usual = say.language != "en" or follows(found, r"\b(?:16|[134])") or precedes(found, r"1\b")
     return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
 
 
@@ -636,12 +659,9 @@ def _shift(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
 def _comparison(found: Match, say: Numerals) -> str | None:
-    if precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))") and not follows(
-        found, "[<>]|<[a-z]+"
-    ):
-        return word(found[0], say)
+    has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
     is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" \w")
-    return word(found[0], say) if is_spaced else None
+    return word(found[0], say) if is_spaced or (has_operand and not follows(found, "[<>]|<[a-z]+")) else None
 
 
 @SIGN_RULES.reads(r"(★+)(☆*)")
@@ -690,39 +710,22 @@ def _plus_plus(found: Match, say: Numerals) -> str:
     return word("+", say).rstrip() + word("+", say)
 
 
-@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
+@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[a-z)] )%(?= (?:\d|[b-z]\b))")
+@SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
-        return (
-            word("+", say) if in_sum(found) or _after_equals(found) or follows(found, f"[{CJK}]|[a-z]|\\S ") else None
-        )
+        is_shown = in_sum(found) or _after_equals(found) or follows(found, rf"[{CJK}a-z]|\S ")
+        return word("+", say) if is_shown else None
     return word("minus" if found[0] == "−" else found[0], say)
 
 
 ADDRESS_RULES = Rules()
 
-_ADDRESS_SIGNS = {
-    "en": {
-        ".": "dot",
-        "/": "slash",
-        "@": "at",
-        "-": "dash",
-        "_": "underscore",
-        ":": "colon",
-        "=": "equals",
-        "+": "plus",
-    },
-    "zh": {".": "点", "/": "斜杠", "@": "at", "-": "杠", "_": "下划线", ":": "冒号", "=": "等于", "+": "加"},
-    "ja": {
-        ".": "ドット",
-        "/": "スラッシュ",
-        "@": "アット",
-        "-": "ハイフン",
-        "_": "アンダーバー",
-        ":": "コロン",
-        "=": "イコール",
-    },
-}
+_ADDRESS_SIGNS = _rows("""
+    . | dot | 点 | ドット    ; / | slash | 斜杠 | スラッシュ ; @ | at | at | アット ; - | dash | 杠 | ハイフン
+    : | colon | 冒号 | コロン ; = | equals | 等于 | イコール  ; + | plus | 加 | プラス
+    _ | underscore | 下划线 | アンダーバー
+""")
 _ENDINGS = (
     "com|org|net|edu|gov|info|io|ai|dev|app|co|cn|jp|uk|de|fr|eu|ca|au|tv|xyz"
     "|txt|pdf|docx?|xlsx?|csv|json|ya?ml|toml|md|py|js|html|css|png|jpe?g|mp[34]|wav|zip|exe"
@@ -733,19 +736,19 @@ _HOST = r"[\w-]+(?:\.[\w-]+)"
 
 @ADDRESS_RULES.reads(
     rf"{WORD_START}(?:(?:https?|ftp)://({_HOST}*{_PATH})/?|(?:mailto:)?([\w.+-]+@{_HOST}+)"
-    rf"|(www\.{_HOST}+{_PATH}|\w[\w-]*(?:\.[\w-]+)*\.(?:{_ENDINGS})\b{_PATH})/?)"
+    rf"|(www\.{_HOST}+{_PATH}|\w[\w-]*(?:\.[\w-]+)*\.(?:{_ENDINGS})\b{_PATH})/?"
+    r"|10\.\d{4,5}/[\w./-]{5,}\w|0[xb][\dA-Fa-f]+\b)"  # a DOI, and a number in another base
 )
 def _address(found: Match, say: Numerals) -> str:
-    signs = _ADDRESS_SIGNS[say.language]
-    parts = re.findall(r"[A-Za-z]+|\d+|.", re.sub(r"%[\dA-F]{2}", " ", found[found.lastindex or 0]).rstrip("/"))
-    words = (say.digits(part) if part.isdigit() else part if part.isalpha() else signs.get(part, "") for part in parts)
-    spoken = " ".join(filter(None, words))
-    return re.sub(r" (?=[^ -~])|(?<=[^ -~]) ", "", spoken)
+    address = re.sub(r"%[\dA-F]{2}", " ", found[found.lastindex or 0]).rstrip("/")
+    parts = re.findall(rf"[A-Za-z]+|\d+|{any_of(_ADDRESS_SIGNS)}", address)
+    words = (part if part.isalpha() else say.digits(part) or _ADDRESS_SIGNS[part][say.language] for part in parts)
+    return re.sub(r" (?=[^ -~])|(?<=[^ -~]) ", "", " ".join(words))
 
 
 @ADDRESS_RULES.reads(rf'(?:(?<![^ ("“])|(?<=[{CJK}])(?=\.(?:{_ENDINGS})\b))\.(?=[A-Za-z])')
 def _leading_dot(found: Match, say: Numerals) -> str:
-    return _ADDRESS_SIGNS[say.language]["."]
+    return _ADDRESS_SIGNS["."][say.language]
 
 
 @ADDRESS_RULES.reads(rf"{WORD_START}(?:(?:a-[fz]|A-[FZ]|[01]-9){{2,4}}|a-z|A-Z){WORD_END}")
@@ -756,14 +759,47 @@ def _character_ranges(found: Match, say: Numerals) -> str:
 
 @ADDRESS_RULES.reads(r"\d{1,3}(?:\.\d{1,3}){3}(?::\d{2,5})?(?!\.?\d)")
 def _ip_address(found: Match, say: Numerals) -> str | None:
-    if follows(found, r"[vV]|(?:ersion|版本号?|バージョン) ?"):
-        return None
-    signs = _ADDRESS_SIGNS[say.language]
-    words = [say.digits(part) or signs[part] for part in re.findall(r"\d+|.", found[0])]
-    return (" " if say.language == "en" else "").join(words)
+    return None if follows(found, r"[vV]|(?:ersion|版本号?|バージョン) ?") else _address(found, say)
+
+
+@ADDRESS_RULES.reads(rf"{WORD_START}(\d(?:\.\d+)?)e(?!0)\+?(-?)(\d{{1,2}}){WORD_END}")
+def _scientific(found: Match, say: Numerals) -> str:
+    exponent = word("negative", say).lstrip() * bool(found[2]) + say.number(found[3])
+    return say.number(found[1]) + word("×", say) + say.cardinal(10) + _POWER[say.language].format(exponent)
+
+
+@ADDRESS_RULES.reads(r"\$(?=\d(?![.,]?\d|\w| [mbt]\w*illion))")
+def _argument(found: Match, say: Numerals) -> str | None:
+    topic = r"(?i:\b(?:argument|parameter|awk|echo|bash|regex)|\{print)|参数|变量|脚本|捕获|占位|引数"
+    return "dollar " if is_about(found, topic) else None
 
 
 @ADDRESS_RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))|(?<=[xX]{3}-)\d+")
 def _masked_number(found: Match, say: Numerals) -> str:
     groups = [say.digits(group) for group in re.findall(r"\d+", found[0])]
     return "，".join(groups).replace("一", "幺") if say.language == "zh" else ", ".join(groups)
+
+
+# Dates, and the versions that look like them, as Chinese and Japanese both say them.
+DATE_RULES = Rules()
+
+
+@DATE_RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)[日号]?")
+@DATE_RULES.reads(r"((?:19|20)\d\d)([-/])(1[0-2]|0?[1-9])()(?![-/\d])月?")
+def _date(found: Match, say: Numerals) -> str | None:
+    if holds_minus(found) or (not found[4] and in_sum(found)):
+        return None
+    year = say.digits(found[1]) if say.language == "zh" else say.number(found[1])
+    return f"{year}年{say.number(found[3])}月" + (f"{say.number(found[4])}日" if found[4] else "")
+
+
+@DATE_RULES.reads(r"(\d\d?)/(\d\d?)(?![/\d])[日号]?")
+def _month_and_day(found: Match, say: Numerals) -> str | None:
+    is_date = found[0][-1] == "日" or (month_and_day(found) and not precedes(found, "线"))
+    return f"{say.number(found[1])}月{say.number(found[2])}日" if is_date else None
+
+
+@DATE_RULES.reads(r"\d+(?:\.\d+){2,}")
+def version(found: Match, say: Numerals) -> str:
+    parts = (say.digits(part) if part[0] == "0" else say.number(part) for part in found[0].split("."))
+    return _POINT[say.language].join(parts)

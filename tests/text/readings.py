@@ -281,6 +281,65 @@ So 2 * 3 = 6 watts - just as rated. → So two times three equals six watts - ju
 1.2019年的大火 → 一，二零一九年的大火
 We are here. Grab 2 lemons. → We are here. Grab two lemons.
 Say <sub alias="web">WWW and the rest. → Say web WWW and the rest.
+We moved to 48104 last spring. → We moved to four eight one zero four last spring.
+Use the disk vol-20481234. → Use the disk vol two zero four eight one two three four.
+It ran on a 68020. → It ran on a six eight zero two zero.
+The population was 48104. → The population was forty eight thousand one hundred and four.
+Then 73215 people voted. → Then seventy three thousand two hundred and fifteen people voted.
+It stops at 65535. → It stops at sixty five thousand five hundred and thirty five.
+The first four bits are 1011. → The first four bits are one zero one one.
+See 10.5555/329522. → See one zero dot five five five five slash three two nine five two two.
+Write 0x1F40 there. → Write zero x one F four zero there.
+The server sent a redirect, a 302. → The server sent a redirect, a three zero two.
+Give it permission 644 and port 8443. → Give it permission six four four and port eight four four three.
+We follow IFRS 115 and offer a 403(b). → We follow IFRS one fifteen and offer a four oh three(b).
+The shop is at 825 Harbor Crescent. → The shop is at eight twenty five Harbor Crescent.
+Their number is 20 7946 0958. → Their number is two zero, seven nine four six, zero nine five eight.
+Sales were $3.2 B. → Sales were three point two billion dollars.
+We paid $41MM and $7 mn. → We paid forty one million dollars and seven million dollars.
+Net income was $(212) million. → Net income was minus two hundred and twelve million dollars.
+It is $-0.35 a share, or (4.5)%. → It is minus thirty five cents a share, or minus four point five percent.
+Take $90 million - $20 million. → Take ninety million dollars dash twenty million dollars.
+Expect $5 million - $8 million. → Expect five million to eight million dollars.
+It covers FY26 - FY28. → It covers FY twenty six to FY twenty eight.
+So $6 million / $3 million = 2. → So six million dollars divided by three million dollars equals two.
+The rise is (90 - 75) / 75. → The rise is (ninety minus seventy five) divided by seventy five.
+The script reads its first argument from $1. → The script reads its first argument from dollar one.
+She ran a 10k, and 3M makes tape. → She ran a ten k, and three M makes tape.
+Sales rose in Q3'21. → Sales rose in Q three'twenty one.
+Use an 8" pan. → Use an eight inch pan.
+He said "give me 8" and left. → He said "give me eight" and left.
+The ratio of cats to dogs is 12:15. → The ratio of cats to dogs is twelve to fifteen.
+It works on IPv4/6 and Mistral-0.3-7B. → It works on IPv four slash six and Mistral zero point three, seven B.
+Add 4 -6 drops and 1 t salt. → Add four to six drops and one t salt.
+The rate went 4% -> 6%. → The rate went four percent to six percent.
+Test whether n % 3 is zero. → Test whether n modulo three is zero.
+Set it to 2e-5. → Set it to two times ten to the power of minus five.
+你记一下，62384917。 → 你记一下，六二三八四九幺七。
+用户7730418265昨天退货了。 → 用户七七三零四幺八二六五昨天退货了。
+当年的68020很贵。 → 当年的六八零二零很贵。
+人口是62384917，确诊48213例。 → 人口是六千二百三十八万四千九百一十七，确诊四万八千二百一十三例。
+它的低四位是1101。 → 它的低四位是幺幺零幺。
+接口返回了502。 → 接口返回了五零二。
+我们用 Radeon 6850 和 ax-210。 → 我们用 Radeon 六八五零和 ax 二幺零。
+他在360工作，可以360度旋转。 → 他在三六零工作，可以三百六十度旋转。
+销量超过2018年，延续了2019年的势头。 → 销量超过二零一八年，延续了二零一九年的势头。
+预计24-26年净利翻倍。 → 预计二四到二六年净利翻倍。
+减去20后还剩5。 → 减去二十后还剩五。
+他2019.9入学。 → 他二零一九点九入学。
+这台是16:10的屏幕，所以16:10再来取。 → 这台是十六比十的屏幕，所以十六点十分再来取。
+通话记录是14:25。 → 通话记录是十四点二十五分。
+内存8g，缓存256m。 → 内存八g，缓存两百五十六m。
+面粉200g，绳子长30m。 → 面粉两百克，绳子长三十米。
+功率65W，摄像头500W像素，只卖了30W。 → 功率六十五瓦，摄像头五百万像素，只卖了三十W。
+产能3万吨/年，房费280/晚。 → 产能三万吨每年，房费两百八十每晚。
+大约要半小时-1小时，早餐7:00--9:00。 → 大约要半小时到一小时，早餐七点到九点。
+净利润-3,250,000元，函数返回-1。 → 净利润负三百二十五万元，函数返回负一。
+化简得12-5y。 → 化简得十二减五y。
+学习率是3e-4。 → 学习率是三乘十的负四次方。
+那是1970s的事。 → 那是一九七零年代的事。
+把 max connections of the pool 设置为 8。 → 把 max connections of the pool 设置为八。
+学習率は1e-3です。 → 学習率は一かける十のマイナス三乗です。
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
