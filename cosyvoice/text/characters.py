@@ -108,7 +108,7 @@ def _picture(found: re.Match[str]) -> str:
     marks, before, after = found[0], found.string[: found.start()][-2:], found.string[found.end() :][:1]
     if re.fullmatch("[★⭐]{1,10}☆{0,9}", marks) and (before[-1:].isdigit() or (marks[1:] and not after.isalpha())):
         return marks.replace("⭐", "★")
-    if re.search("[❌✗✘❎☒🚫⛔]", marks):
+    if re.search("[❌✗✘❎🚫⛔]", marks):
         return ", ✗" if before.rstrip()[-1:].isalnum() else "✗"
     if marks in "✅✔✓☑" and (re.search("[,:：] ?$", before) or after == ",") and after in ",.，。":
         return "✓"

@@ -50,7 +50,7 @@ _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
     r"|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)"
     r"|艺术区|创意园|部队|事件|研究所|浏览器|邮箱|处理器|显卡|主板|权限|状态码|牌照|条款|调查|客机|大厦|措施|巴士"
-    r"|(?<=[0268]0)[Pp]\b|(?<=\d{4})(?<!0)房(?![价费租]))"
+    r"|的?(?:彩?屏|键盘|电池|外[观壳]|功能|性能|机身|输入法|接?口|系列|芯片)|(?<=[0268]0)[Pp]\b|(?<=\d{4})(?<!0)房(?![价费租]))"
 )
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|票房|收入|等于|[=+×*÷−/]|\d ?-)[:： ]*"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
@@ -67,7 +67,9 @@ _LETTER_TOPICS = {
 _STORAGE_TOPIC = "[内显缓运闪]存|存储|[硬磁]盘|流量|带宽|文件|像素"
 # Hotlines, shopping days and school lists, which are names unless something is counted.
 _NAMES = re.compile(r"618|985|211|996|315|360|798|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
-_NAMED = "大[促学]|购物|的?活动|当天|集团|公司|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?211"
+_NAMED = (
+    "大[促学]|购物|的?活动|当天|集团|公司|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?(?:211|985)"
+)
 _IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]"
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
@@ -136,12 +138,16 @@ def _year(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
-@RULES.reads(r"(?<!了)[5-9]\d(?=年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。啊])")
 @RULES.reads(
-    r"(?<![了第近约])\d\d(?=财年|年的?(?:[\d一二三四五六七八九十]{1,2}月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年"
-    r"|年?[底末]|年?初(?!心)|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|毕业|高考))"
+    r"(?<!了)[5-9]\d(?= ?年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。啊])"
+)
+@RULES.reads(
+    r"(?<![了第近约])(?<![了第近约] )\d\d(?= ?财年| ?年的? ?(?:(?:\d+-)?[\d一二三四五六七八九十]{1,2} ?月"
+    r"|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年"
+    r"|年?[底末]|年?初(?!心)|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|毕业|高考|有望))"
 )
 @RULES.reads(r"(?:(?<=预计|截[至止]|相比)|(?<=[较自]))(?:1[5-9]|2[1-9])(?=年(?![内后前间]))")
+@RULES.reads(r"(?:(?<=[于在])(?=2\d-2\d年)|(?<=[于在]2\d-))2\d(?=(?:-2\d)?年(?![内后前间之]))")
 @RULES.reads(r"(?<![了第近约去来续])(?:1[6-9]|2[1-9])(?=(?:[-/]2\d)*年 ?(?:营收|净利|归母|业绩|盈利|EPS|PE))")
 def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
@@ -187,7 +193,7 @@ def _telephone(found: Match, say: Numerals) -> str | None:
 def _cued_code(found: Match, say: Numerals) -> str | None:
     is_cued = follows(found, _CODE_CUE) and not precedes(found, _COUNTED)
     is_share = len(found[0]) == 6 and follows(found, f"[{HAN}A-Z][(（]") and precedes(found, "(?<!000)[)）]")
-    is_named = is_share or precedes(found, _CODE_NAME)
+    is_named = is_share or (precedes(found, _CODE_NAME) and not follows(found, r"\d[x×*]"))
     return _telephone(found, say) if is_cued or is_named else None
 
 
@@ -283,8 +289,9 @@ def _number(found: Match, say: Numerals) -> str:
     return "两" if is_pair else say.number(written)
 
 
-RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元)(?=[日月晚桶度]|盎司|{_MEASURE_WORD})", "每")
+RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元)(?=[日月晚桶]|盎司|kg\b|{_MEASURE_WORD})", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)
+RULES.replace(rf"(?<=[)）a-z\d])\^(?=[(（{HAN}])|(?<=\) )\^(?= ?[(（{HAN}])", "乘方")
 RULES.replace(rf"#(?=[{HAN}])|(?<=[{HAN}])#", " ")  # around a topic

@@ -172,14 +172,10 @@ def _table(text: str) -> dict[str, Name]:
 
 
 UNITS = _table("""
-    km KM | kilometer | 公里 | キロメートル
-    m | meter | 米 | メートル
-    cm | centimeter | 厘米 | センチメートル
-    mm | millimeter | 毫米 | ミリメートル
-    μm µm | micrometer | 微米 | マイクロメートル
-    nm | nanometer | 纳米 | ナノメートル
-    mi | mile | 英里 | マイル
-    yd | yard | 码 | ヤード
+    km KM | kilometer | 公里 | キロメートル ; m | meter | 米 | メートル
+    cm | centimeter | 厘米 | センチメートル ; mm | millimeter | 毫米 | ミリメートル
+    μm µm | micrometer | 微米 | マイクロメートル ; nm | nanometer | 纳米 | ナノメートル
+    mi | mile | 英里 | マイル ; yd | yard | 码 | ヤード
     ft | foot/feet | 英尺 | フィート
     km² km2 | square kilometer | 平方公里 | 平方キロメートル
     m² m2 sqm | square meter | 平方米 | 平方メートル
@@ -187,27 +183,20 @@ UNITS = _table("""
     ft² sqft | square foot/square feet | 平方英尺 | 平方フィート
     m³ m3 | cubic meter | 立方米 | 立方メートル
     cm³ cm3 | cubic centimeter | 立方厘米 | 立方センチメートル
-    L l | liter | 升 | リットル
-    ml mL | milliliter | 毫升 | ミリリットル
+    L l | liter | 升 | リットル ; ml mL | milliliter | 毫升 | ミリリットル
     dL dl | deciliter | 分升 | デシリットル
     gal | gallon | 加仑 | ガロン
     tsp | teaspoon | 茶匙 | ティースプーン
     tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン
-    t | ton | 吨 | トン
-    kg Kg KG kgs | kilogram | 千克 | キログラム
-    g | gram | 克 | グラム
-    mg | milligram | 毫克 | ミリグラム
+    t | ton | 吨 | トン ; kg Kg KG kgs | kilogram | 千克 | キログラム
+    g | gram | 克 | グラム ; mg | milligram | 毫克 | ミリグラム
     μg µg mcg | microgram | 微克 | マイクログラム
-    lb lbs | pound | 磅 | ポンド
-    oz | ounce | 盎司 | オンス
+    lb lbs | pound | 磅 | ポンド ; oz | ounce | 盎司 | オンス
     mmol | millimole | 毫摩尔 | ミリモル
-    yr yrs | year | 年 | 年
-    h hr hrs | hour | 小时 | 時間
-    min mins | minute | 分钟 | 分
-    s sec secs | second | 秒 | 秒
+    yr yrs | year | 年 | 年 ; h hr hrs | hour | 小时 | 時間
+    min mins | minute | 分钟 | 分 ; s sec secs | second | 秒 | 秒
     ms | millisecond | 毫秒 | ミリ秒
-    μs µs | microsecond | 微秒 | マイクロ秒
-    ns | nanosecond | 纳秒 | ナノ秒
+    μs µs | microsecond | 微秒 | マイクロ秒 ; ns | nanosecond | 纳秒 | ナノ秒
     mph | mile per hour/miles per hour | 英里每小时 | マイル毎時
     kph kmh | kilometer per hour/kilometers per hour | 公里每小时 | キロメートル毎時
     rpm | revolution per minute/revolutions per minute | 转每分钟 | 回転毎分
@@ -220,14 +209,11 @@ UNITS = _table("""
     kHz KHz | kilohertz/kilohertz | 千赫兹 | キロヘルツ
     MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ
     GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
-    V | volt | 伏 | ボルト
-    kV | kilovolt | 千伏 | キロボルト
+    V | volt | 伏 | ボルト ; kV | kilovolt | 千伏 | キロボルト
     mA | milliamp | 毫安 | ミリアンペア
     mAh | milliamp hour | 毫安时 | ミリアンペアアワー
-    W | watt | 瓦 | ワット
-    kW KW kw | kilowatt | 千瓦 | キロワット
-    MW | megawatt | 兆瓦 | メガワット
-    GW | gigawatt | 吉瓦 | ギガワット
+    W | watt | 瓦 | ワット ; kW KW kw | kilowatt | 千瓦 | キロワット
+    MW | megawatt | 兆瓦 | メガワット ; GW | gigawatt | 吉瓦 | ギガワット
     Wh | watt hour | 瓦时 | ワット時
     kWh kwh | kilowatt hour | 千瓦时 | キロワット時
     Ω | ohm | 欧姆 | オーム
@@ -235,21 +221,16 @@ UNITS = _table("""
     cal | calorie | 卡路里 | カロリー
     kcal | kilocalorie | 千卡 | キロカロリー
     kJ | kilojoule | 千焦 | キロジュール
-    Pa | pascal | 帕 | パスカル
-    hPa | hectopascal | 百帕 | ヘクトパスカル
-    kPa | kilopascal | 千帕 | キロパスカル
-    MPa | megapascal | 兆帕 | メガパスカル
+    Pa | pascal | 帕 | パスカル ; hPa | hectopascal | 百帕 | ヘクトパスカル
+    kPa | kilopascal | 千帕 | キロパスカル ; MPa | megapascal | 兆帕 | メガパスカル
     mmHg | millimeter of mercury/millimeters of mercury | 毫米汞柱 | 水銀柱ミリメートル
     dB | decibel | 分贝 | デシベル
-    KB kB | kilobyte | KB | キロバイト
-    MB | megabyte | MB | メガバイト
-    GB | gigabyte | GB | ギガバイト
-    TB | terabyte | TB | テラバイト
+    KB kB | kilobyte | KB | キロバイト ; MB | megabyte | MB | メガバイト
+    GB | gigabyte | GB | ギガバイト ; TB | terabyte | TB | テラバイト
     kbps Kbps | kilobit per second/kilobits per second | 千比特每秒 | キロビット毎秒
     Mbps | megabit per second/megabits per second | 兆比特每秒 | メガビット毎秒
     Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
-    KiB | kibibyte | KiB | キビバイト
-    MiB | mebibyte | MiB | メビバイト
+    KiB | kibibyte | KiB | キビバイト ; MiB | mebibyte | MiB | メビバイト
     GiB | gibibyte | GiB | ギビバイト
     px | pixel | 像素 | ピクセル
     % | percent/percent | % | パーセント
@@ -257,20 +238,13 @@ UNITS = _table("""
     ¢ | cent | 美分 | セント
 """)
 CURRENCIES = _table("""
-    $ US$ USD | dollar | 美元 | ドル
-    HK$ HKD | Hong Kong dollar | 港元 | 香港ドル
-    A$ AUD | Australian dollar | 澳元 | 豪ドル
-    C$ CAD | Canadian dollar | 加元 | カナダドル
-    S$ SGD | Singapore dollar | 新加坡元 | シンガポールドル
-    NT$ | Taiwan dollar | 新台币 | 台湾ドル
-    € EUR | euro | 欧元 | ユーロ
-    £ GBP | pound | 英镑 | ポンド
-    ¥ | yen/yen | 元 | 円
-    JPY | yen/yen | 日元 | 円
-    RMB CNY | yuan/yuan | 元 | 元
-    ₩ KRW | won/won | 韩元 | ウォン
-    ₹ INR | rupee | 卢比 | ルピー
-    ₽ | ruble | 卢布 | ルーブル
+    $ US$ USD | dollar | 美元 | ドル ; HK$ HKD | Hong Kong dollar | 港元 | 香港ドル
+    A$ AUD | Australian dollar | 澳元 | 豪ドル ; C$ CAD | Canadian dollar | 加元 | カナダドル
+    S$ SGD | Singapore dollar | 新加坡元 | シンガポールドル ; NT$ | Taiwan dollar | 新台币 | 台湾ドル
+    € EUR | euro | 欧元 | ユーロ ; £ GBP | pound | 英镑 | ポンド
+    ¥ | yen/yen | 元 | 円 ; JPY | yen/yen | 日元 | 円
+    RMB CNY | yuan/yuan | 元 | 元 ; ₩ KRW | won/won | 韩元 | ウォン
+    ₹ INR | rupee | 卢比 | ルピー ; ₽ | ruble | 卢布 | ルーブル
 """)
 UNIT = any_of(UNITS)
 CURRENCY = any_of(CURRENCIES)
@@ -297,9 +271,10 @@ _WORDS = _rows("""
 """)
 
 _LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
-_BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}| [mb]illion|[{CJK}]{{1,2}})?|{_LETTER})"
+_BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}| [mb]illion|月\d+日|[{CJK}]{{1,2}})?|{_LETTER})"
 _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
 _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
+_NAME = rf"(?:[{CJK}]{{1,5}}|(?:[A-Za-z]+ )?[\w$.,%]+)"
 _OPERAND = rf" ?(?:-?{_BARE}|[(（√π])"
 _VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # as programs name them
@@ -313,7 +288,7 @@ _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的�
 LABEL = (
     r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table|tip"
     r"|rule|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
-    r"|(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
+    r"|file number:? |(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
 )
 _MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
 _SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn| [mb]illion|[kKMBwx#])(?![A-Za-z])| ?{_MEASURE}"
@@ -368,7 +343,11 @@ def in_sum(found: Match) -> bool:
         return True
     if follows(found, rf"(?:{_ASKED}|{_TERM}(?:[+*×÷^−]|/(?= ?\()))(?:{_TERM}[-–/])*{_TERM}"):
         return True
-    if follows(found, rf"[(（]{_TERM}") and precedes(found, rf"{_TERM}(?<=[)） ])/ ?[\w(（$]"):
+    if follows(found, r"[(（][^()（）]+") and precedes(found, rf" ?{_NAME}[)）] ?[/*×^] ?[\w(（${CJK}]"):
+        return True
+    # In a formula of words: `Growth = (New value - Old value) / Old value`.
+    formula = r"(?:= (?:[^,;:，。；：]|(?<=\d),\d)+|\^ ?[(（][^()]+[)）]|[(（][^()]+ [-+] [^()]+[)）]) "
+    if found[0] in "-/" and follows(found, formula) and precedes(found, rf" [A-Z\d$(（{HAN}]"):
         return True
     is_wordy = found[0] == "*" or precedes(found, f" |[{CJK}]")
     return bool(is_wordy and precedes(found, rf"(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}(?:{_EQUALS})|{_TERM}is -?\d"))
@@ -442,26 +421,33 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return True  # one less than a count
     if follows(found, r"\w ?") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)"):
         return True
-    if (follows(found, " ") and not is_spaced and not after_number) or precedes(found, r"0\d"):
+    in_name = follows(found, rf"{LABEL}\d+[a-z]|\dG") or precedes(found, r"0\d")
+    if in_name or (follows(found, " ") and not is_spaced and not after_number):
         return False
     if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
     algebra = rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
     if follows(found, algebra) and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
         return True
-    has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f"[{CJK}]")
+    has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f" ?[{CJK}]")
     if has_operand and in_sum(found):
+        return True
+    if follows(found, rf"[a-z]{{2}}\((?:{NUMBER}/)?{NUMBER}") and precedes(found, rf"{NUMBER}\)") and not _rises(found):
         return True
     if is_spaced and after_number and (follows(found, rf"\d - {NUMBER} ") or precedes(found, rf" {NUMBER} - \d")):
         return True
     if follows(found, r"满\d+元?") or (follows(found, r"\((?:[a-z]|\d+) ?") and precedes(found, r" ?[a-z]\)")):
         return True
     # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
-    low, high = follows(found, rf"= ?({NUMBER})"), precedes(found, NUMBER)
-    is_range = low and high and _value(low[1]) < _value(high[0])
+    is_range = follows(found, rf"= ?{NUMBER}") and _rises(found)
     is_aside = precedes(found, r" (?:an?|the|that|which|so|it|this|and|but) [a-z]")
-    is_compound = follows(found, "[A-Za-z]{2}") and not is_spaced
+    is_compound = (follows(found, "[A-Za-z]{2}") or precedes(found, r"[a-z]{3,}\b(?!\()")) and not is_spaced
     return _after_equals(found) and not (is_range or is_aside or is_compound)
+
+
+def _rises(found: Match) -> bool:
+    low, high = follows(found, NUMBER), precedes(found, NUMBER)
+    return bool(low and high and _value(low[0]) < _value(high[0]))
 
 
 def _between_numbers(found: Match, left: Match, right: Match) -> str:
@@ -482,7 +468,7 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
     if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
-    may_fall = left[1] or follows(found, r"-\d+ ?") or len(left[2]) == 4 == len(right[3])  # as years BC do
+    may_fall = left[1] or follows(found, r"-\d+ ?") or re.fullmatch(r"\d{8}", left[2] + right[3])  # as years BC do
     rises = may_fall or low < high
     is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
     is_near = high <= (5 * low or 100) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
@@ -523,9 +509,10 @@ def _is_common_fraction(top: int, bottom: int) -> bool:
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
-    if follows(found, r"[\d/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路]|mmHg)"):
+    if follows(found, r"[\d/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路岁级楼]|mmHg)"):
         return "⁄" in found[0]
-    if precedes(found, r" of\b| ?[的の]|th") or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
+    is_part = precedes(found, r" of\b|th") or (precedes(found, " ?[的の]") and math.gcd(top, bottom) == 1)
+    if is_part or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
         return True
     may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
     return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000))
@@ -536,7 +523,7 @@ _CODES = {
     r"(?=.*1.*1)[01]{3,}": r"二进制|[掩补原反]码|比特|[前后高低][四八两三\d ]{1,3}位|位[级运]|(?i:binary|\bbits?\b)",
     r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
-    r"\d{3,5}(?<!00)": r"端口|PID|(?i:\bport\b)",
+    r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
 }
 
 
@@ -640,7 +627,9 @@ def _slash(found: Match, say: Numerals) -> str | None:
         return word("÷", say)
     if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
         return None
-    is_list = say.language != "en" and (follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路])"))
+    is_list = say.language != "en" and (
+        follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路岁级楼])")
+    )
     return "、" if is_list else word("slash", say)
 
 
@@ -710,7 +699,7 @@ def _plus_plus(found: Match, say: Numerals) -> str:
     return word("+", say).rstrip() + word("+", say)
 
 
-@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[a-z)] )%(?= (?:\d|[b-z]\b))")
+@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))")
 @SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
@@ -770,7 +759,7 @@ def _scientific(found: Match, say: Numerals) -> str:
 
 @ADDRESS_RULES.reads(r"\$(?=\d(?![.,]?\d|\w| [mbt]\w*illion))")
 def _argument(found: Match, say: Numerals) -> str | None:
-    topic = r"(?i:\b(?:argument|parameter|awk|echo|bash|regex)|\{print)|参数|变量|脚本|捕获|占位|引数"
+    topic = r"(?i:\b(?:argument|parameter|awk|echo|bash|regex)|\{print)|\$\(|参数|变量|脚本|捕获|占位|引数"
     return "dollar " if is_about(found, topic) else None
 
 

@@ -340,6 +340,25 @@ Set it to 2e-5. → Set it to two times ten to the power of minus five.
 那是1970s的事。 → 那是一九七零年代的事。
 把 max connections of the pool 设置为 8。 → 把 max connections of the pool 设置为八。
 学習率は1e-3です。 → 学習率は一かける十のマイナス三乗です。
+Growth = (New sales - Old sales) / Old sales → Growth equals (New sales minus Old sales) divided by Old sales
+Turnover = FY18 Net Revenue / Average stock → Turnover equals FY eighteen Net Revenue divided by Average stock
+Use (Final value - Cost) / Cost for 2 years. → Use (Final value minus Cost) divided by Cost for two years.
+It is (End / Start)^(1/n) - 1. → It is (End divided by Start) to the power of one divided by n minus one.
+Set the type=e2-small. → Set the type equals e two-small.
+☒ Annual report for 2 years → Annual report for two years
+Test $(($1 % 2)) for zero. → Test $((dollar one modulo two)) for zero.
+增长率 = (今年收入 - 去年收入) / 去年收入 → 增长率等于 (今年收入减去年收入) 除以去年收入
+终值 = 本金 * (1 + 利率)^年数 → 终值等于本金乘 (一加利率)乘方年数
+5月9日 - 5月2日 = 7天。 → 五月九日减五月二日等于七天。
+调用calc(8.75-8.25)和calc(10-4)。 → 调用calc(八点七五减八点二五)和calc(十减四)。
+装了2×4G-1600的内存。 → 装了二乘四G 一千六百的内存。
+这款760的屏幕很好，有1394接口。 → 这款七六零的屏幕很好，有幺三九四接口。
+他是 88 年生人，19 年 6 月毕业。 → 他是八八年生人，一九年六月毕业。
+项目将于24-26年投产，22年3-9月停工。 → 项目将于二四到二六年投产，二二年三到九月停工。
+适合3/4岁的孩子，单价12元/kg。 → 适合三、四岁的孩子，单价十二元每kg。
+走的是 UDP/443。 → 走的是 UDP/四四三。
+Heat it (80-90°C / 190 F). → Heat it (eighty to ninety degrees Celsius / one hundred and ninety F).
+See Rule 12b-2 and file number 1-44. → See Rule twelve b two and file number one, forty four.
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
