@@ -170,6 +170,8 @@ def _duration(found: Match, say: Numerals) -> str | None:
 def _time(found: Match, say: Numerals) -> str | None:
     if is_score(found) or follows(found, "[章音记书篇] ?"):
         return None
+    if found[2] == "00" and follows(found, r"(?<!\d)\+|(?:UTC|GMT)-|\d\d:\d\d\+"):  # a time zone
+        return _count(str(int(found[1])), say) + "小时"
     hours, minutes, seconds, half_day = found.groups()
     words = {"a": "上午", "p": "下午", "": ""}[(half_day or "").lower()] + _count(str(int(hours)), say) + "点"
     if int(minutes) or int(seconds or 0):
@@ -238,9 +240,9 @@ def _fraction(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    is_amount = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}") or precedes(
-        found, r"\+(?! ?\w)| ?(?:[多元块人次个条行字色]|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
-    )
+    counted = r" ?(?:[多元块人次条行色]|[个字](?![字节])|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
+    is_money = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}")
+    is_amount = is_money or precedes(found, rf"\+(?! ?\w)|{counted}")
     if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
         return None
     return _count(found[1], say) + ("万" if found[2] in "wW" else "千" if len(found[1]) == 1 else "K")

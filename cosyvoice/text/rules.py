@@ -144,7 +144,8 @@ def precedes(found: Match, pattern: str) -> Match | None:
 
 def is_about(found: Match, topic: str) -> bool:
     """Whether a word of the topic comes earlier in the sentence, or within the next three words."""
-    return bool(follows(found, f"(?:{topic}).*") or precedes(found, rf" ?(?:[{CJK}]{{0,4}}|(?:\w+ ){{,2}})(?:{topic})"))
+    gap = rf"(?:、\d+)* ?(?:[{CJK}]{{,4}}|(?:\w+ ){{,2}})"
+    return bool(follows(found, f"(?:{topic}).*") or precedes(found, f"{gap}(?:{topic})"))
 
 
 @functools.cache
@@ -205,8 +206,7 @@ UNITS = _table("""
     °C ºC | degree Celsius/degrees Celsius | 摄氏度 | 度
     °F ºF | degree Fahrenheit/degrees Fahrenheit | 华氏度 | 度ファーレンハイト
     ° | degree | 度 | 度
-    Hz | hertz/hertz | 赫兹 | ヘルツ
-    kHz KHz | kilohertz/kilohertz | 千赫兹 | キロヘルツ
+    Hz | hertz/hertz | 赫兹 | ヘルツ ; kHz KHz | kilohertz/kilohertz | 千赫兹 | キロヘルツ
     MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ
     GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
     V | volt | 伏 | ボルト ; kV | kilovolt | 千伏 | キロボルト
@@ -216,11 +216,9 @@ UNITS = _table("""
     MW | megawatt | 兆瓦 | メガワット ; GW | gigawatt | 吉瓦 | ギガワット
     Wh | watt hour | 瓦时 | ワット時
     kWh kwh | kilowatt hour | 千瓦时 | キロワット時
-    Ω | ohm | 欧姆 | オーム
-    hp | horsepower/horsepower | 马力 | 馬力
+    Ω | ohm | 欧姆 | オーム ; hp | horsepower/horsepower | 马力 | 馬力
     cal | calorie | 卡路里 | カロリー
-    kcal | kilocalorie | 千卡 | キロカロリー
-    kJ | kilojoule | 千焦 | キロジュール
+    kcal | kilocalorie | 千卡 | キロカロリー ; kJ | kilojoule | 千焦 | キロジュール
     Pa | pascal | 帕 | パスカル ; hPa | hectopascal | 百帕 | ヘクトパスカル
     kPa | kilopascal | 千帕 | キロパスカル ; MPa | megapascal | 兆帕 | メガパスカル
     mmHg | millimeter of mercury/millimeters of mercury | 毫米汞柱 | 水銀柱ミリメートル
@@ -401,7 +399,7 @@ def _dash_meaning(found: Match) -> str | None:
         return "to" if _joins_ends(found) else None
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
         return "" if right and not right[1] and is_hyphen else None
-    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "= ?"))
+    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "[=<>] ?"))
     if not (negates_term or precedes(found, rf"{CURRENCY}?\.?\d|[∞√π]")):
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
@@ -424,6 +422,8 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
     in_name = follows(found, rf"{LABEL}\d+[a-z]|\dG") or precedes(found, r"0\d")
     if in_name or (follows(found, " ") and not is_spaced and not after_number):
         return False
+    if follows(found, rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?") and precedes(found, r" ?[a-y]\b"):
+        return True  # the sentence has shown its letters to be quantities
     if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
     algebra = rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
@@ -483,7 +483,7 @@ def _joins_ends(found: Match) -> bool:
     """Whether a wave dash stands between two times or places, as against drawing out a word."""
     ends = "月火水木金土日年時时分一二三四五六"
     if follows(found, rf"(?:(?<!生)[{ends}]|[\d)）]) ?"):
-        return bool(precedes(found, rf" ?(?:[{ends}周星令平昭翌]|。|$)"))
+        return bool(precedes(found, rf" ?[{ends}周星令平昭翌]" + "|。|$" * bool(follows(found, r"\d\D{,3}"))))
     return bool(follows(found, "[A-Z][a-z]*") and precedes(found, "[A-Z]"))
 
 
@@ -523,6 +523,7 @@ _CODES = {
     r"(?=.*1.*1)[01]{3,}": r"二进制|[掩补原反]码|比特|[前后高低][四八两三\d ]{1,3}位|位[级运]|(?i:binary|\bbits?\b)",
     r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
+    r"7[0-8]7": r"波音|Boeing|Airbus|(?i:aircraft|airline)",
     r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
 }
 
@@ -573,7 +574,7 @@ def _dash(found: Match, say: Numerals) -> str | None:
     r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
 )
 def _power(found: Match, say: Numerals) -> str | None:
-    if not follows(found, rf"[\w)）{CJK}] ?") or (follows(found, "[a-z]{2} ") and found[0][1].isalpha()):
+    if not follows(found, rf"[\w)）α-ω{CJK}] ?") or (follows(found, "[a-z]{2} ") and found[0][1].isalpha()):
         return None
     if found[1] in ("2", "3") and say.language != "en":
         return word("²" if found[1] == "2" else "³", say)
@@ -615,7 +616,7 @@ def _times(found: Match, say: Numerals) -> str | None:
     return " by " if is_size and say.language == "en" else word("×", say)
 
 
-@SIGN_RULES.reads(r"/")
+@SIGN_RULES.reads(r"(?<=[\d)])//(?=\d)|(?<=[\d)] )//(?= \d)|/(?!/)")
 def _slash(found: Match, say: Numerals) -> str | None:
     left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, _OPERAND)
     algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?"
@@ -623,7 +624,8 @@ def _slash(found: Match, say: Numerals) -> str | None:
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_shown = comes_out or precedes(found, r" ?[\d(√π]" if follows(found, algebra) else r" ?[√π]|\(\d")
     is_sum = in_sum(found) or _after_equals(found)
-    if (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
+    is_quotient = follows(found, r"=[^，。；]*[)）] ?") or (follows(found, "[)）]") and precedes(found, "[(（]"))
+    if is_quotient or (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
     if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
         return None
@@ -648,7 +650,7 @@ def _shift(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
 def _comparison(found: Match, say: Numerals) -> str | None:
-    has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
+    has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|-\(|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
     is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" \w")
     return word(found[0], say) if is_spaced or (has_operand and not follows(found, "[<>]|<[a-z]+")) else None
 

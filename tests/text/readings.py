@@ -357,6 +357,18 @@ Test $(($1 % 2)) for zero. → Test $((dollar one modulo two)) for zero.
 项目将于24-26年投产，22年3-9月停工。 → 项目将于二四到二六年投产，二二年三到九月停工。
 适合3/4岁的孩子，单价12元/kg。 → 适合三、四岁的孩子，单价十二元每kg。
 走的是 UDP/443。 → 走的是 UDP/四四三。
+物流很快，给五分～ → 物流很快，给五分
+営業は10時～ → 営業は十時から
+每人分到7//2=3个。 → 每人分到七除以二等于三个。
+增幅 =（今年-去年）/ 去年的总数 → 增幅等于（今年减去年）除以去年的总数
+方差是σ^2，且z<-(a+b)。 → 方差是σ的平方，且z小于负(a加b)。
+上限是 m+k，下限是 m-k。 → 上限是 m加k，下限是 m减k。
+在7001、7002端口启动。 → 在七零零幺、七零零二端口启动。
+一页是4K个字节。 → 一页是四K个字节。
+时区设为+08:00。 → 时区设为加八小时。
+Boeing will raise 787 output. → Boeing will raise seven eight seven output.
+It is (6 GB)/(2 hrs). → It is (six gigabytes) divided by (two hours).
+So mid = (a + b) // 2. → So mid equals (a plus b) divided by two.
 Heat it (80-90°C / 190 F). → Heat it (eighty to ninety degrees Celsius / one hundred and ninety F).
 See Rule 12b-2 and file number 1-44. → See Rule twelve b two and file number one, forty four.
 """)
