@@ -438,7 +438,7 @@ def _unit_after_words(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([kKMB]|bn){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    is_shown = found[2] == "bn" or "." in found[1] or precedes(found, _COUNTED)
+    is_shown = (found[2] == "bn" or precedes(found, _COUNTED)) and not follows(found, r"[A-Za-z]-")
     is_name = found[0] in ("4K", "8K", "4k", "401k", "3M") or not is_unit(found, found[2])
     return _scaled(found[1], found[2], say) if is_shown and not is_name else None
 
@@ -460,7 +460,9 @@ def _number(found: Match, say: Numerals) -> str:
         return say.digits(written)
     if size in (3, 4):
         is_place = follows(found, r"\bat |(?:address|location) is ") and precedes(found, " [A-Z][a-z]")
-        is_named = is_place or follows(found, r"\b[A-Z]{2,} |\w [A-Z][a-z]+ ") or precedes(found, r"\([a-z]\)")
+        is_named = (
+            is_place or follows(found, r"\b[A-Z]{2,} |[\w,] [A-Z][a-z]+ |\b[A-Za-z]\.") or precedes(found, r"\([a-z]\)")
+        )
         is_label = is_named and not (is_amount or written.endswith("00") or precedes(found, " [a-z]*illion"))
         is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
         if is_house or is_label or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):

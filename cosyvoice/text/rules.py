@@ -285,7 +285,7 @@ _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的�
 # What a numbered heading starts with: the dash after its number only sets it apart.
 LABEL = (
     r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table|tip"
-    r"|rule|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
+    r"|rules?|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
     r"|file number:? |(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
 )
 _MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
@@ -419,7 +419,7 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return True  # one less than a count
     if follows(found, r"\w ?") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)"):
         return True
-    in_name = follows(found, rf"{LABEL}\d+[a-z]|\dG") or precedes(found, r"0\d")
+    in_name = follows(found, rf"{LABEL}(?:[\w-]+ and )?\d+[a-z]|\dG") or precedes(found, r"0\d")
     if in_name or (follows(found, " ") and not is_spaced and not after_number):
         return False
     if follows(found, rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?") and precedes(found, r" ?[a-y]\b"):
@@ -619,7 +619,7 @@ def _times(found: Match, say: Numerals) -> str | None:
 @SIGN_RULES.reads(r"(?<=[\d)])//(?=\d)|(?<=[\d)] )//(?= \d)|/(?!/)")
 def _slash(found: Match, say: Numerals) -> str | None:
     left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, _OPERAND)
-    algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw]){_LETTER}(?<![A-MO-Z])[²³]?) ?"
+    algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw])(?<!\.){_LETTER}(?<![A-MO-Z])[²³]?) ?"
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_shown = comes_out or precedes(found, r" ?[\d(√π]" if follows(found, algebra) else r" ?[√π]|\(\d")

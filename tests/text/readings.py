@@ -369,6 +369,14 @@ Test $(($1 % 2)) for zero. → Test $((dollar one modulo two)) for zero.
 Boeing will raise 787 output. → Boeing will raise seven eight seven output.
 It is (6 GB)/(2 hrs). → It is (six gigabytes) divided by (two hours).
 So mid = (a + b) // 2. → So mid equals (a plus b) divided by two.
+She holds H-1B status. → She holds H one B status.
+See exhibit 10.4B for it. → See exhibit ten point four B for it.
+See Rules 13d-3 and 13d-5. → See Rules thirteen d three and thirteen d five.
+We use Teams, Office 365 and h.264. → We use Teams, Office three sixty five and h.two sixty four.
+气压是98250帕。 → 气压是九万八千二百五十帕。
+修改 conf.d/20 文件。 → 修改 conf.d/二十文件。
+档位：1G —> 8。 → 档位：一G, 八。
+重新装了2g的条子。 → 重新装了两g的条子。
 Heat it (80-90°C / 190 F). → Heat it (eighty to ninety degrees Celsius / one hundred and ninety F).
 See Rule 12b-2 and file number 1-44. → See Rule twelve b two and file number one, forty four.
 """)
