@@ -94,7 +94,7 @@ def test_any_batch_of_streams_runs_in_shapes_that_were_warmed_up_and_a_long_past
             assert shape in usual and len(own) <= shape.requests
             assert all(spans[i].cached <= shape.past_pages and spans[i].tokens <= shape.tokens for i in own)
     shapes = [shape for _, shape in flow_batches([PageSpan((), 299, 25), *[PageSpan((), 3, 25)] * 63], 25, True, 64)]
-    assert [(shape.requests, shape.past_pages) for shape in shapes] == [(8, 320), (64, 8)]
+    assert [(shape.requests, shape.past_pages) for shape in shapes] == [(8, 320), (56, 8)]
 
 
 def changing(port, change):

@@ -91,7 +91,8 @@ class OneAtATime(TorchFunctionMode):
     def layer_norm(self, h, shape, weight, bias, eps):
         self.note("residual", h)
         centred = h - h.mean(-1, keepdim=True)
-        return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+        normed = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return normed if weight is None else normed * weight + bias
 
     def note(self, name, tensor):
         self.largest[name] = max(self.largest.get(name, 0), float(tensor.abs().max()))

@@ -12,7 +12,7 @@ from tests.support.surface import surface
 
 RELEASES = sorted(DATA.glob("released-*.json"))
 # Parameters that were changed on purpose, and what each became. CHANGELOG.md gives the upgrade step.
-CHANGED = {("fp16", "False"): "'auto'", ("torch_compile", "False"): None}
+CHANGED = {("fp16", "False"): "'auto'", ("torch_compile", "False"): None, ("max_requests", "128"): "None"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 

@@ -178,7 +178,7 @@ class AsyncCosyVoice2(TextToSpeech):
         options = SpeechOptions(instruction, text_frontend=text_frontend, interleave=True, speed=speed, seed=seed)
 
         def prepare(text: str | Iterable[str]) -> Request:
-            return self._request(text, find_voice(), options, streaming=bool(stream))
+            return replace(self._request(text, find_voice(), options, streaming=bool(stream)), is_patient=True)
 
         async with aclosing(self._aread(text, prepare)) as chunks:
             async for chunk in chunks:

@@ -17,7 +17,7 @@ from cosyvoice.api.tts import SpeechOptions, TextToSpeech, check_speed, choose_s
 from cosyvoice.api.voices import Voices
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, AudioSource, Clip, read_audio, with_rate
 from cosyvoice.audio.resample import resample
-from cosyvoice.audio.windows import quiet_windows
+from cosyvoice.audio.silence import quiet_windows
 from cosyvoice.engine.request import Pace, Request
 from cosyvoice.errors import CosyVoiceWarning, InputError
 from cosyvoice.models.base import Family
@@ -68,7 +68,7 @@ def _read_source(source: AudioSource) -> Clip:
 
 
 def _outputs(tts: TextToSpeech, request: Request) -> Outputs:
-    with closing(tts._read(request)) as chunks:
+    with closing(tts._read(replace(request, is_patient=True))) as chunks:  # their callers expect no BusyError
         for chunk in chunks:
             if len(chunk.samples):
                 yield {"tts_speech": torch.from_numpy(chunk.samples)[None]}

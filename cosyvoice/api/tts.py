@@ -105,7 +105,7 @@ class TextToSpeech:
         first_chunk_ms: float = 200,
         state_memory_mb: float | None = None,
         compact_state: bool | None = None,
-        max_requests: int = 128,
+        max_requests: int | None = None,
         stall_timeout_s: float = 300,
         pronunciations: Mapping[str, str] | None = None,
         voices_dir: str | os.PathLike[str] | None = None,
@@ -134,6 +134,7 @@ class TextToSpeech:
             state_memory_mb: The budget of the flow's cache. By default a share of the free memory.
             compact_state: Cache less, for more arithmetic. By default for CosyVoice2 on CUDA.
             max_requests: Calls in progress past this get `BusyError`. A stream that only waits for text is not one.
+                By default 128, or on a GPU twice the streams that it can keep live, if that is more.
             stall_timeout_s: How long one LM token or solver step may take.
             pronunciations: What to say in place of certain words.
             voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
@@ -208,7 +209,7 @@ class TextToSpeech:
     @property
     def max_requests(self) -> int:
         """How many calls may be in progress at once."""
-        return self._engine.options.max_requests
+        return self._engine.max_requests
 
     def __enter__(self) -> Self:
         return self
@@ -337,8 +338,10 @@ class TextToSpeech:
 
     def speak_sentence(self, sentence: Sentence, voice: Voice | str | None = None, **options: Any) -> Audio:
         """Speak one that `sentences` gave. The other arguments, and the errors, are those of `speak`."""
-        request = self._request(sentence.preamble, voice, SpeechOptions(**options), streaming=False, retry=True)
-        return self._join(self._read(replace(request, segments=lambda _: iter([sentence._segment]))))
+        request = self._request(
+            sentence.preamble, voice, asked := SpeechOptions(**options), streaming=False, retry=True
+        )
+        return self._join(self._read(replace(request, segments=lambda _: iter([sentence._segment])), asked.volume))
 
     def speak_many(
         self,
@@ -447,7 +450,7 @@ class TextToSpeech:
 
         Raises:
             InputError: An argument cannot be used.
-            BusyError: `max_requests` are open already.
+            BusyError: `max_requests` are open already, or the GPU had no room for one more stream within a second.
             EngineError: The engine failed, or was closed.
         """
         options, encoder = SpeechOptions.of(locals()), self._encoder(format, sample_rate)

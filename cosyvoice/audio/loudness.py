@@ -36,7 +36,7 @@ def _loudness(samples: np.ndarray, rate: int) -> float | None:
 
 @signals_deferred()
 def _filtered(samples: np.ndarray, rate: int, *filters: tuple[str, str]) -> np.ndarray:
-    import av
+    import av.filter
 
     graph, pieces = av.filter.Graph(), []
     source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate))

@@ -1,14 +1,25 @@
-"""Telling speech from the silence around it, and making gaps of a given length."""
+"""Telling speech from silence: to trim it, to make gaps of a given length, and to cut a long recording there."""
 
 from collections import deque
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from cosyvoice.errors import InputError
+
+if TYPE_CHECKING:
+    from cosyvoice.audio.decode import Clip
 
 FRAME_SECONDS = 0.01
 _MARGIN_SECONDS = 0.02  # of silence, left beside a word so that none of it is cut
 _MEMORY_SECONDS = 3
 # Sound is three times the noise floor, held between these shares of the peak (-35 and -25 dB), and over -60 dBFS.
 _SHARES_OF_PEAK, _LEAST_LEVEL = (1 / 56, 1 / 18), 1e-3
+_CUTS_PER_SECOND = 25  # one for each speech token, so that no window ends in part of one
+_MIN_SECONDS = 1
+_PAUSE_STEPS = 3  # steps weighed on each side of a cut: enough to tell a pause from the gap in a consonant
 
 
 def levels(samples: np.ndarray, frame: int) -> np.ndarray:
@@ -79,3 +90,29 @@ class Gaps:
         dropped = min(max(int(found[0]) * frame - self._margin, 0) if len(found) else len(samples), self._droppable)
         self._droppable = 0 if len(found) else self._droppable - dropped
         return samples[dropped:]
+
+
+def quiet_windows(clip: "Clip", max_seconds: float = 30.0) -> list["Clip"]:
+    """Split `clip` into consecutive windows of one second to `max_seconds`; one that fits stays whole."""
+    if clip.seconds <= max_seconds:
+        return [clip]
+    size, longest, shortest = clip.samples.size, int(max_seconds * clip.rate), _MIN_SECONDS * clip.rate
+    steps = np.arange(size * _CUTS_PER_SECOND // clip.rate + 1)
+    points = np.round(steps * clip.rate / _CUTS_PER_SECOND).astype(np.int64)
+    loudness = _loudness(clip.samples, points)
+    cuts = [0]
+    while size - cuts[-1] > longest:
+        earliest = cuts[-1] + max(shortest, longest // 3)
+        latest = min(cuts[-1] + longest, size - shortest)
+        latest_first = np.flatnonzero((points >= earliest) & (points <= latest))[::-1]
+        if latest_first.size == 0:
+            raise InputError(f"Windows of {max_seconds:g} s leave no room to cut. Allow 3 s or more.")
+        cuts.append(int(points[latest_first[loudness[latest_first].argmin()]]))
+    return [replace(clip, samples=clip.samples[start:stop]) for start, stop in pairwise([*cuts, size])]
+
+
+def _loudness(samples: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The energy around each point, the nearest steps counting most."""
+    energy = np.array([samples[start:stop].var() for start, stop in pairwise(points)] or [0.0])
+    weights = np.hanning(2 * _PAUSE_STEPS + 2)[1:-1]
+    return np.convolve(np.pad(energy, _PAUSE_STEPS, mode="edge"), weights, mode="valid")

@@ -37,10 +37,10 @@ def add_parser(commands: Any) -> None:
     for flag, kind, default, meaning in [
         ("--max-text-chars", int, Settings.max_text_chars, "the longest text"),
         ("--max-upload-mb", float, Settings.max_upload_mb, "the largest recording, in MiB"),
-        ("--max-connections", int, Settings.max_connections, "requests and WebSockets at once"),
         ("--drain-seconds", float, Settings.drain_seconds, "how long speech may go on after SIGTERM"),
     ]:
         add(flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
+    add("--max-connections", type=int, metavar="N", help="requests and WebSockets at once (default: by the model)")
     parser.set_defaults(run=partial(_serve, _defer_to_variables(parser)))
 
 

@@ -13,8 +13,7 @@ import torch
 from cosyvoice._concurrency import run_in_thread
 from cosyvoice.audio.decode import MAX_PROMPT_SECONDS, Clip
 from cosyvoice.audio.resample import resample
-from cosyvoice.audio.silence import FRAME_SECONDS, is_sounding, levels
-from cosyvoice.audio.windows import quiet_windows
+from cosyvoice.audio.silence import FRAME_SECONDS, is_sounding, levels, quiet_windows
 from cosyvoice.errors import EngineError, InputError
 from cosyvoice.listener.compare import Difference, comparable_words, differences
 from cosyvoice.listener.whisper import RATE, Encoded, Span, Steps, T, Whisper, align

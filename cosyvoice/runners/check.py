@@ -56,7 +56,7 @@ def probe(runner: Runner) -> Probe:
 
 def probe_flow(runner: Runner) -> Probe:
     flow, generator = runner.flow, torch.Generator().manual_seed(0)
-    config, step, chunk = flow.config, min(1, flow.steps - 1), flow.config.chunk_tokens
+    config, step, chunk = flow.config, flow.steps // 2, flow.config.chunk_tokens
     specs = flow.cache_specs()
     cache = new_cache(specs | {ESTIMATOR: replace(specs[ESTIMATOR], steps=step + 1)}, chunk, 2, runner.device)
     tokens = torch.randint(config.speech_vocab, (4 * chunk,), generator=generator).tolist()

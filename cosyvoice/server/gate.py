@@ -49,8 +49,8 @@ class _Wait:
 class Clients:
     """The requests and WebSockets in progress. A wait for one that is given up on raises TimeoutError."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, most: int) -> None:
+        self.count, self.most = 0, most
         self.draining = asyncio.Event()
         self._waits: set[_Wait] = set()
 
@@ -195,7 +195,7 @@ class Gate:
     def _check_load(self) -> None:
         if self._clients.draining.is_set():
             raise shutting_down()
-        if self._clients.count >= self._settings.max_connections:
+        if self._clients.count >= self._clients.most:
             self._clients.drop_longest_stalled(in_engine=False)  # for the retry
             raise Problem(429, "The server has too many connections. Try again shortly.", code="too_many_connections")
 

@@ -21,6 +21,8 @@ from cosyvoice.server.settings import API_KEY_VARIABLE, METRICS_KEY_VARIABLE, Se
 
 __all__ = ["build_app"]
 
+_MORE_THAN_A_CARD_HOLDS = 1024  # its own limits are known only once a replica has loaded, and it enforces them
+_QUEUED = 256
 _HEALTH_CHECK_SECONDS = 5
 
 
@@ -74,7 +76,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
         raise InputError(f"options has keywords that CosyVoice2 does not take: {', '.join(sorted(unknown))}.")
 
     # Ray then sends a request to another replica, or holds it, where this one would have refused it.
-    room = min(settings.max_connections, keywords.get("max_requests", known["max_requests"].default))
+    room = min(filter(None, [settings.max_connections, keywords.get("max_requests")]), default=_MORE_THAN_A_CARD_HOLDS)
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="CosyVoice",
@@ -85,7 +87,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
             "target_ongoing_requests": fleet.target_ongoing_requests,
         },
         max_ongoing_requests=room,
-        max_queued_requests=settings.max_connections,
+        max_queued_requests=settings.max_connections or _QUEUED,
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         graceful_shutdown_timeout_s=settings.drain_seconds,

@@ -39,6 +39,7 @@ OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
     *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
 )
+_SPARE_CONNECTIONS = 128  # for WebSockets between their utterances, and for uploads
 _CLONES_AT_ONCE = 2
 _CLONES_KEPT = 32
 _LARGE_UPLOAD = 1 << 20  # bytes or characters; reading fewer takes a few milliseconds
@@ -151,7 +152,7 @@ class Service:
     def __init__(self, tts: CosyVoice2, settings: Settings) -> None:
         self.tts, self.settings = tts, settings
         self.voices = ServedVoices(tts, settings.aliases)
-        self.clients = Clients()
+        self.clients = Clients(settings.max_connections or tts.max_requests + _SPARE_CONNECTIONS)
         self.silences, self._uploads = BulkWork(self.clients), BulkWork(self.clients)
         self.metrics = Metrics(tts.status, lambda: self.clients.count)
         folders = {"<model folder>": tts.model_dir, "<voice folder>": tts.voices.saved.folder}

@@ -30,7 +30,7 @@ class Settings:
     aliases: Mapping[str, str] = field(default_factory=dict)
     max_text_chars: int = 4096
     max_upload_mb: float = 10
-    max_connections: int = 256
+    max_connections: int | None = None  # by default, from the model
     drain_seconds: float = 30
 
     def __post_init__(self) -> None:
@@ -46,8 +46,8 @@ class Settings:
             if origin != ANY_ORIGIN and not _ORIGIN.fullmatch(origin):
                 raise InputError(f"{origin!r} is not an origin. Write it like https://example.com:8443, with no path.")
         for name in ("max_text_chars", "max_upload_mb", "max_connections"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be a positive number, not {getattr(self, name)}.")
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} must be a positive number, not {value}.")
         if not 0 <= self.drain_seconds < math.inf:
             raise InputError(f"drain_seconds must be zero or more, not {self.drain_seconds}.")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cosyvoice.audio.decode import Clip
-from cosyvoice.audio.windows import quiet_windows
+from cosyvoice.audio.silence import quiet_windows
 from cosyvoice.errors import InputError
 
 

@@ -86,7 +86,7 @@ def unread_speech(server, via):
 @pytest.mark.parametrize("start", ["", "Go", "A! Go"])
 def test_sessions_with_nothing_to_speak_hold_no_place(server, tts, start):
     with ExitStack() as held:
-        for _ in range(tts._engine.options.max_requests + 1):
+        for _ in range(tts.max_requests + 1):
             session = held.enter_context(server.session())
             session.send("session.config", seed=1)
             session.send("input.text", text=start)
@@ -149,7 +149,7 @@ def test_a_session_that_never_reads_loses_its_place_and_its_connection(server, m
 def test_a_stalled_reader_gives_way_when_the_engine_is_full(server, tts, monkeypatch, via):
     monkeypatch.setattr(gate, "CROWDED_SECONDS", 0)
     with ExitStack() as held:
-        for _ in range(tts._engine.options.max_requests - 1):
+        for _ in range(tts.max_requests - 1):
             held.enter_context(tts._engine.admitted_call())
         held.enter_context(unread_speech(server, via))
         wait_for(lambda: server.metric("cosyvoice_audio_seconds_total"))

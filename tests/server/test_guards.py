@@ -157,7 +157,7 @@ def test_too_many_connections(tts):
 
 def test_a_full_queue(server, tts, held_workers):
     with ExitStack() as held:
-        for _ in range(room := tts._engine.options.max_requests):
+        for _ in range(room := tts.max_requests):
             held.enter_context(server.session()).say("Hi.")
         server.wait_for_requests(room)
         assert error_of(reply := server.speak(), 429)["code"] == "queue_full"

@@ -191,4 +191,4 @@ def simulated(folder: Path, card: Card, free_gb: float = H100_FREE_GB, **options
         held.enter_context(mock.patch.multiple(engine, FlowLoader=Loader, load_lm=load_lm))
         held.enter_context(mock.patch.multiple(RunnerOptions, on_gpu=True, max_chunks=_MOST_ROWS))
         held.enter_context(mock.patch.object(Runner, "new_cache", no_memory))
-        yield held.enter_context(AutoModel(folder, device="cpu", **{"max_requests": None} | options))
+        yield held.enter_context(AutoModel(folder, device="cpu", **options))
