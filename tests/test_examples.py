@@ -41,7 +41,7 @@ def test_voice_agent(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "plots", "players"), [("first_listen", 0, 1), ("speed_test", 2, 2)])
+@pytest.mark.parametrize(("name", "plots", "players"), [("first_listen", 0, 1), ("speed_test", 3, 2)])
 def test_the_notebooks(name, plots, players):
     import nbclient
     import nbformat

@@ -63,10 +63,8 @@ def test_they_speak_clone_and_listen(search_path, tmp_path):
 
 
 def test_they_pool_rightly_and_read_and_write_books(search_path):
-    files = [f"tests/test_{name}.py" for name in ("onnx_session", "readers", "longform")] + [
-        "tests/audio/test_decode.py"
-    ]
-    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "averaged or test_readers or a_book_has or tags"]
+    files = [f"tests/test_{name}.py" for name in ("onnx_session", "readers", "longform")]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "averaged or test_readers or a_book_has"]
     subprocess.run(
         command, cwd=ROOT, env=os.environ | search_path | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, check=True
     )

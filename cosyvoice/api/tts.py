@@ -338,9 +338,8 @@ class TextToSpeech:
 
     def speak_sentence(self, sentence: Sentence, voice: Voice | str | None = None, **options: Any) -> Audio:
         """Speak one that `sentences` gave. The other arguments, and the errors, are those of `speak`."""
-        request = self._request(
-            sentence.preamble, voice, asked := SpeechOptions(**options), streaming=False, retry=True
-        )
+        asked = SpeechOptions(**options)
+        request = self._request(sentence.preamble, voice, asked, streaming=False, retry=True)
         return self._join(self._read(replace(request, segments=lambda _: iter([sentence._segment])), asked.volume))
 
     def speak_many(

@@ -371,10 +371,8 @@ def _decoded_frames(file: IO[bytes]) -> Generator[tuple[np.ndarray, int, bool], 
     for signature, name in _OTHER_FORMATS.items():
         if re.match(signature, start, re.DOTALL):
             raise InputError(f"The file is {name}, which is not supported. {_FORMAT_REMEDY}")
-    # Until PyAV 19, which dropped this keyword, a tag that is not UTF-8 stopped the file from opening.
-    lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(_Nameless(file), "r", container_options=_FFMPEG_OPTIONS, **lenient) as container:
+        with av.open(_Nameless(file), "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore") as container:
             layout = None
             for frame in _frames(container):
                 if layout != (layout := (frame.format.name, frame.layout.name, frame.sample_rate)):

@@ -13,14 +13,14 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableException
 
 
 def test_ctrl_c_while_ffmpeg_writes_is_raised_and_costs_no_bytes(monkeypatch):
-    expected, write = encode.StreamEncoder("pcm", 24000).encode(VOICE), encode._Outbox.write
+    expected, write = encode.StreamEncoder("mulaw", 24000).encode(VOICE), encode._Outbox.write
 
     def interrupted(outbox, data):
         signal.raise_signal(signal.SIGINT)
         return write(outbox, data)
 
     monkeypatch.setattr(encode._Outbox, "write", interrupted)
-    encoder = encode.StreamEncoder("pcm", 24000)
+    encoder = encode.StreamEncoder("mulaw", 24000)
     with pytest.raises(KeyboardInterrupt):
         encoder.encode(VOICE)
     assert encoder._bytes.take() == expected
