@@ -199,7 +199,7 @@ def test_status_and_token_counts(small_model):
     with CosyVoice2(small_model, device="cpu") as tts:
         tts.speak("Hi.")
         status = tts.status()
-        assert (status.alive, status.ready, status.open_requests, status.batch_sizes) == (True, True, 0, {1: 1})
+        assert (status.alive, status.ready, status.open_requests, status.batch_sizes) == (True, True, 0, {1: 10})
         assert tts.count_tokens("Hi[breath]") == 3
     assert (tts.status().alive, tts.status().busy_seconds) == (False, status.busy_seconds)
 

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -371,6 +371,8 @@ class AsyncText(_PulledText):
             self._answers.put([])
         except BaseException as error:  # the reader raises it, whatever it is
             self._answers.put(error)
+            if isinstance(pieces, AsyncGenerator):  # as it would have ended, had the cancel found it at work
+                await pieces.aclose()
 
     async def _until_wanted(self) -> None:
         await self._wanted.acquire()

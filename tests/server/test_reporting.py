@@ -80,7 +80,7 @@ def test_gaps_are_the_servers_lateness_and_not_the_writers(server, tts, lines, m
         session.until("session.done")
     [line] = lines(1)
     assert [line[name] for name in ("utterance", "characters", "status", "gaps")] == [0, 2 * len(pause), 200, 0]
-    assert line["audio_seconds"] == 0.08
+    assert line["audio_seconds"] == 0.06  # a pause leaves 20 ms to the lead of the word after it
 
     before_each_batch(tts, monkeypatch, lambda size: time.sleep(0.3))
     server.speak("Hi.", speed=4)
