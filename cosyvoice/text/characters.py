@@ -128,17 +128,18 @@ _CHARACTERS = _steps(
     (r"[\uff66-\uff9d][\uff9e\uff9f]?|[ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
     (r"[₀-₉]+", lambda found: " " + _compatible(found)),
 )
-_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}})(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|(?:19|20)\d\d年)| \S)")
+_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}}(?:\.\d+(?=\.))*+)(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|(?:19|20)\d\d年)| \S)")
 _SYMBOLS = _steps(
     (rf"(?:(?<=[a-z]{{4}})|(?<=[.,。，])|(?<=[{CJK}])(?<!米))[⁰¹²³⁴-⁹]+", " "),  # a footnote
     (r"(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹ⁿ]+", lambda found: "^" + _compatible(found)),
     (r"\^\{([-+\da-z]{1,8})\}", lambda found: f"^({found[1]})"),
     (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
+    (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
+    (r"(?<=\d)(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
     (r"(?<=[\d%]) ?(?:→|[-—]>) ?(?=\$?\d)", "~"),
-    (r"(?<=\d)(?:--|——)(?=\d)", "-"),
     # A loss, as accounts write it.
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
@@ -149,7 +150,7 @@ _SYMBOLS = _steps(
         _picture,
     ),
     (r"√(?! ?[A-Za-z\d(（{π])", "✓"),
-    (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
+    (r"(?<!\S)[:;]-?[()DP](?!\S)|:\+1:", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
     (r"[①-⑳❶-➓]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),
     (r"(?<=\d)：(?=\d)", ":"),

@@ -48,29 +48,31 @@ _CODE_CUE = (
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
-    r"|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)"
+    r"|\([a-z]\)|展[台位]|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)"
     r"|艺术区|创意园|部队|事件|研究所|浏览器|邮箱|处理器|显卡|主板|权限|状态码|牌照|条款|调查|客机|大厦|措施|巴士"
     r"|的?(?:彩?屏|键盘|电池|外[观壳]|功能|性能|机身|输入法|接?口|系列|芯片)|(?<=[0268]0)[Pp]\b|(?<=\d{4})(?<!0)房(?![价费租]))"
 )
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|票房|收入|等于|[=+×*÷−/]|\d ?-)[:： ]*"
+_AMOUNT_AFTER = r" ?[-+*×÷=/~乘除]|左右|以[上下内]|的[价房]"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
+_MAYBE_LONG_CUE = r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?"
 _AMOUNT_TOPIC = "(?:[共约达价额数量值费薪率积和差乘除]|人口|票房|收入|利润|资[产金]|成本|长度|大小|结果|答案|等于|超过)"
 # A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.
 _LETTER_TOPICS = {
-    "m": "[长宽高深厚距径走跑处远]|海拔|[面体]积|[×x*]",
+    "m": "(?<!时)[长宽高深厚距径走跑处远]|海拔|[面体]积|[×x*]",
     "g": "重(?![新装启])|[含盐糖油粉肉克斤奶果茶]|质量|蛋白|脂肪|碳水",
     "t": "[重载吨]|产[量能]",
     "W": "[功充电灯]",
     "L": "[水油奶瓶桶箱]|容[量积]|体积|排量|溶液",
 }
 _STORAGE_TOPIC = "[内显缓运闪]存|存储|[硬磁]盘|流量|带宽|文件|像素"
-# Hotlines, shopping days and school lists, which are names unless something is counted.
-_NAMES = re.compile(r"618|985|211|996|315|360|798|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
+# Hotlines, shopping days, status codes and school lists, which are names unless something is counted.
+_NAMES = re.compile(r"618|985|211|996|315|360|798|40[34]|429|443|50[23]|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
 _NAMED = (
     "大[促学]|购物|的?活动|当天|集团|公司|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?(?:211|985)"
 )
-_IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]"
+_IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]|#|(?:用户|订单|工单|试卷) ?"
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
@@ -84,10 +86,6 @@ def _code(written: str, say: Numerals) -> str:
 
 def _count(written: str, say: Numerals) -> str:
     return "两" if written == "2" else say.number(written)
-
-
-def _touches_words(found: Match) -> bool:
-    return bool(follows(found, f"[{HAN}][ 、]?") or precedes(found, f"[ 、]?[{HAN}]"))
 
 
 def _minutes(written: str, name: str, say: Numerals) -> str:
@@ -120,17 +118,15 @@ def _year(found: Match, say: Numerals) -> str | None:
     is_counted = precedes(found, rf"(?:{_AND}\d++)?(?! ?年){_COUNTED}")
     if other and 1900 < value < 2100 and (value % 50 or int(other[1]) % 50) and not is_counted:
         return say.digits(found[0])
-    if not precedes(found, rf"{_GAP}(?:[到至] ?\d{{4}} ?)?(?:[学财]?年|[届屆级級款版]|[赛賽]季)"):
+    if not precedes(found, rf"{_GAP}(?:[到至] ?\d{{4}} ?)?(?:[学财]?年|(?<=(?:19|20)\d\d) ?[届屆级級款版]|[赛賽]季)"):
         is_amount = follows(found, _AMOUNT_CUE) or precedes(found, rf"{_COUNTED}| ?[-+*×÷=/~到至]|左右|以[上下内]")
-        is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|[中高]考)")
+        is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|[中高]考|[QH][1-4])")
         return say.digits(found[0]) if 1900 < value < 2100 and (is_named or (value % 50 and not is_amount)) else None
-    is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]")
+    is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]|[建立生卒]于")
     if follows(found, "公元前? ?") or (value % 50 and (1900 < value < 2100 or (value < 1000 and is_dated))):
         return say.digits(found[0])
     is_duration = follows(found, _YEARS_LONG_CUE) or precedes(found, r" ?年(?:的?[历歷]史|之久|多|的?文明|一[遇次])")
-    may_be_duration = follows(found, r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?") or precedes(
-        found, " ?年(?:前|来|里)"
-    )
+    may_be_duration = follows(found, _MAYBE_LONG_CUE) or precedes(found, " ?年[前来里]")
     is_placed = is_dated or follows(found, "[在于到从自至] ?") or precedes(found, "年(?:左右|前后|代|[，,])")
     # A year is understood when it is read as a number, but a length of time is not when it is read in digits.
     is_round = (may_be_duration and not value % 100) or (value < 1800 and not value % 50 and not is_placed)
@@ -142,9 +138,9 @@ def _year(found: Match, say: Numerals) -> str | None:
     r"(?<!了)[5-9]\d(?= ?年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。啊])"
 )
 @RULES.reads(
-    r"(?<![了第近约])(?<![了第近约] )\d\d(?= ?财年| ?年的? ?(?:(?:\d+-)?[\d一二三四五六七八九十]{1,2} ?月"
-    r"|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年"
-    r"|年?[底末]|年?初(?!心)|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|毕业|高考|有望))"
+    r"(?<![了第近约来])(?<![了第近约来] )(?<!来\d\d[-~])\d\d(?= ?财年| ?年的? ?(?:(?:\d+-)?"
+    r"[\d一二三四五六七八九十]{1,2} ?月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年|年?[底末]|年?初(?!心)"
+    r"|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|(?:本科)?毕业|高考|第\d+周|有望))"
 )
 @RULES.reads(r"(?:(?<=预计|截[至止]|相比)|(?<=[较自]))(?:1[5-9]|2[1-9])(?=年(?![内后前间]))")
 @RULES.reads(r"(?:(?<=[于在])(?=2\d-2\d年)|(?<=[于在]2\d-))2\d(?=(?:-2\d)?年(?![内后前间之]))")
@@ -201,10 +197,8 @@ def _cued_code(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"\d{1,3}(?:，\d{3})+(?:\.\d+)?(?!\d)")
 def _wide_thousands(found: Match, say: Numerals) -> str | None:
-    is_one = "，0" in found[0] or (
-        found[0].index("，") < 3 and precedes(found, _MEASURE_WORD) and follows(found, "[共约达价有为]")
-    )
-    return say.number(found[0].replace("，", "")) if is_one else None
+    is_amount = found[0].index("，") < 3 and precedes(found, _MEASURE_WORD) and follows(found, "[共约达价有为]")
+    return say.number(found[0].replace("，", "")) if is_amount or "，0" in found[0] else None
 
 
 _PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
@@ -214,7 +208,7 @@ _PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
 @RULES.reads(rf"{_PRICE}{_RANGE}(?:\1)?({NUMBER}) ?({_SCALE})?(?:[美欧日]?元)?")  # tried first
 def _money(found: Match, say: Numerals) -> str | None:
     amounts = (re.sub(r"\.0*$|(?<=\.\d)0$", "", amount) for amount in (found[2], found[4]) if amount)
-    if found[3] and dash_at(found, 3) != "to":
+    if (found[3] and dash_at(found, 3) != "to") or (found[0][:2] in ("$0", "$1") and follows(found, "[a-z]{3}")):
         return None
     return "到".join(_count(amount, say) for amount in amounts) + (found[5] or "") + CURRENCIES[found[1]].zh
 
@@ -224,9 +218,7 @@ def _percentage(found: Match, say: Numerals) -> str | None:
     if found[2] and dash_at(found, 2) != "to":
         return None
     prefix = "百分之" if found[4] == "%" else "千分之"
-    amounts = (
-        "百" if amount == "100" and not found[2] else say.number(amount) for amount in (found[1], found[3]) if amount
-    )
+    amounts = ["百"] if found[1] == "100" and not found[2] else map(say.number, filter(None, found.group(1, 3)))
     return prefix + f"到{prefix}".join(amounts)
 
 
@@ -260,9 +252,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
     return (say.number(amount) if "°" in symbol else _count(amount, say)) + name
 
 
-@RULES.reads(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})")
-def _business_model(found: Match, say: Numerals) -> str:
-    return " to "
+RULES.replace(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})", " to ")  # as in B2B
 
 
 @RULES.reads(NUMBER)
@@ -276,23 +266,27 @@ def _number(found: Match, say: Numerals) -> str:
             return say.number(written)
         return say.digits(written) if size == 2 else _code(written, say)
     is_counted = precedes(found, _COUNTED)
-    is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, r" ?[-+*×÷=/~]|左右|以[上下内]|的[价房]")
-    if _NAMES.fullmatch(written) and (precedes(found, _NAMED) or (not is_amount and _touches_words(found))):
+    is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, _AMOUNT_AFTER)
+    touches_words = follows(found, f"[{HAN}][ 、]?") or precedes(found, f"[ 、]?[{HAN}]")
+    if _NAMES.fullmatch(written) and (precedes(found, _NAMED) or (touches_words and not is_amount)):
         return _code(written, say)
-    in_name = size > 2 and follows(found, _IN_NAME) and not written.endswith("00")
+    in_name = size > 2 and follows(found, _IN_NAME) and not (written.endswith("00") or precedes(found, r"[KkWw]\+"))
     is_status = re.fullmatch(r"[1-5](?!00)[01]\d", written) and precedes(found, " [A-Z][a-z]")
     reach = 12 if size < 10 else 3  # the longer the number, the nearer its evidence must be
-    is_cued = follows(found, rf"{_AMOUNT_TOPIC}[^，。；号码]{{,{reach}}}|[有了到至比] ?")
-    may_be_amount = bool(is_cued or precedes(found, r"左右|以[上下内]|[到至]\d"))
-    if (not is_counted or follows(found, "[A-Z_@]")) and (in_name or is_status or is_code(found, may_be_amount)):
+    is_cued = follows(found, rf"{_AMOUNT_TOPIC}[^，。；号码]{{,{reach}}}|[有了到至比] ?|加上|减去")
+    may_be_amount = bool(is_cued or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以"))
+    is_free = not is_counted or follows(found, "[A-Z_@]|(?:RFC|JEP|ISO) ")
+    if is_free and (in_name or is_status or is_code(found, may_be_amount)):
         return _code(written, say)
-    is_ordinal = follows(found, rf"(?:第|[A-Za-z]|星期|周|[:/]){_GAP}")
+    is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]){_GAP}")
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
     return "两" if is_pair else say.number(written)
 
 
 RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元)(?=[日月晚桶]|盎司|kg\b|{_MEASURE_WORD})", "每")
+RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港]元))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
+RULES.replace(r"(?<=\d)/s\b", "每秒")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)
 RULES.replace(rf"(?<=[)）a-z\d])\^(?=[(（{HAN}])|(?<=\) )\^(?= ?[(（{HAN}])", "乘方")

@@ -223,7 +223,8 @@ def _roman_numeral(found: Match, say: Numerals) -> str | None:
 _SCALES = _table("k thousand, m million, mm million, mn million, mil million, b billion, bn billion, t trillion")
 _SCALE = rf"(?:(?:[ -]?(?i:thousand|[mb]illion|trillion|[mb]n|mil)| ?(?:[KMB]|MM)(?![&-])|[kmbT]|mm){WORD_END})"
 _SUBUNITS = {"dollar": ("cent", "cents"), "euro": ("cent", "cents"), "pound": ("penny", "pence")}
-_PERIODS = {"mo": "month", "wk": "week"} | {name: name for name in ("hour", "day", "night", "week", "month", "year")}
+_PER_WHAT = {"mo": "month", "wk": "week"} | {name: name for name in ("hour", "day", "night", "week", "month", "year")}
+_PER_WHAT |= {name: name for name in ("share", "person", "user", "unit", "item", "ticket", "ounce", "barrel")}
 _LINK = r"(?:\W{1,3}(?:is|was|are|number|no|to|at|in|with|on|us|me|reads)\b)*\W{1,3}"
 _CODE_CUE = (
     r"(?i:\b(?:code|pin|otp|passcode|password|zip|postcode|id|account|card|ending|serial|tracking|reference|extension"
@@ -269,7 +270,7 @@ _LETTER_CUES = {
 
 
 def _per(written: str | None) -> str:
-    return f" per {_PERIODS.get(written) or UNITS[written].one}" if written else ""
+    return f" per {_PER_WHAT.get(written) or UNITS[written].one}" if written else ""
 
 
 def _scaled(amount: str, scale: str | None, say: Numerals) -> str:
@@ -283,7 +284,7 @@ def _is_attribute(found: Match) -> bool:
     return bool(follows(found, rf"{determiner}(?: new| extra| additional| flat)? ") and precedes(found, _NOUN))
 
 
-_PER = rf"(?:/({UNIT}|{'|'.join(_PERIODS)}){WORD_END})?"
+_PER = rf"(?:/({UNIT}|{'|'.join(_PER_WHAT)}){WORD_END})?"
 
 
 @RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([ .-])\d{3,4}\1\d{4})(?![\d-])")
@@ -343,9 +344,8 @@ def _money(found: Match, say: Numerals) -> str:
     return " and ".join(parts) + _per(per)
 
 
-@RULES.reads(rf"{WORD_START}[vV](?=\d+\.\d)")
-def _version_prefix(found: Match, say: Numerals) -> str:
-    return "" if follows(found, "ersion ") else "version"
+RULES.replace(r"(?<=ersion )[vV](?=\d+\.\d)", "")
+RULES.replace(rf"{WORD_START}[vV](?=\d+\.\d)", "version")
 
 
 @RULES.reads(r"\d+(?:\.\d+)+")
@@ -396,7 +396,7 @@ def _inches_after_feet(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"(\d{{1,7}}|1,000|10,000)['’]?s{WORD_END}")
 def _plural(found: Match, say: Numerals) -> str | None:
     value = int(found[1].replace(",", ""))
-    if precedes(found, " of ") and found[1].strip("0,") == "1" and value > 1:
+    if (precedes(found, " of ") or "," in found[1]) and found[1].strip("0,") == "1" and value > 1:
         return say.cardinal(value).removeprefix("one ") + "s"
     is_plural = follows(found, r"(?i:\b(?:its|their|the|of|two|three|all|many|some|Boeing|\ds and) )")
     is_time = follows(found, r"(?i:timeout|delay|interval|time|duration) of ")
@@ -455,7 +455,8 @@ def _number(found: Match, say: Numerals) -> str:
     may_be_amount = size < 10 and bool(follows(found, rf"{_AMOUNT_TOPIC}[^,;]*"))
     is_serial = (size > 4 and in_name) or follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d")
     is_login = size > 2 and follows(found, "[A-Za-z]_") and not 1990 < int(written[:5]) < 2040
-    is_padded = size > 1 and written[0] == "0"
+    is_serial = is_serial or (follows(found, r"\b[A-Za-z]{2}") and precedes(found, r"[A-Za-z]{2}\b"))  # a postcode
+    is_padded = re.match(r"0\d", written) or (in_name and re.fullmatch("[13-9]00[1-9]", written))
     if is_padded or is_serial or is_login or (not is_amount and (is_zip or is_code(found, may_be_amount))):
         return say.digits(written)
     if size in (3, 4):
@@ -472,7 +473,8 @@ def _number(found: Match, say: Numerals) -> str:
 
 
 def _is_amount(found: Match) -> bool:
-    is_term = precedes(found, rf" ?[=+*×÷−]| ?[-/] ?{NUMBER} ?=") or follows(found, r"[\d)] ?[*÷−] ?")
+    is_term = precedes(found, rf" ?[=+*×÷−]| ?[-/] ?{NUMBER} ?=| (?:divided|multiplied) by")
+    is_term = is_term or follows(found, r"[\d)] ?[*÷−] ?")
     return bool(is_term or follows(found, _AMOUNT_CUE) or precedes(found, _MEASURED))
 
 
@@ -495,12 +497,7 @@ def _year(found: Match, say: Numerals) -> str | None:
     return None if high == 20 else f"{say.cardinal(high)} hundred" + f" and {say.cardinal(low)}" * bool(low)
 
 
-@RULES.reads(rf"(?<=\d)x{WORD_END}")
-def _multiple(found: Match, say: Numerals) -> str | None:
-    is_compared = precedes(found, r" (?:[a-z]+er|more|less|as|the|an?|per|daily|weekly|zoom|speed\w*|increase)\b")
-    return " times " if is_compared else None
-
-
+RULES.replace(r"(?<=\d)x(?= (?:[a-z]+er|more|less|as|the|an?|per|daily|weekly|zoom|speed\w*|increase)\b)", " times ")
 RULES.include(SIGN_RULES)
 for _pattern, _words in (
     (r"#(?= ?\d)", " number "),

@@ -95,7 +95,8 @@ _CITATION = re.compile(
 # After these, numbers in brackets are an index, a list or a key.
 _INDEXED = r"(?:(?<![\w'’])[a-z]|_\w+|\]|(?:[^ -~] |[，。])[A-Z]|\b(?:arr|array|list|nums|args|argv|items|dp|fd))\Z"
 _LISTED = (
-    r"(?i:[=+*×∈(]|\b(?:press|option|returns?|array|list|vector|interval|range)|数组|列表|区间|按) ?\Z|(?:\A|\n) ?\Z"
+    r"(?i:[=+*×∈(]|\b(?:press|option|returns?|array|list|vector|interval|range|for example,?|e\.g\.,?|like)"
+    r"|数组|列表|区间|按|[例比譬]如[，,:：]?|返回|给定) ?\Z|(?:\A|\n) ?\Z"
 )
 # After the first of these, or before the second, a number in brackets is part of the sentence.
 _NAMED_BEFORE = (
@@ -105,17 +106,15 @@ _NAMED_BEFORE = (
     r"|(?:选[择项]?|回复|输入|点击|[或和与第是]|(?<![认行])为|(?<!存)在|[参详]见|或者|对于|文献|步骤|答案)[:：]? ?)\Z"
 )
 _NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
-_FORMULA = (
-    r"\$(?:\\[A-Za-z]*(?:\{[^{}$\n]*\}?)?|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷])*+"
-)
+# After a command, all is formula up to the next dollar sign.
+_FORMULA = r"\$(?:\\[^$\n]*|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷!])*+"
+# These are LaTeX even outside delimiters, where any other backslash may belong to a path.
+_COMMAND = r"\\(?:[dt]?frac|sqrt|text(?:bf|it|rm)?|math[a-z]{2,3}|boxed|sum|lim|alpha|beta|theta|sigma|lambda|[Dd]elta)"
 _POWER = r"<sup>[-+/\da-z]{0,8}<?/?s?u?p?>?"
-_LATEX_SIGNS = dict(
-    zip(
-        re.findall(r"\w+", "times cdot div pm le leq ge geq ne neq approx pi infty sqrt to rightarrow circ ldots dots"),
-        "××÷±≤≤≥≥≠≠≈π∞√→→°……",
-        strict=True,
-    )
-) | dict.fromkeys(("left", "right", "quad", "qquad", "displaystyle"), " ")
+_LATEX_NAMES = "times cdot div pm le leq ge geq ne neq approx pi infty sqrt to rightarrow circ ldots dots lt gt"
+_LATEX_LAYOUT = "left right quad qquad space enspace thinspace displaystyle limits hline"
+_LATEX_SIGNS = dict(zip(_LATEX_NAMES.split(), "××÷±≤≤≥≥≠≠≈π∞√→→°……<>", strict=True))
+_LATEX_SIGNS |= dict.fromkeys([*" ,;", *_LATEX_LAYOUT.split()], " ")
 
 
 class Undecided(Exception):
@@ -255,7 +254,8 @@ class MarkupParser:
 
     def _unspoken_lines(self, marks: str, is_whole: bool) -> int:
         """The length of the front matter, rule, fence, cue time or link definition that starts here."""
-        if not self._before and marks.strip() in ("---", "+++") and re.match(r"[^:=]*\n.+[:=]", self._key_line()):
+        is_first_rule = not self._before and marks.strip() in ("---", "+++")
+        if is_first_rule and re.match(r"[^:=]*\n.+[:=]", self._scan(r"... ?(?:\n[\w-]* ?[:=]?)?")):
             matter = self._scan(r"(?s).{3}(?:(?!\n(?:---|\+\+\+|\.\.\.)).)*(?:\n...)?")
             if matter.endswith(("\n---", "\n+++", "\n...")) and (matter[4].islower() or _BREAK not in matter):
                 return len(matter)
@@ -276,9 +276,6 @@ class MarkupParser:
             line = self._scan(".*")
             return len(line) if re.search(r"\]: ?\S*(?:[/#]|\.\w)", line) and not _MARKDOWN.parse(line) else 0
         return len(marks) if is_whole and re.fullmatch(r"[-=*_|:+ ]{3,}", marks) else 0
-
-    def _key_line(self) -> str:
-        return self._scan(r"... ?(?:\n[\w-]* ?[:=]?)?")
 
     def _inline(self) -> str:
         """Read plain text up to the next mark, or else that mark."""
@@ -326,6 +323,9 @@ class MarkupParser:
             f"{self._before}\0{after}",
         )
         opens = _Spoken(before + run + after, _MARKDOWN, {}, []).scanDelims(1, run[0] == "*").can_open
+        is_base = re.search(r"[\d)]\Z", self._before) and not re.search(r"(?m)(?:^|\()\d+\)\Z", self._before)
+        if is_base and re.match(r"\*\*(?:-?[\d(]|[a-z]$)", self._scan(r"\*+(?:-?\(|-?\w{,2})")):
+            return self._take(2)  # a power
         if opens and len(run) <= 3 and run != "~" and not is_sign:
             paragraph = self._text[:600].partition(_BREAK)[0]
             closers = list(islice(re.compile(rf"(?<=[^\s{mark}]){mark}+").finditer(paragraph, len(run)), 4))
@@ -336,7 +336,7 @@ class MarkupParser:
             if len(closers) < 4 and len(paragraph) == len(self._text) < 600 and not self._is_final:
                 raise Undecided
         is_stray = run in ("**", "~~") and before.isalnum() + after.isalnum() < 2 and (before + after).strip()
-        return self._drop(2) if is_stray and before + after != ")(" else self._take(len(run))
+        return self._drop(2) if is_stray else self._take(len(run))
 
     def _brackets(self) -> str:
         label = self._scan(r"!?[\[【［](?:[^\[\]【】［］\n]|\n(?!\n)|\[[^\[\]\n]*+\]?){0,300}+[\]】］]?")
@@ -405,6 +405,8 @@ class MarkupParser:
             return self._drop(len(tag)) + Tidier().feed(alias)
         if tag == "<sup>" and (power := re.fullmatch(r"<sup>(-?\d+|n)</sup>", self._scan(_POWER))):
             return self._drop(power.end()) + power[1].translate(str.maketrans("-0123456789n", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ"))
+        if tag == "<sup>" and self._scan("<sup>(?:<a?)?").endswith("a"):  # a link to a footnote
+            return self._hide(tag, "</sup>")
         is_base = re.search(r"(?:\d|(?<![A-Za-z])[A-Za-z]|\))\Z", self._before)
         if tag == "<sup>" and is_base and (power := re.fullmatch(r"<sup>([e-z][-+/\d]*)</sup>", self._scan(_POWER))):
             return self._drop(power.end()) + f"^({power[1]})"
@@ -440,7 +442,8 @@ class MarkupParser:
             formula = self._scan(_FORMULA + r"\$?")
             if re.fullmatch(r"\$\S(?:.*\S)?\$", formula) and not self._text[len(formula) :][:1].isdigit():
                 return self._drop(len(formula), parts_words=True) + _plain_formula(formula[1:-1])
-        elif opening == "\\frac" and (formula := self._scan(r".{5}(?:\{[^{}\n]*+\}?){0,2}")).count("}") == 2:
+        elif re.fullmatch(_COMMAND, opening) and not re.search(r"[:\\]\w*\Z", self._before, re.ASCII):
+            formula = self._scan(r"\\[A-Za-z]+(?:\{(?:[^{}\n]|\{[^{}\n]*+\}?)*+\}?){0,2}")
             return self._drop(len(formula), parts_words=True) + _plain_formula(formula)
         if opening == "\\n" and re.match(rf"[-\d\\{CJK}]", self._text[2:]):  # a line end that was escaped twice
             return self._drop(2) + " "
@@ -474,6 +477,5 @@ def _plain_formula(latex: str) -> str:
         text = re.sub(r"(\\\w?frac)\{([^{}]*)\}\{([^{}]*)\}", braces, text)
         text = re.sub(r"(\\(?!\w?frac)[A-Za-z]+|[\^_])\{([^{}]*)\}", braces, text)
     text = re.sub(r"\\([A-Za-z]+)", lambda found: _LATEX_SIGNS.get(found[1], f" {found[1]} "), text)
-    return (
-        " ".join(re.sub(r"\\[,;!]?|[{}&_]", " ", text.replace("\\%", "%")).split()).replace("-", "−").replace("^°", "°")
-    )
+    text = re.sub(r"\\[,;!]?|[{}&_]", " ", text.replace("\\%", "%"))
+    return " ".join(text.split()).replace("-", "−").replace("^°", "°")

@@ -73,8 +73,9 @@ _TOKEN = re.compile(rf"[^\W\d_{CJK}²³]+(?:['’][{LATIN}]+)*|\d+|.")
 # Where a rule may apply. Everything else is a plain word: it is the same in any language and any context.
 _NOT_PLAIN = re.compile(
     rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘(（「『《【{STAND_IN}]"
-    r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)[A-Za-z\x22]|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])"
-    r"|π|a-[fz]|A-[FZ]|(?<![A-Za-z\d.])\.[A-Za-z]|(?:(?<=[\d)])|(?<=(?<![A-Za-z])[nkmr]))[!！]"
+    r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)\.x|(?<=\d)[A-Za-z\x22]"
+    r"|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])|π|a-[fz]|A-[FZ]|(?<![A-Za-z\d.])\.[A-Za-z]"
+    r"|(?:(?<=[\d)])|(?<=(?<![A-Za-z])[nkmr]))[!！]"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )
 _OPENER = re.compile(f"[“‘（(「『《【{OPENING}]")
@@ -159,7 +160,7 @@ def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[
         if number and last_number and (language != "en" or len(last_number + number[1]) > 2):  # "20 5" is not 25
             yield _Token(", " if language == "en" else "、", clean.ends[start - 1], False, True)
         if words.strip():
-            last_number = text[start:position] if reading and text[position - 1].isdecimal() else ""
+            last_number = text[start:position] if reading and re.search(r"\d%?$", text[start:position]) else ""
         is_operator = any(character in OPERATORS for character in text[start:position]) and not is_plain
         yield _Token(words, clean.ends[position - 1], is_plain, reading is not None, is_operator)
 

@@ -176,8 +176,7 @@ UNITS = _table("""
     km KM | kilometer | 公里 | キロメートル ; m | meter | 米 | メートル
     cm | centimeter | 厘米 | センチメートル ; mm | millimeter | 毫米 | ミリメートル
     μm µm | micrometer | 微米 | マイクロメートル ; nm | nanometer | 纳米 | ナノメートル
-    mi | mile | 英里 | マイル ; yd | yard | 码 | ヤード
-    ft | foot/feet | 英尺 | フィート
+    mi | mile | 英里 | マイル ; yd | yard | 码 | ヤード ; ft | foot/feet | 英尺 | フィート
     km² km2 | square kilometer | 平方公里 | 平方キロメートル
     m² m2 sqm | square meter | 平方米 | 平方メートル
     cm² cm2 | square centimeter | 平方厘米 | 平方センチメートル
@@ -185,10 +184,8 @@ UNITS = _table("""
     m³ m3 | cubic meter | 立方米 | 立方メートル
     cm³ cm3 | cubic centimeter | 立方厘米 | 立方センチメートル
     L l | liter | 升 | リットル ; ml mL | milliliter | 毫升 | ミリリットル
-    dL dl | deciliter | 分升 | デシリットル
-    gal | gallon | 加仑 | ガロン
-    tsp | teaspoon | 茶匙 | ティースプーン
-    tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン
+    dL dl | deciliter | 分升 | デシリットル ; gal | gallon | 加仑 | ガロン
+    tsp | teaspoon | 茶匙 | ティースプーン ; tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン
     t | ton | 吨 | トン ; kg Kg KG kgs | kilogram | 千克 | キログラム
     g | gram | 克 | グラム ; mg | milligram | 毫克 | ミリグラム
     μg µg mcg | microgram | 微克 | マイクログラム
@@ -242,7 +239,7 @@ CURRENCIES = _table("""
     € EUR | euro | 欧元 | ユーロ ; £ GBP | pound | 英镑 | ポンド
     ¥ | yen/yen | 元 | 円 ; JPY | yen/yen | 日元 | 円
     RMB CNY | yuan/yuan | 元 | 元 ; ₩ KRW | won/won | 韩元 | ウォン
-    ₹ INR | rupee | 卢比 | ルピー ; ₽ | ruble | 卢布 | ルーブル
+    ₹ INR Rs. | rupee | 卢比 | ルピー ; ₽ | ruble | 卢布 | ルーブル ; NZ$ | New Zealand dollar | 新西兰元 | NZドル
 """)
 UNIT = any_of(UNITS)
 CURRENCY = any_of(CURRENCIES)
@@ -254,7 +251,7 @@ OPERATORS = "-–−+*/×÷^=<>"
 _WORDS = _rows("""
     minus | minus | 减 | 引く          ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
     to | to | 到 | から                ; score | to | 比 | 対                ; about | about | 约 | 約
-    pause | , | ， | 、                ; link | , | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
+    pause | , | ， | 、                ; link |   | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
     star | star | 星号 | 米印          ; hash | hash | 井号 | シャープ        ; blank | blank | 空格 | 空欄
     + | plus | 加 | プラス             ; × | times | 乘 | かける             ; ÷ | divided by | 除以 | 割る
     = == === | equals | 等于 | イコール ; ≠ != | is not equal to | 不等于 | ノットイコール
@@ -274,7 +271,7 @@ _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
 _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
 _NAME = rf"(?:[{CJK}]{{1,5}}|(?:[A-Za-z]+ )?[\w$.,%]+)"
 _OPERAND = rf" ?(?:-?{_BARE}|[(（√π])"
-_VARIABLE = r"(?<![A-Za-z\d'-])(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
+_VARIABLE = r"(?<![A-Za-z\d'])(?<!\S-)(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # as programs name them
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
@@ -305,7 +302,7 @@ _SCORE_AFTER = (
     r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
     r"|稀释|[混配调勾])"
 )
-_BEFORE_NEGATIVE = "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报"
+_BEFORE_NEGATIVE = "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报让使令果置"
 _KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
 _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
@@ -391,9 +388,9 @@ def _dash_meaning(found: Match) -> str | None:
     counter = follows(found, rf"[\d半] ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
         return "to"  # both ends count the same thing
-    if (period := follows(found, r"\b(FY ?|Q)\d+ ?")) and precedes(found, rf" ?{period[1]}\d"):
-        return "to"
-    if found[0] == "~" and right and right[3] != "0":
+    if (low := follows(found, r"\b(FY ?|[A-Z])(\d+) ?")) and (high := precedes(found, rf" ?{low[1]}(\d+)")):
+        return "to" if low[1][0] in "FQ" or int(low[2]) < int(high[1]) else "dash"
+    if found[0] == "~" and right and right[3] != "0" and not follows(found, r"HEAD|main|master"):
         return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
     if found[0] == "~":
         return "to" if _joins_ends(found) else None
@@ -419,12 +416,14 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return True  # one less than a count
     if follows(found, r"\w ?") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)"):
         return True
+    if follows(found, r"[a-z][A-Z_]\w+ ") and precedes(found, r" [a-z]+[A-Z_.]\w"):
+        return True  # between two of a program's names
     in_name = follows(found, rf"{LABEL}(?:[\w-]+ and )?\d+[a-z]|\dG") or precedes(found, r"0\d")
     if in_name or (follows(found, " ") and not is_spaced and not after_number):
         return False
     if follows(found, rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?") and precedes(found, r" ?[a-y]\b"):
         return True  # the sentence has shown its letters to be quantities
-    if follows(found, _VARIABLE) and precedes(found, r" ?\d+(?![\d-])"):
+    if follows(found, _VARIABLE) and precedes(found, r" ?\d{1,6}(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
     algebra = rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
     if follows(found, algebra) and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
@@ -458,13 +457,16 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
     if follows(found, rf"(?:\d-|{LABEL})\d+|[A-Za-z]-?[\d.]+|(?<![\d:./,])0\d") or precedes(found, r"\d+(?:-\w|室)"):
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
     is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
-    if is_document or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
+    is_door = right[4] == "号" and _value(right[3]) < _value(left[2]) < 25  # days may run past the month's end
+    if is_document or is_door or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
         return "pause"
     units = [(unit or "").strip() for unit in (left[3], right[4])]
     is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
     low, high = _value(left[2]), _value(right[3])
     if right[1] and units[0] == units[1] and low > high > 0 and (left[1] or units[0].endswith(("illion", "元", "%"))):
         return "dash"  # a range would rise
+    if units[0] != units[1] and {*units} <= UNITS.keys() - {"%"} and not right[1]:  # 100ms-1s
+        return "to"
     if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
@@ -494,7 +496,7 @@ def _value(written: str) -> float:
 def month_and_day(found: Match) -> bool:
     """Whether `found`, with the groups of `7/14`, is a date."""
     month, day = int(found[1]), int(found[2])
-    if not (1 <= month <= 12 and 1 <= day <= 31) or precedes(found, r" of| cup|的[人学用]|[:/]") or in_sum(found):
+    if not (1 <= month <= 12 and 1 <= day <= 31) or precedes(found, r" of| cup|的[人学用]|[:/]|年期") or in_sum(found):
         return False
     if follows(found, r"\d[+*×][-+*×/.\d]*"):
         return False
@@ -509,9 +511,10 @@ def _is_common_fraction(top: int, bottom: int) -> bool:
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
-    if follows(found, r"[\d/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路岁级楼]|mmHg)"):
+    if follows(found, r"[\d/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路岁级楼]|年期|mmHg)"):
         return "⁄" in found[0]
     is_part = precedes(found, r" of\b|th") or (precedes(found, " ?[的の]") and math.gcd(top, bottom) == 1)
+    is_part = is_part and not follows(found, "[A-Z]{3} ")  # two versions of a product
     if is_part or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
         return True
     may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
@@ -534,7 +537,8 @@ def is_code(found: Match, may_be_amount: bool) -> bool:
     is_binary = re.fullmatch(r"(?=(?:.*1){3})[01]{6,}(?<!000)", digits)
     if is_binary or (re.fullmatch("[01]{3,}", digits) and follows(found, r"(?:二进制|掩码|binary)\D{0,4}")):
         return True
-    if any(re.fullmatch(form, digits) and is_about(found, topic) for form, topic in _CODES.items()):
+    is_quoted = len(digits) > 4 and follows(found, "['\"]") and precedes(found, "(?<!000)['\"]")
+    if is_quoted or any(re.fullmatch(form, digits) and is_about(found, topic) for form, topic in _CODES.items()):
         return True
     if may_be_amount or re.fullmatch(r"\d{,4}|\d{3,4}00|\d+000|\d{21,}", digits):
         return False
@@ -562,11 +566,7 @@ def _dash(found: Match, say: Numerals) -> str | None:
         if say.language == "ja" and follows(found, f"[{HAN}]") and precedes(found, f"[{HAN}]"):
             return word("to", say)
         return " " if follows(found, r"\S") and not precedes(found, rf"[\w{CJK}]") else None  # it draws out a word
-    if meaning is None:
-        return None
-    if meaning == "link" and say.language == "en":
-        return " "
-    return word(meaning, say) if meaning else " "
+    return None if meaning is None else word(meaning, say) if meaning else " "
 
 
 @SIGN_RULES.reads(
@@ -599,7 +599,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
-        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
+        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
         return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
         return word("star", say)
@@ -608,7 +608,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
 
 
-@SIGN_RULES.reads(r"(?<=[\d米])x(?=\d)|(?<=[\d)] )x(?= \$?\d)|×")
+@SIGN_RULES.reads(rf"(?<=[\d米])x(?=\d)|(?<=[\d)%{FACTOR}比] )x(?= \$?\d)|×")
 def _times(found: Match, say: Numerals) -> str | None:
     if found[0] == "x" and follows(found, r"(?<![\d.])0|[a-wyz]\d"):
         return None
@@ -622,22 +622,23 @@ def _slash(found: Match, say: Numerals) -> str | None:
     algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw])(?<!\.){_LETTER}(?<![A-MO-Z])[²³]?) ?"
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
-    is_shown = comes_out or precedes(found, r" ?[\d(√π]" if follows(found, algebra) else r" ?[√π]|\(\d")
+    is_shown = comes_out or precedes(found, r" ?(?:[\d(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?[√π]|\(\d")
     is_sum = in_sum(found) or _after_equals(found)
+    if follows(found, "[a-z]{2} ") and precedes(found, r"\d") and not is_sum:  # a subnet's size, or a path
+        return word("slash", say)
     is_quotient = follows(found, r"=[^，。；]*[)）] ?") or (follows(found, "[)）]") and precedes(found, "[(（]"))
+    is_quotient = is_quotient or (left and precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\("))
     if is_quotient or (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
     if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
         return None
-    is_list = say.language != "en" and (
-        follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路岁级楼])")
-    )
-    return "、" if is_list else word("slash", say)
+    is_list = follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路岁级楼])")
+    return "、" if is_list and say.language != "en" else word("slash", say)
 
 
 @SIGN_RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
 def _colon(found: Match, say: Numerals) -> str:
-    is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传] ?)\d+")
+    is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传#] ?)\d+")
     is_usual = say.language != "en" or follows(found, r"\b(?:16|[134])") or precedes(found, r"1\b")
     return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
 
@@ -702,11 +703,13 @@ def _plus_plus(found: Match, say: Numerals) -> str:
 
 
 @SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))")
-@SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
+@SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
-    if found[0] == "+" and say.language != "en" and not (follows(found, r"[\d)）] ?") or precedes(found, r" ?[\d(（]")):
-        is_shown = in_sum(found) or _after_equals(found) or follows(found, rf"[{CJK}a-z]|\S ")
+    if found[0] == "+" and say.language != "en" and not (in_sum(found) or _after_equals(found)):
+        is_shown = follows(found, rf"[\d)）%{CJK}a-z]|\S |\d[A-Z]") or precedes(found, r" ?[\d(（]")
         return word("+", say) if is_shown else None
+    if found[0] == "==" and follows(found, f"[{CJK}，。；]") and precedes(found, f"[{CJK}，。；！]"):
+        return " "  # a highlight
     return word("minus" if found[0] == "−" else found[0], say)
 
 

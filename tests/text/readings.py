@@ -379,6 +379,67 @@ We use Teams, Office 365 and h.264. → We use Teams, Office three sixty five an
 重新装了2g的条子。 → 重新装了两g的条子。
 Heat it (80-90°C / 190 F). → Heat it (eighty to ninety degrees Celsius / one hundred and ninety F).
 See Rule 12b-2 and file number 1-44. → See Rule twelve b two and file number one, forty four.
+The sum grows as (1 + r)**12 does. → The sum grows as (one plus r) to the power of twelve does.
+Take 10**-3 or (a)**n. → Take ten to the power of minus three or (a) to the power of n.
+结果是(1+0.05)**10，即2**3**2。 → 结果是(一加零点零五)的十次方，即二的立方的平方。
+比如[1, 2, 3]是一个输入。 → 比如一, 二, 三是一个输入。
+For example, [4, 5, 6] is sorted. → For example, four, five, six is sorted.
+It is 3\\ cm or 30 \\text{ mm}. → It is three centimeters or thirty millimeters.
+So \\sqrt{9} is 3. → So the square root of nine is three.
+Use \\frac{x^{2}}{4} \\times \\alpha. → Use (x to the power of two) divided by four times alpha.
+Open C:\\text\\sum now. → Open C: backslash text backslash sum now.
+We get $\\text{gain} = \\frac{\\text{net sum}}{4} = 1$. → We get gain equals (net sum) divided by four equals one.
+### 2.3. 配置环境 → 二点三，配置环境
+(2). 打开设置。 → (二). 打开设置。
+The cache is fast.<sup><a href="#n">1</a></sup> It has 2 parts. → The cache is fast. It has two parts.
+价格在0.5~~0.8元之间。 → 价格在零点五到零点八元之间。
+涨幅为3% 2024年再涨。 → 涨幅为百分之三、二零二四年再涨。
+Good job :+1: on part 2. → Good job on part two.
+请升级到3.x版本。 → 请升级到三点x版本。
+The fare is NZ$40. → The fare is forty New Zealand dollars.
+Then it is -2x - 5y. → Then it is minus two x minus five y.
+让-35乘以2。 → 让负三十五乘以二。
+等级分为L1-L5，延迟是T2-T1。 → 等级分为L一到L五，延迟是T二杠T一。
+Go back to HEAD~2 now. → Go back to HEAD~two now.
+Stop the instance i-20481234. → Stop the instance i two zero four eight one two three four.
+Check that maxSize - items.length is 0. → Check that maxSize minus items.length is zero.
+地址是北街6-2号。 → 地址是北街六，二号。
+这是2/10年期的利差。 → 这是二斜杠十年期的利差。
+The area is AB * CD over 2. → The area is AB times CD over two.
+金额 = 单价 x 20%。 → 金额等于单价乘百分之二十。
+Use a subnet of size /27 here. → Use a subnet of size slash twenty seven here.
+The side is 8/sin(A). → The side is eight divided by sin(A).
+选手#3：120分。 → 选手三，一百二十分。
+已获得20K+ Star，增长50%+。 → 已获得二十K加 Star，增长百分之五十加。
+请找出==没有==付款的3个人。 → 请找出没有付款的三个人。
+他参加了401(k)计划。 → 他参加了四零幺(k)计划。
+先加上73215，再将48104除以2。 → 先加上七万三千二百一十五，再将四万八千一百零四除以二。
+页面出现404。 → 页面出现四零四。
+用户2317提交了问题#1428。 → 用户二三幺七提交了问题幺四二八。
+共下架1203款应用。 → 共下架一千二百零三款应用。
+环比2024Q1下降。 → 环比二零二四Q一下降。
+这座城始建于868年。 → 这座城始建于八六八年。
+未来10-15年有望翻倍。 → 未来十到十五年有望翻倍。
+我是18年本科毕业的。 → 我是一八年本科毕业的。
+这是RFC 7231对缓存的定义。 → 这是RFC 七二三幺对缓存的定义。
+SHA-2家族更安全。 → SHA 二家族更安全。
+手续费为3元/手。 → 手续费为三元每手。
+Amounts are in 1,000s. → Amounts are in thousands.
+The postcode is nw16xe. → The postcode is nw one six xe.
+Take train TR4005. → Take train TR four zero zero five.
+Try 73215 divided by 5. → Try seventy three thousand two hundred and fifteen divided by five.
+此时列表是[105,230]。 → 此时列表是一百零五, 两百三十。
+延迟在200ms-2s之间。 → 延迟在两百毫秒到两秒之间。
+时长可设为5m或10m。 → 时长可设为五m或十m。
+JDK 11/17的区别不大。 → JDK 十一斜杠十七的区别不大。
+内部类持有 this$0 引用。 → 内部类持有 this$零引用。
+条件是 code = '518052'。 → 条件是 code 等于 '五幺八零五二'。
+约有(N-1)/N的数据。 → 约有(N减一)除以N的数据。
+写入达到3000/s。 → 写入达到三千每秒。
+It costs Rs.75 or $9/share. → It costs seventy five rupees or nine dollars per share.
+So $a \\lt 3$ holds. → So a less than three holds.
+It is 4 \\space kg. → It is four kilograms.
+它在 GitHub 有 Star 128K+。 → 它在 GitHub 有 Star 一百二十八K加。
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
