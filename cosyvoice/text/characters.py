@@ -143,6 +143,7 @@ _SYMBOLS = _steps(
     # A loss, as accounts write it.
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
+    (r":\+1:", "✅"),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|[-—]+>|=>", ", "),
     (
         r"[\u2190-\u21ff\u2300-\u23ff\u2500-\u2775\u2794-\u27bf\u2900-\u297f\u2b00-\u2bff\U0001f000-\U0001faff"
@@ -150,7 +151,7 @@ _SYMBOLS = _steps(
         _picture,
     ),
     (r"√(?! ?[A-Za-z\d(（{π])", "✓"),
-    (r"(?<!\S)[:;]-?[()DP](?!\S)|:\+1:", " "),
+    (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
     (r"[①-⑳❶-➓]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),
     (r"(?<=\d)：(?=\d)", ":"),

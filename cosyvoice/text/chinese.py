@@ -232,7 +232,7 @@ def _fraction(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
-    counted = r" ?(?:[多元块人次条行色]|[个字](?![字节])|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
+    counted = r" ?(?:[多元块人次条行色股]|[个字](?![字节])|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
     is_money = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}")
     is_amount = is_money or precedes(found, rf"\+(?! ?\w)|{counted}")
     if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
@@ -255,7 +255,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
 RULES.replace(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})", " to ")  # as in B2B
 
 
-@RULES.reads(NUMBER)
+@RULES.reads(rf"{NUMBER}|(?<=['\"=])\.\d+")
 def _number(found: Match, say: Numerals) -> str:
     written = found[0]
     if not written.isdigit():
@@ -287,6 +287,8 @@ RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元
 RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港]元))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"(?<=\d)/s\b", "每秒")
+RULES.replace(r"\*(?=ST[^ -~])", "星")  # a share that may be delisted
+RULES.replace("&&", "且")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)
 RULES.replace(rf"(?<=[)）a-z\d])\^(?=[(（{HAN}])|(?<=\) )\^(?= ?[(（{HAN}])", "乘方")

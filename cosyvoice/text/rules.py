@@ -275,8 +275,8 @@ _VARIABLE = r"(?<![A-Za-z\d'])(?<!\S-)(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # as programs name them
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
-    r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculate|compute|solve|evaluate|simplify"
-    r"|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
+    r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculat(?:e|ing)|compute|solve|evaluate"
+    r"|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
 )
 _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
 # What a numbered heading starts with: the dash after its number only sets it apart.
@@ -308,7 +308,7 @@ _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号�
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
 _DATE_AFTER = (
     r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
-    r"|晚|at \d|是?..节|に[行開予発])"
+    r"|晚|at \d|是?..节(?![点省约])|に[行開予発])"
 )
 _WEAK_DATE_BEFORE = (
     r"(?i:\b(?:through|before|after|closed|open|starts?|ends?|expires?"
@@ -397,7 +397,7 @@ def _dash_meaning(found: Match) -> str | None:
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
         return "" if right and not right[1] and is_hyphen else None
     negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "[=<>] ?"))
-    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?\d|[∞√π]")):
+    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
         return "frost"
@@ -600,7 +600,8 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
         has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
-        return word("×", say) if has_operand or in_sum(found) or _after_equals(found) else None
+        is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"= [\w -]+[a-z] ")
+        return word("×", say) if is_shown else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
         return word("star", say)
     # At one edge of a word it marks a footnote, or emphasis that was never closed.

@@ -440,6 +440,16 @@ It costs Rs.75 or $9/share. → It costs seventy five rupees or nine dollars per
 So $a \\lt 3$ holds. → So a less than three holds.
 It is 4 \\space kg. → It is four kilograms.
 它在 GitHub 有 Star 128K+。 → 它在 GitHub 有 Star 一百二十八K加。
+| Works on day 1 | :+1: | → Works on day one, yes
+每次选出 1/10 其他节点。 → 每次选出十分之一其他节点。
+Try calculating 70-900. → Try calculating seventy minus nine hundred.
+It simplifies to 8 - 3. → It simplifies to eight minus three.
+Ring the desk -01632960001. → Ring the desk -zero one six three two nine six zero zero zero one.
+Cost = price of 2-inch pipe * length → Cost equals price of two-inch pipe times length
+胜率是'.750'。 → 胜率是'点七五零'。
+*ST华南今天涨了3%。 → 星ST华南今天涨了百分之三。
+条件是 a > 0 && b > 0。 → 条件是 a 大于零且 b 大于零。
+今天买入3w股。 → 今天买入三万股。
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
