@@ -128,20 +128,22 @@ _CHARACTERS = _steps(
     (r"[\uff66-\uff9d][\uff9e\uff9f]?|[ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
     (r"[₀-₉]+", lambda found: " " + _compatible(found)),
 )
-_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}})(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|(?:19|20)\d\d年)| \S)")
+_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}}(?:\.\d+(?=\.))*+)(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|(?:19|20)\d\d年)| \S)")
 _SYMBOLS = _steps(
     (rf"(?:(?<=[a-z]{{4}})|(?<=[.,。，])|(?<=[{CJK}])(?<!米))[⁰¹²³⁴-⁹]+", " "),  # a footnote
     (r"(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹ⁿ]+", lambda found: "^" + _compatible(found)),
     (r"\^\{([-+\da-z]{1,8})\}", lambda found: f"^({found[1]})"),
     (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
+    (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
+    (r"(?<=\d)(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
     (r"(?<=[\d%]) ?(?:→|[-—]>) ?(?=\$?\d)", "~"),
-    (r"(?<=\d)(?:--|——)(?=\d)", "-"),
     # A loss, as accounts write it.
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
+    (r":\+1:", "✅"),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|[-—]+>|=>", ", "),
     (
         r"[\u2190-\u21ff\u2300-\u23ff\u2500-\u2775\u2794-\u27bf\u2900-\u297f\u2b00-\u2bff\U0001f000-\U0001faff"
