@@ -11,23 +11,19 @@ The host is real, so run nothing else meanwhile.
 import argparse
 import math
 import multiprocessing
-import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from cosyvoice import CosyVoice2
 from cosyvoice.cli.bench import has_failures, summarise, table_header, table_row, warm_up
 from cosyvoice.cli.load import OK, Library, Plan, Remote, Target, run_load
-from cosyvoice.server.process import Server, bind
-from cosyvoice.server.service import Service
-from cosyvoice.server.settings import Settings
-from tools.simulate.card import H100_FREE_GB, Card
+from cosyvoice.server.process import bind
+from tools.simulate.card import H100_FREE_GB
 from tools.simulate.clients import Mp3, Opus, WebSocket
-from tools.simulate.service import EXTREMES, POLICIES, SENTENCES, VOICES, loaded
+from tools.simulate.service import EXTREMES, POLICIES, SENTENCES, VOICES, model, serve
 
 CLIENTS = {"pcm": Remote, "mp3": Mp3, "opus": Opus, "websocket": WebSocket}
 FIRST_AUDIO_MS = {128: {"p50": 120, "p95": 220}, 256: {"p95": 500}}
@@ -49,20 +45,6 @@ def shortfalls(runs: Sequence[dict[str, Any]]) -> list[str]:
             own.append(f"{run['audio_seconds_per_second']:.0f} s of audio a second, against {peak:.0f} at the peak")
         found += [f"{listeners} listeners: {one}" for one in own]
     return found
-
-
-@contextmanager
-def model(args: argparse.Namespace) -> Iterator[CosyVoice2]:
-    with ExitStack() as held:
-        for name in args.without:
-            held.enter_context(POLICIES[name])
-        yield held.enter_context(loaded("small3" if args.cosyvoice3 else "small", Card(), free_gb=args.free_gb))
-
-
-def serve(args: argparse.Namespace, listener: socket.socket) -> None:
-    with model(args) as tts, closing((service := Service(tts, Settings())).voices):
-        service.warm_up()
-        Server(service).run([listener])
 
 
 @contextmanager

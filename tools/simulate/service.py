@@ -1,11 +1,13 @@
 """The simulated service: its model, voices and sentences, and the policies that can be left out of it."""
 
+import argparse
 import random
+import socket
 import string
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,6 +19,9 @@ from cosyvoice.engine import scheduler
 from cosyvoice.engine.admission import Admission
 from cosyvoice.engine.task import RequestTask
 from cosyvoice.runners.steps import Token2WavSteps
+from cosyvoice.server.process import Server
+from cosyvoice.server.service import Service
+from cosyvoice.server.settings import Settings
 from cosyvoice.voices.voice import VoicePrompt
 from tools.seeded.make_checkpoint import make
 from tools.simulate.card import Card, simulated
@@ -51,3 +56,17 @@ def loaded(size: str, card: Card, **options: Any) -> Iterator[CosyVoice2]:
                 prompt = VoicePrompt(torch.randn(192), tuple(range(tokens)), torch.zeros(2 * tokens, 80))
                 tts.voices.add(name, Voice(prompt, "A prompt of three and a half seconds."))
             yield tts
+
+
+@contextmanager
+def model(args: argparse.Namespace) -> Iterator[CosyVoice2]:
+    with ExitStack() as held:
+        for name in args.without:
+            held.enter_context(POLICIES[name])
+        yield held.enter_context(loaded("small3" if args.cosyvoice3 else "small", Card(), free_gb=args.free_gb))
+
+
+def serve(args: argparse.Namespace, listener: socket.socket) -> None:
+    with model(args) as tts, closing((service := Service(tts, Settings())).voices):
+        service.warm_up()
+        Server(service).run([listener])
