@@ -88,6 +88,12 @@ def test_a_slip_in_the_hours_is_refused_by_line(cli, tmp_path, times):
     assert (status, "a.srt, line 6" in errors) == (2, True)
 
 
+def test_a_first_cue_at_ten_hours_is_refused_too(cli, tmp_path):
+    (tmp_path / "a.srt").write_text("1\n10:00:01,000 --> 10:00:02,000\nHi.")
+    status, _, errors = cli("say", "-f", "a.srt", model="absent")
+    assert (status, "a.srt, line 2" in errors) == (2, True)
+
+
 def test_say_gives_paragraphs_and_headings_longer_gaps(cli):
     assert cli("say", "# Welcome\nRoom nine. Room nine.\n\nRoom nine.", "--seed", 0, model="demo")[0] == 0
     heading, sentence, paragraph = (end - start for start, end in silences(soundfile.read("speech.wav")[0], 0.15))

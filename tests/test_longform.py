@@ -160,6 +160,19 @@ def test_a_book_has_chapters_tags_and_subtitles_at_its_words(demo, tmp_path, suf
     assert gaps == pytest.approx([0.8, 1.6, 0.8], abs=0.1)
 
 
+def test_long_chapters_keep_the_quicktime_chapter_track(demo, made):
+    items = [Item("Go." + '<break time="5s"/>' * 40, chapter=title) for title in ("One", "Two")]
+    write_file(Narrator(demo), Script(items), "a.m4b")
+    with av.open("a.m4b") as file:
+        starts = [float(one["start"] * one["time_base"]) for one in file.chapters()]
+        assert ([one.type for one in file.streams], starts) == (["audio", "data"], pytest.approx([0, 200], abs=1))
+
+
+def test_more_chapters_than_an_mp3_can_list_are_warned_of(demo, made):
+    with pytest.warns(CosyVoiceWarning, match="255 chapters"):
+        write_file(Narrator(demo, paragraph_pause=0), Script([Item("Go.", chapter="One") for _ in range(256)]), "a.mp3")
+
+
 def test_a_file_for_each_chapter(demo, made, tmp_path):
     script = read_script(write_epub(tmp_path / "a.epub", PAGES, [("Who/what?", "0.xhtml"), ("Who/what?", "1.xhtml")]))
     write_folder(Narrator(demo), script, "out", chapters=True, format="mp3", subtitles="vtt")

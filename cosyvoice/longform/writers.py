@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 MANIFEST_NAME = "batch-manifest.jsonl"
 _TAGGED = {"m4b": "ipod", "m4a": "ipod", "mp3": "mp3"}  # and their muxers; that of Ogg puts chapters up to 1 s late
 _AAC_DELAY = 1024  # samples that the encoder puts in front
+_MOST_MP3_CHAPTERS = 255  # ID3 counts them in a byte
 _LONGEST_CUE, _LONGEST_GAP = 600, 7200  # seconds; more is a slip in the hours
 _BREATH_SECONDS = 0.1  # before the next cue, into which one does not run on
 _PROGRESS_AFTER_SECONDS = 2
@@ -203,8 +204,8 @@ def with_room(items: list[Item]) -> list[Item]:
     if untimed := [item for item in items if item.start is None]:
         raise InputError(f"{untimed[0].place} has no time, though other items have. Add --no-dub.")
     cues: list[Any] = sorted(items, key=lambda item: item.start or 0)
-    for before, cue in zip([None, *cues], cues, strict=False):
-        if (cue.end or 0) - cue.start > _LONGEST_CUE or (before and cue.start - before.start > _LONGEST_GAP):
+    for before, cue in zip([0, *(one.start for one in cues)], cues, strict=False):
+        if (cue.end or 0) - cue.start > _LONGEST_CUE or cue.start - before > _LONGEST_GAP:
             raise InputError(f"{cue.place}: The cue lasts over 10 minutes, or comes 2 hours late. Check its times.")
     spoken = [cue for cue in cues if cue.text]
     limits = [*(cue.start - _BREATH_SECONDS for cue in spoken[1:]), math.inf]
@@ -339,19 +340,23 @@ def _track(
     with atomic_path(path) as tagged, scratch_path(tagged) as plain:
         with audio_file(plain, rate, format="aac" if is_mp4 else format, sample_rate=sample_rate) as file:
             yield (track := _Track(file.write, rate))
-        with av.open(str(plain)) as source, av.open(str(tagged), "w", _TAGGED[format]) as copy:
+        # In the muxer's own ticks, a chapter of over 76 s overflows, and drops out of the QuickTime chapter track.
+        options = {"movie_timescale": "1000"} if is_mp4 else {}
+        with av.open(str(plain)) as source, av.open(str(tagged), "w", _TAGGED[format], options=options) as copy:
             stream = copy.add_stream_from_template(old := source.streams.audio[0])
             copy.metadata.update(tags)
             # Players take the first chapter to start at zero.
             has_opening = not track.chapters or track.chapters[0][0] > rate // 2
             marks = [(0, script.title or "Opening")] * has_opening + track.chapters
+            if not is_mp4 and len(marks) > _MOST_MP3_CHAPTERS:
+                _warn(f"An MP3 lists at most {_MOST_MP3_CHAPTERS} chapters, so players may miss some. Take m4b.")
             times = [0, *(start * 1000 // rate for start, _ in marks[1:]), track.position * 1000 // rate]
             chapters: list[Any] = [
                 {"id": index, "start": start, "end": end, "time_base": Fraction(1, 1000), "metadata": {"title": title}}
                 for index, ((start, end), (_, title)) in enumerate(zip(pairwise(times), marks, strict=True))
             ]
             copy.set_chapters(chapters if track.chapters else [])
-            delay = round(Fraction(_AAC_DELAY * is_mp4, old.rate) / (old.time_base or 1))
+            delay = round(Fraction(_AAC_DELAY * is_mp4, old.codec_context.sample_rate) / (old.time_base or 1))
             for packet in source.demux(old):
                 if packet.pts is not None and packet.size:
                     packet.pts = packet.dts = packet.pts - delay
