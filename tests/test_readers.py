@@ -35,7 +35,7 @@ def texts(script):
         ("안녕하세요. 오늘 날씨가 좋네요.\n네.", ["cp949"]),
         ("這是一段繁體中文，語音合成應該讀得出來。\n好。", ["big5"]),
         ("Привет, как дела?\nХорошо.", ["cp1251"]),
-        ("Plain words. " * 20000 + "\n最后一句。", ["utf-8"]),
+        ("Plain words. " * 20000 + "End.\n最后一句。", ["utf-8"]),
     ],
     ids=range(7),
 )
@@ -65,12 +65,22 @@ def test_a_named_encoding_is_obeyed_and_checked(read):
         ("a.vtt", f"WEBVTT\n\n{VTT_ONE}\r\r\nOne\r\r\nmore.", ["One more."]),
         ("a.vtt", f"WEBVTT\n\nSTYLE\n::cue {{ color: red }}\n\n{VTT_ONE} line:0\n<v Anna>One.", ["One."]),
         ("a.srt", f"{ONE}\n[door closes]\n(sighs) Go (or not).\n\n{TWO}\n♪ La la ♪\n(LOUD)", ["Go (or not).", ""]),
+        ("a.srt", f"{ONE}\n[door closes][bang]Go [h][ào].", ["Go [h][ào]."]),
+        ("a.srt", f"{ONE}\n- ♪ La la\n- Stop!\n\n{TWO}\n♪ La la\n♪ La la", ["Stop!", ""]),
+        ("a.srt", f"{ONE}\n♪\nGo.\n\n{TWO}\n♪ La\nla ♪ Stop!", ["Go.", "Stop!"]),
+        ("a.srt", f"{ONE}\nIf 2<3 and 5>1, go.", ["If 2<3 and 5>1, go."]),
+        ("a.srt", f"{ONE}\n(the boy): Go.", ["Go."]),
         ("a.srt", f"{ONE}\nListen: at 10:30 -> 11.", ["Listen: at 10:30 -> 11."]),
         ("a.ass", f"[Script Info]\nTitle: No\n[Events]\n{EVENT},0,0,0,,{{\\i1}}One,\\Nmore.", ["One, more."]),
         ("a.ass", f"{EVENT},0,0,0,,{{\\p1}}m 0 0 l 9 9\nComment{EVENT[8:]},0,0,0,,No.", []),
         ("a.md", "One is\nwrapped.\n\n- Two\n  too.\n\n7. Three.", ["One is wrapped.", "Two too.", "7. Three."]),
         ("a.md", "<think>\nNo.\n\nNo.\n</think>\n\n| a | b |\n|---|---|", ["| a | b |\n|---|---|"]),
         ("a.html", "<nav><p>No</nav><p>One\n&lt;b&gt;<p hidden>No</p><p>Two<br>too", ["One &lt;b>", "Two too"]),
+        ("a.html", "<p><ruby>漢<rp>(<rt>kan<rp>)</ruby>字。<p>Two.", ["漢字。", "Two."]),
+        ("a.html", "<ruby>漢<rt>kan<rb>字<rt>ji</rt></ruby>。", ["漢字。"]),
+        ("a.html", "<ul><li hidden>No<ul><li>No</ul>No<li>One.</ul><p hidden>No<p>Two.", ["One.", "Two."]),
+        ("a.html", '<p>One.<span class="pagenum">3</p><p>Two.</p>', ["One.", "Two."]),
+        ("a.html", '<p class="pagenum">12</p><p class="pagebreak">One.</p><p>13</p>', ["One.", "13"]),
         ("a.html", "<table><tr><td>Tea<td>4<tr><td>Milk<td>5</table>", ["Tea, 4", "Milk, 5"]),
         ("a.html", 'Word<sup>3</sup> m<sup>2</sup>.<a href="#n">4</a>', ["Word m<sup>2</sup>."]),
         ("a.html", 'See <a href="#c">4</a><a href="#n">[1]</a><sup><a href="#n">b</a></sup>.', ["See 4."]),
@@ -179,12 +189,23 @@ def test_a_sentence_across_cues_is_one_item(read, first, second, expected):
         ("a.vtt", f"{VTT_ONE}\n<v.loud Dr Lee>One.</v> <v Ben>Two.\n\n{VTT_TWO}\nThree.", ["Dr Lee", "Ben", None]),
         ("a.srt", f"{ONE}\n- MAN 2 (V.O.): One.\n- Anna: Two.\n\n{TWO}\nThree.", ["MAN 2", "Anna", "Anna"]),
         ("a.srt", f"{ONE}\n[anna] One.\n- Two.\n\n{TWO}\n小明：Three.", ["anna", None, "小明"]),
+        ("a.srt", f"{ONE}\n(Anna): One.\n- Two.\n\n{TWO}\n(sighs) Three.", ["Anna", None, None]),
         ("a.ass", f"{EVENT}A,0,0,0,,One.\n{EVENT},0,0,0,,Two.\n{EVENT}B,0,0,0,,Three.", ["A", None, "B"]),
     ],
 )  # fmt: skip
 def test_speakers_are_told_and_their_labels_left_out(read, name, content, expected):
     script = read(name, content, speakers=["ANNA", "小明"])
     assert (texts(script), [item.speaker for item in script.items]) == (["One.", "Two.", "Three."], expected)
+
+
+def test_a_line_that_another_actor_repeats_is_spoken_again(read):
+    script = read("a.ass", "\n".join(f"{EVENT}{actor},0,0,0,,Good morning to you all." for actor in "AAB"))
+    assert [item.speaker for item in script.items] == ["A", "B"]
+
+
+def test_no_two_rows_have_one_number(read):
+    script = read("a.txt", "One.\u2028Two.\u2028Three.\n\nFour.", by_line=True)
+    assert [item.line for item in script.items] == [1, 2, 3, 5]
 
 
 def chapters(script):
@@ -199,6 +220,10 @@ def test_plain_text_has_chapters_and_no_page_numbers(read):
         ("CHAPTER I. The Bus", "CHAPTER I. The Bus It is very late. 1984 Part Two of it was good."),
         ("第二章 车", "第二章 车 好。"),
     ]
+
+
+def test_spaces_at_the_ends_of_lines_hide_no_chapter(read):
+    assert [item.chapter for item in read("a.txt", "Hi. \n \nChapter 2\t\n \nGo.").items] == [None, "Chapter 2"]
 
 
 def test_markdown_has_chapters_and_tags(read):
@@ -226,6 +251,12 @@ def test_an_epub_has_the_chapters_of_its_contents_or_else_of_its_headings(tmp_pa
     ]
     with pytest.raises(InputError, match="DRM"):
         read_script(write_epub(tmp_path / "a.epub", pages, **{"META-INF/rights.xml": "<rights/>"}))
+
+
+def test_a_chapter_starts_at_its_anchor_or_else_with_its_file(tmp_path):
+    pages, contents = ['Loose<h1 id="a">I</h1>', "II"], [("First", "0.xhtml#a"), ("Second", "1.xhtml#gone")]
+    script = read_script(write_epub(tmp_path / "a.epub", pages, contents))
+    assert chapters(script) == [(None, "Loose"), ("First", "I"), ("Second", "II")]
 
 
 def test_a_docx_is_read_without_its_contents_or_note_marks(tmp_path, monkeypatch):

@@ -41,6 +41,11 @@ _UNSPOKEN_KINDS = re.compile(
 )
 _FOR_THE_FRONTEND = {"break", "laughter", "strong", "sub", "sup"}
 _BLOCKS = {*block_names, "pre"} - {"td", "th"}
+# HTML lets these go without an end tag, where one of the others begins.
+_ENDED_BY = {"p": _BLOCKS, "li": {"li"}, "tr": {"tr"}} | {
+    tag: kin for kin in ({"rb", "rt", "rp"}, {"dt", "dd"}, {"td", "th"}) for tag in kin
+}
+_LISTS = {"ul", "ol", "dl", "table"}  # whose items end only each other
 # "\1" and "\2" enclose a link within the book. A number after a word and a space belongs to the sentence.
 _NOTE_MARK = re.compile(
     r"<sup>\s*\1[^\2]{0,8}\2\s*</sup>|\1(?:<sup>[^\2]{0,8}</sup>|\[\w{1,4}\]|[*†‡§↑↩︎]+)\2|(?<=[^\s\d(])\1\d{1,3}\2"
@@ -50,10 +55,9 @@ _NOTE_MARK = re.compile(
 
 def read_prose(text: str, path: Path) -> Script:
     """An item for each chapter, since the text frontend finds the paragraphs."""
-    text = _PAGE_NUMBER.sub("", text)
-    text = re.sub(
-        r"(?<=[a-z,])\s{0,20}(?:\f|\n{4})\s{0,20}(?=[a-z])", " ", text
-    )  # a sentence that goes on over the page
+    text = _PAGE_NUMBER.sub("", "\n".join(line.rstrip(" \t\xa0\u3000") for line in text.split("\n")))
+    # A sentence may go on over the page.
+    text = re.sub(r"(?<=[a-z,])\s{0,20}(?:\f|\n{4})\s{0,20}(?=[a-z])", " ", text)
     marks = [(0, None), *((found.start("title"), found["title"].strip()) for found in _CHAPTER.finditer(text))]
     items, line = [], 1
     for (start, title), (end, _) in pairwise([*marks, (len(text), None)]):
@@ -149,12 +153,13 @@ class _Blocks(HTMLParser):
         self.level = 0  # of the heading under way
         self._path, self._items, self._levels = path, list[Item](), list[int]()
         self._text, self._line, self._title = "", 0, ""
-        self._hidden: list[str] = []  # the element that is not spoken, once for each of its kind that is open
+        self._hidden: list[str] = []  # the element that is not spoken, and those that are open within it
 
     def read(self, page: str, line: int | None, titles: Mapping[str | None, str] = {}) -> "_Blocks":
         """`titles` are those of the chapters that begin at an element's id, or else at the top."""
-        self._first_line, self._titles, self._title = line, titles, titles.get(None, self._title)
-        self._hidden, self._in_link, self._in_pre = [], False, False
+        at_top = next((title for anchor, title in titles.items() if not anchor or anchor not in page), self._title)
+        self._first_line, self._titles, self._title = line, titles, titles.get(None, at_top)
+        self._hidden, self._in_link, self._in_pre, self._in_page_number = [], False, False, False
         self.reset()
         self.feed(page)
         self.close()
@@ -180,14 +185,17 @@ class _Blocks(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         given = dict(attrs)
         kinds = " ".join(given.get(name) or "" for name in ("epub:type", "role", "class"))
+        if self._hidden and tag in _ENDED_BY.get(self._hidden[0], ()) and _LISTS.isdisjoint(self._hidden):
+            self._hidden = []
+        if tag in _BLOCKS and not self._hidden:
+            self._end_block()
+            self.level, self._in_pre = int(tag[1]) if re.fullmatch(r"h\d", tag) else self.level, tag == "pre"
+            self._in_page_number = bool(re.search(r"\bpage-?n(?:um|o\b)", kinds))
         if title := self._titles.get(given.get("id") or given.get("name") or ""):
             self._title = title
         if self._hidden:
-            self._hidden += [tag] * (tag == self._hidden[0])
+            self._hidden.append(tag)
             return
-        if tag in _BLOCKS:
-            self._end_block()
-            self.level, self._in_pre = int(tag[1]) if re.fullmatch(r"h\d", tag) else self.level, tag == "pre"
         # A page break may be a whole block that begins a page, and an empty element has no end.
         is_marked = _UNSPOKEN_KINDS.search(
             kinds if tag not in _BLOCKS else kinds.replace(given.get("class") or "\0", "")
@@ -202,9 +210,10 @@ class _Blocks(HTMLParser):
             self._text += ", " if tag != "br" and re.search(r"[\w)]\W?\s*$(?<![.,;:!?])", self._text[-20:]) else " "
 
     def handle_endtag(self, tag: str) -> None:
-        if self._hidden:
-            del self._hidden[: tag == self._hidden[0]]
-        elif tag in _BLOCKS:
+        while self._hidden:  # the end of an element around it ends it too, or all the rest would be lost
+            if self._hidden.pop() == tag:
+                return
+        if tag in _BLOCKS:
             self._end_block()
         elif tag in _FOR_THE_FRONTEND - {"break"}:
             self._text += f"</{tag}>"
@@ -222,6 +231,6 @@ class _Blocks(HTMLParser):
 
     def _end_block(self) -> None:
         text = _NOTE_MARK.sub("", self._text if self._in_pre else " ".join(self._text.split()))
-        if text := _PAGE_NUMBER.sub("", text).strip():
+        if (text := _PAGE_NUMBER.sub("", text).strip()) and not (self._in_page_number and text.isdecimal()):
             self.add(text, self._first_line + self._line - 1 if self._first_line else len(self._items) + 1)
-        self._text, self._line, self._in_pre = "", 0, False
+        self._text, self._line, self._in_pre, self._in_page_number = "", 0, False, False

@@ -17,6 +17,7 @@ _OPTIONS = {"instruction": str, "language": str, "speed": float, "seed": int, "d
 _FIELDS = dict.fromkeys(("text", "name", "voice", "transcript", "speaker", "chapter"), str) | _OPTIONS
 PLAIN = ("", ".txt", ".text")
 _DELIMITERS = ",;\t|"
+_LINE_END = re.compile("[\n\x85\u2028\u2029]")
 SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")
 
 
@@ -81,12 +82,12 @@ def read_lines(text: str, path: Path) -> Iterator[Item]:
     """A row for each line, but one for a paragraph whose sentences plainly run across its line ends."""
     number = 1
     for block in re.split(r"(\n\s*\n)", text):
-        lines = re.split("[\n\x85\u2028\u2029]", block.rstrip())
+        lines = _LINE_END.split(block.rstrip())
         runs_on = any(after.lstrip()[:1].islower() and not SENTENCE_END.search(one) for one, after in pairwise(lines))
         if runs_on and SENTENCE_END.search(lines[-1]) and min(map(len, lines[:-1])) >= 40:
             lines = [" ".join(block.split())]
         yield from (Item(line, number + index, path) for index, line in enumerate(lines) if line.strip())
-        number += block.count("\n")
+        number += len(_LINE_END.findall(block))
 
 
 def read_json(text: str, path: Path) -> Iterator[Item]:
@@ -141,7 +142,8 @@ def _rows(records: list[tuple[int, Any]], path: Path) -> Iterator[Item]:
     unknown: set[str] = set()
     for line, record in records:
         if not isinstance(record, dict) or record.get("text") is None:
-            raise InputError(f'{Item("", line, path).place} has no text. In JSON, a row is like {{"text": "Hello."}}.')
+            example = ' A row is like {"text": "Hello."}.' * ("json" in path.suffix.lower())
+            raise InputError(f"{Item('', line, path).place} has no text.{example}")
         unknown |= record.keys() - _FIELDS.keys()
         fields: dict[str, Any] = {}
         for key, kind in _FIELDS.items():

@@ -26,14 +26,15 @@ _LIKE_TIMES = re.compile(
     r"^\W*\d[\d:：.,]*\s*-->|^[\W\d]*\d[:：]\d\S*\s*(?:[-–—]+ ?>|→)|(?:\d:\d+:\d+[.,]\d.*){2}|^[\d:.,\s-]{20,}$"
 )
 _UNSEEN = re.compile(r"\ufeff\d*\s*$|[\ufeff\u200b\u200e\u200f\u202a-\u202e]|<\d[\d:.]+>")
-_STYLES = re.compile(r"<rt>.*?</rt>|<(?!/?(?:break|strong|laughter)\b)[/\w][^<>]*>")
+_STYLES = re.compile(r"<rt>.*?</rt>|<(?!/?(?:break|strong|laughter)\b)/?[^\W\d][^<>]*>")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s+([^<>]+)>")
 _TURN = re.compile(r"\s*(?:[-–—](?![-\d])|>>+)\s*")
-_LABEL = re.compile(r"\[([^\]]+)\]:?|([^\W\d][\w.'’# -]{0,30}?) ?(?:\([^()]*\) ?)?[:：](?![\d/])")
-# Brackets in a row are CosyVoice3's pinyin, and a remark within a line is speech.
+_LABEL = re.compile(r"[\[(]([^\])]+)[\])]:?|([^\W\d][\w.'’# -]{0,30}?) ?(?:\([^()]*\) ?)?[:：](?![\d/])")
+# Short brackets in a row are CosyVoice3's pinyin, and a remark within a line is speech.
 _SOUNDS = re.compile(
-    r"(?<!\])\[[^\]]*\](?!\[)|【[^】]*】|[♪♫][^♪♫]*[♪♫]?|^\W*?"
-    r"(?:\([^().!?]*\)|（[^（）。！？]*）|\*[^*]+\*$)|\([^a-z()]*[A-Z]{2}[^a-z()]*\)"
+    r"\[[^\]]{7,}\](?:\[[^\]]*\])*:?|(?<!\])\[[^\]]*\](?!\[):?|【[^】]*】"
+    r"|[♪♫]$|[♪♫][^♪♫]*(?:(?<!\n)[♪♫])?|^\W*?"
+    r"(?:\([^().!?]*\):?|（[^（）。！？]*）：?|\*[^*]+\*$)|\([^a-z()]*[A-Z]{2}[^a-z()]*\)"
     r"|(?<=[.!?]) \([^().!?]*\)$",
     re.MULTILINE,
 )
@@ -43,7 +44,7 @@ def read_cues(text: str, path: Path, speakers: Collection[str]) -> list[Item]:
     """An item for each speaker's turn in a cue, or sentence across cues. A cue with nothing to say has no text."""
     events = _substation(text, path) if path.suffix.lower() in (".ass", ".ssa") else _subrip(text, path)
     items: list[Item] = []
-    shown, shown_until, labelled = list[str](), 0, None
+    shown, shown_until, shown_by, labelled = list[str](), 0, "", None
     for line, event in sorted(events, key=lambda found: found[1].start):
         if event.end < event.start:
             raise InputError(f"{path}, line {line}: The cue ends before it starts.")
@@ -51,11 +52,11 @@ def read_cues(text: str, path: Path, speakers: Collection[str]) -> list[Item]:
         lines = [" ".join(_STYLES.sub("", one).split()) for one in lines]
         # Rolling captions, and the layers of a sign, repeat what is still on the screen. A short cry is said twice.
         is_cry = len(lines) == len(shown) == 1 and len(lines[0]) < 20 and event.duration > 100
-        is_rolling = event.start < shown_until + 20 * (not is_cry)
+        is_rolling = event.name == shown_by and event.start < shown_until + 20 * (not is_cry)
         old = max(
             (size for size in range(1, len(lines) + 1) if is_rolling and lines[:size] == shown[-size:]), default=0
         )
-        shown, shown_until = lines, event.end
+        shown, shown_until, shown_by = lines, event.end, event.name
         if old and old == len(lines):
             items[-1] = replace(items[-1], end=max(items[-1].end or 0, event.end / 1000))
             continue
@@ -129,10 +130,11 @@ def _turns(
                 line, labelled = line[label.end() :].strip(), name
         speaker, before = actor or labelled, ""
         if turns and turns[-1][0] == speaker:
-            before = turns.pop()[1] + "\n"
+            before = turns.pop()[1] + ("\0" if dash else "\n")  # a song without its closing note ends at a dash
         turns.append((speaker, before + line))
-    turns = [(speaker, " ".join(_SOUNDS.sub(" ", words).split())) for speaker, words in turns]
-    return [turn for turn in turns if re.search(r"\w", turn[1])] or [(None, "")], labelled
+    turns = [(speaker, " ".join(_SOUNDS.sub(" ", one) for one in words.split("\0"))) for speaker, words in turns]
+    spoken = [(speaker, " ".join(words.split())) for speaker, words in turns if re.search(r"\w", words)]
+    return spoken or [(None, "")], labelled
 
 
 def _whole_sentences(cues: list[Item]) -> list[Item]:
