@@ -58,6 +58,12 @@ _FORMATS = {
     "alaw": _Format("audio/x-alaw", (".alaw",), "alaw", "pcm_alaw", default_rate=8_000),
 }
 FORMATS = tuple(_FORMATS)
+# At their default effort, these take a core or more for the streams of one card. At our bit rates, less costs little.
+_STREAM_EFFORT = {
+    "mp3": {"compression_level": "7", "reservoir": "0"},  # a reservoir of bits holds frames back
+    "opus": {"compression_level": "5"},
+    "aac": {"aac_coder": "fast"},
+}
 
 
 def media_type(format: str) -> str:
@@ -82,10 +88,10 @@ class StreamEncoder:
         spec = _format(format)
         self.is_quick = spec.codec.startswith("pcm_")  # quicker than a hop to another thread would be
         self._bytes = _Outbox()
-        options = {"flush_packets": "1", **spec.stream_options}
+        options = {"flush_packets": "1", **spec.stream_options}, _STREAM_EFFORT.get(format, {})
         # The commonest stream needs no FFmpeg, which takes longer to open than all its chunks take to convert.
         is_bare = format == "pcm" and self.sample_rate == source_rate
-        self._muxer = None if is_bare else _Muxer(self._bytes, spec, source_rate, self.sample_rate, options)
+        self._muxer = None if is_bare else _Muxer(self._bytes, spec, source_rate, self.sample_rate, *options)
 
     def encode(self, samples: np.ndarray) -> bytes:
         """Take the next float samples, and return the bytes that are ready, which may be none."""
@@ -215,14 +221,22 @@ class _Muxer:
     """Resamples, encodes and writes into one container, keeping the filters' state between calls."""
 
     @signals_deferred()
-    def __init__(self, file: Any, spec: _Format, source_rate: int, rate: int, options: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        file: Any,
+        spec: _Format,
+        source_rate: int,
+        rate: int,
+        options: Mapping[str, str],
+        effort: Mapping[str, str] = {},
+    ) -> None:
         import av
 
         # bitexact leaves out the encoder's name, so a WAV stream has the 44-byte header that simple clients skip.
         self._container = av.open(file, "w", spec.muxer, container_options={"fflags": "+bitexact", **options})
         # Some PyAV versions crash if the garbage collector finds a container open, as after a client hangs up.
         self.abandon = weakref.finalize(self, _close_quietly, self._container)
-        track = self._container.add_stream(spec.codec, rate, layout="mono", format=spec.sample_type)
+        track = self._container.add_stream(spec.codec, rate, dict(effort), layout="mono", format=spec.sample_type)
         self._track = cast("av.AudioStream", track)
         self._lossy = spec.max_bit_rate > 0
         if self._lossy:

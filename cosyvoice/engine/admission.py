@@ -17,6 +17,7 @@ _REVIEW_SECONDS = 0.05  # for which claims are taken to hold
 _FIRST_GUESS_PAGES, _WEIGHT_OF_LATEST = 10.0, 0.05
 _SHARE_OF_PAGES = 0.9  # lengths are guessed, and streams do not all keep the same pace
 _SHARE_OF_RATE = 0.75  # so a chunk is made in three quarters of the time that it plays
+_MOST_STARTING = 24  # on a busy card; their second chunks are all due at once
 
 
 class Claim(NamedTuple):
@@ -26,6 +27,7 @@ class Claim(NamedTuple):
     final_pages: int  # by the end of its segment
     voice: bytes
     voice_pages: int
+    is_starting: bool = False  # its first chunk is still to be made
 
 
 Stream = Callable[[], Claim | None]  # None while it waits for text, or for a reader who has stopped
@@ -94,11 +96,12 @@ class Admission:
         """A stream that is alone always does."""
         if len(claims) <= 1:
             return True
-        shares, working, pages, final_pages, voices, voice_pages = zip(*claims, strict=True)
+        shares, working, pages, final_pages, voices, voice_pages, starting = zip(*claims, strict=True)
         room = _SHARE_OF_PAGES * self.limits.pages - sum(dict(zip(voices, voice_pages, strict=True)).values())
+        keeps_up = sum(working) <= _SHARE_OF_RATE * len(self._made) and sum(starting) <= _MOST_STARTING
         return (
             sum(shares) <= self.limits.streams
-            and sum(working) <= max(_SHARE_OF_RATE * len(self._made), self.limits.batch)
+            and (sum(working) <= self.limits.batch or keeps_up)
             and (sum(final_pages) <= room or _peak(pages, final_pages) <= room)
         )
 

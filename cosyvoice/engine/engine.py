@@ -48,6 +48,8 @@ _GPU_CACHE_LIMITS = (0.7, math.inf)
 _MOST_OF_FREE_MEMORY = 0.9  # whatever is asked for, a step needs some too
 _SHARE_FOR_STREAMS = 0.6  # of what the flow and vocoder could do alone; the rest is for the LM and for smaller batches
 _LEAST_MAX_REQUESTS, _REQUESTS_PER_STREAM = 128, 2
+# At Python's 700, a full card brings on a full collection every few seconds, which stops every stream for 0.2 s.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 class Engine:
@@ -110,6 +112,9 @@ class Engine:
         self.max_requests, running = requests, self._running
         # On a CPU, streams are seldom live even alone, so they share what there is.
         limits = Limits(streams, pages, options.max_chunks) if options.max_chunks else Limits()
+        if options.max_chunks and 0 < (threshold := gc.get_threshold()[0]) < _OBJECTS_PER_COLLECTION:
+            self._held.callback(gc.set_threshold, threshold)
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
         admission = Admission(limits, geometry.chunk_seconds)
         self.parts = Parts(
             options,

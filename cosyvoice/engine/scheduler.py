@@ -15,7 +15,7 @@ from cosyvoice.runners.steps import Step, Steps
 
 _STREAM_SECONDS_PER_ONE_SHOT = 3  # so one-shot work gets a quarter of the time when streams would take it all
 # The rest is for a card. `python -m tools.simulate --without` shows what each is worth.
-_URGENT_SECONDS = 0.25  # a listener who would run dry within this goes before first chunks; both are urgent
+_URGENT_SECONDS = 0.4  # a listener who would run dry within this goes before first chunks; both are urgent
 _SOON_SECONDS = 0.6  # other work gives way to first chunks, unless its listener would run dry within this
 _LONGEST_START_SECONDS = 2.0  # after which a first chunk gives way to nothing
 _BACKLOG = 64  # jobs that may give way at once

@@ -43,7 +43,7 @@ from cosyvoice.text import Segment
 
 MAX_CHUNKS_PER_STEP = 4
 _SECONDS_AHEAD_PER_CHUNK = 2.0
-_NEXT_STEP_PER_FIRST, _LONGEST_HOLD_SECONDS = 1.5, 0.5
+_NEXT_STEP_PER_FIRST, _LONGEST_HOLD_SECONDS = 1.8, 0.5
 _FIRST_TRY, _SECOND_TRY, _SOURCE_NOISE = range(3)  # each has a seed of its own, as have the tries after them
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class RequestTask:
         usual, held = math.ceil(self._parts.admission.usual_pages), max(len(self._table.pages) - self._table.shared, 0)
         lengths = [max(self._own_pages(one), 0 if one.tokens.finish_reason else usual) for one in self._unspoken]
         pages, voice = (held, max(lengths, default=usual)), (self._voice.key, self._shareable)
-        return Claim(self._request.speed, not self._waits_for_reader, *pages, *voice)
+        return Claim(self._request.speed, not self._waits_for_reader, *pages, *voice, not self._playhead.samples)
 
     def _own_pages(self, speech: Speech) -> int:
         return self._known(speech) // self._parts.geometry.chunk - self._shareable

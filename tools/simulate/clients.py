@@ -27,9 +27,9 @@ class Opus(Remote):
     def durations(self, response: http.client.HTTPResponse) -> Generator[float, None, None]:
         """An Ogg page's header says how many samples have been given by its end."""
         heard = 0
-        while header := response.read(27):
-            response.read(sum(response.read(header[26])))
-            if (samples := struct.unpack_from("<q", header, 6)[0]) > heard:
+        while data := response.read1(1 << 20):
+            page = data.rfind(b"OggS\0")
+            if 0 <= page <= len(data) - 14 and (samples := struct.unpack_from("<q", data, page + 6)[0]) > heard:
                 yield (samples - heard) / 48_000
                 heard = samples
 
