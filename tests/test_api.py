@@ -1,8 +1,10 @@
 import asyncio
 import inspect
+import itertools
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -258,3 +260,20 @@ def test_normalising_makes_way_for_open_streams(endless, monkeypatch, split):
         next(stream)
         assert endless.frontend.text_normalize("One. Two. Three.", split) == alone
     assert len(rests) == 3
+
+
+def test_a_sentence_takes_its_volume(tts):
+    [sentence] = tts.sentences("Hi.")
+    quiet, usual = (tts.speak_sentence(sentence, seed=1, volume=volume).samples for volume in (0.5, 1))
+    assert usual.any() and np.array_equal(2 * quiet, usual)
+
+
+def test_long_text_work_of_many_callers_rests_in_turn_and_short_work_not_at_all(tts, monkeypatch):
+    engine, clock, rests = tts._engine, itertools.count(step=0.0015), []
+    fake = SimpleNamespace(
+        monotonic=lambda: 0, thread_time=clock.__next__, sleep=lambda _: rests.append(engine._resting.locked())
+    )
+    monkeypatch.setattr("cosyvoice.engine.engine.time", fake)
+    monkeypatch.setattr(engine, "_running", {"another request"})
+    assert (list(engine.yield_gil("a")), rests) == (["a"], [])
+    assert (list(engine.yield_gil("abc")), rests) == (["a", "b", "c"], [True, True])

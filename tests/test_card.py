@@ -1,6 +1,7 @@
 """What is done only on a card, run on a CPU: rows at their own steps, admission, and the simulation of one."""
 
 import asyncio
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from cosyvoice.engine.delivery import CAPACITY, Channel
 from cosyvoice.models.registry import open_folder
 from cosyvoice.runners.cuda_graphs import CudaGraphs
 from cosyvoice.runners.torch_runner import Runner
+from cosyvoice.server.service import Service
+from cosyvoice.server.settings import Settings
 from tests.support.signals import snr
 from tests.support.speech import (
     as_on_a_gpu,
@@ -83,6 +86,34 @@ def test_a_stream_without_room_is_refused_with_its_text_unread_and_the_others_go
     assert (list(text), small_card.status().recomputed_seconds) == (["Hello."], 0)
 
 
+def test_the_references_calls_wait_for_room(small_card, monkeypatch):
+    gate, has_room = small_card._engine.parts.admission, threading.Event()
+    monkeypatch.setattr(gate, "_fit", lambda _: has_room.is_set())
+    with ThreadPoolExecutor(1) as threads:
+        patient = threads.submit(joined, small_card.inference_sft("H", "default", stream=True))
+        try:
+            wait_until(lambda: gate.waiting)
+            with pytest.raises(BusyError):
+                next(small_card.stream("H"))
+        finally:
+            has_room.set()
+    assert len(patient.result())
+
+
+def test_limits_come_from_the_card_and_the_collector_runs_seldom_until_it_is_closed(small_model, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr("cosyvoice.runners.FlowLoader.warm_up", lambda *_: 500)
+    before = gc.get_threshold()
+    try:
+        gc.set_threshold(700)
+        with CosyVoice2(small_model, device="cpu", flow_steps=1) as tts:
+            assert (tts.max_requests, Service(tts, Settings()).clients.most) == (600, 728)
+            assert gc.get_threshold() == (20_000, *before[1:])
+        assert gc.get_threshold() == (700, *before[1:])
+    finally:
+        gc.set_threshold(*before)
+
+
 def test_readers_who_have_stopped_keep_nobody_out(small_card, monkeypatch):
     tasks = record_jobs(small_card, monkeypatch)
     monkeypatch.setattr("cosyvoice.engine.request.Playhead.seconds_ahead", lambda _: 0)
@@ -140,6 +171,7 @@ def test_what_limits_admission():
     assert admitted(Limits(pages=100), [claim(pages=n * 7 % 10, final_pages=9) for n in range(30)]) >= 17
     assert [admitted(Limits(batch=4), [claim()] * 99, chunks) for chunks in (0, 40)] == [4, 30]
     assert admitted(Limits(batch=4), [claim(is_working=False)] * 99) == 99
+    assert admitted(Limits(batch=4), [claim()._replace(is_starting=True)] * 99, chunks=200) == 24
 
 
 def test_streams_wait_in_order_and_a_patient_one_for_as_long_as_it_takes(monkeypatch):

@@ -48,6 +48,8 @@ _GPU_CACHE_LIMITS = (0.7, math.inf)
 _MOST_OF_FREE_MEMORY = 0.9  # whatever is asked for, a step needs some too
 _SHARE_FOR_STREAMS = 0.6  # of what the flow and vocoder could do alone; the rest is for the LM and for smaller batches
 _LEAST_MAX_REQUESTS, _REQUESTS_PER_STREAM = 128, 2
+_FREE_SECONDS, _FREE_SHARE = 0.002, 0.01  # of Python work that needs no rest: a sentence now, and more as it is spoken
+_REST_PER_SECOND_OF_WORK = 3
 # At Python's 700, a full card brings on a full collection every few seconds, which stops every stream for 0.2 s.
 _OBJECTS_PER_COLLECTION = 20_000
 
@@ -62,7 +64,7 @@ class Engine:
         self.options, self.listener = options, listener
         self.meters = Meters()
         self._admission = threading.Lock()
-        self._closing = threading.Lock()
+        self._closing, self._resting = threading.Lock(), threading.Lock()
         self._closed = False
         self._owner = os.getpid()
         self._trim_is_due = False
@@ -180,15 +182,17 @@ class Engine:
             )
 
     def yield_gil(self, items: Iterable[T], own_requests: int = 0) -> Iterator[T]:
-        """For long Python work off the loop: while others' requests are open, rest for as long as each item took.
+        """For long Python work off the loop: while others' requests are open, rest between its items.
 
         A worker needs the GIL between any two tensor operations, so a thread that never rests all but stops it.
         """
-        began = time.thread_time()
+        opened, spent, began = time.monotonic(), 0.0, time.thread_time()
         for item in items:
             yield item
-            if len(self._running) > own_requests:
-                time.sleep(time.thread_time() - began)
+            spent += (took := time.thread_time() - began)
+            if len(self._running) > own_requests and spent > _FREE_SECONDS + _FREE_SHARE * (time.monotonic() - opened):
+                with self._resting:  # in turn, so that many such threads take no more than one does
+                    time.sleep(_REST_PER_SECOND_OF_WORK * took)
             began = time.thread_time()
 
     def require_open(self) -> None:

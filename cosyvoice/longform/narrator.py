@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _PARAGRAPH_SECONDS = 0.8  # at speed 1
 FRAME_SECONDS = 0.02
+_MOST_CALLS = 128  # which fill a card's batches; more would only hold memory
 _MOST_FITS = 3  # a break does not shrink with the speech, so one may not do
 _DEFAULTS = {"text_frontend": True, "verify": False, "timestamps": False}
 _END_OF_PROMPT = "<|endofprompt|>"
@@ -105,8 +106,9 @@ class Narrator:
                     yield item, partial(replace, chunk)
                 yield item, lambda: 0.0
             return
-        # As many calls as the model takes are open, and more may be finished behind one that is slow.
-        slots, room = threading.Semaphore(self.tts.max_requests), threading.Semaphore(3 * self.tts.max_requests)
+        # So many calls are open, and more may be finished behind one that is slow.
+        calls = min(self.tts.max_requests, _MOST_CALLS)
+        slots, room = threading.Semaphore(calls), threading.Semaphore(3 * calls)
         ahead, has_left = queue.SimpleQueue[Take | None](), threading.Event()
 
         def plan() -> None:  # on a thread, so that what is finished need not wait for text that is still to come
