@@ -196,6 +196,17 @@ def test_streams_wait_in_order_and_a_patient_one_for_as_long_as_it_takes(monkeyp
     assert asyncio.run(scenario()) == (["a", "b", "c"], 0, {})
 
 
+@pytest.mark.parametrize(("streams", "reviews"), [(1, 1), (2, 4)])
+def test_a_stream_waits_longer_if_the_card_could_hold_it(monkeypatch, streams, reviews):
+    async def timing_out(waiting, seconds):
+        waits.append(waiting.close())
+        raise TimeoutError
+
+    waits = []
+    monkeypatch.setattr(asyncio, "wait_for", timing_out)
+    assert (admitted(Limits(streams=streams, batch=1), [claim()] * 2), len(waits)) == (1, reviews)
+
+
 def test_on_the_simulated_card_work_is_slowed_only_while_it_overlaps():
     card = Card(slowdown=0.5)
     first, second = card.begin(1, now=0), card.begin(0.2, now=0.4)

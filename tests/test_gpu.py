@@ -27,6 +27,7 @@ pytestmark = [
 def a_gpu(monkeypatch):
     if DEVICE == "cpu":
         as_on_a_gpu(monkeypatch)
+        monkeypatch.setattr("cosyvoice.engine.admission.WAIT_SECONDS", 600)  # a CPU cannot keep them all live
     else:
         assert torch.cuda.is_available(), "these tests need a CUDA GPU"
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

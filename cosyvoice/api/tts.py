@@ -449,7 +449,7 @@ class TextToSpeech:
 
         Raises:
             InputError: An argument cannot be used.
-            BusyError: `max_requests` are open already, or the GPU had no room for one more stream within a second.
+            BusyError: `max_requests` are open already, or the GPU has no room for one more stream.
             EngineError: The engine failed, or was closed.
         """
         options, encoder = SpeechOptions.of(locals()), self._encoder(format, sample_rate)
