@@ -68,10 +68,10 @@ def _snake(x: Val, alpha: Val, reciprocal: Val, ON_CARD: constexpr) -> Val:
 @triton.jit
 def _layer_norm(x: Val, weight: Ptr, bias: Ptr, eps: Val, WIDTH: constexpr) -> Val:
     """`weight` and `bias` are each one pointer, or a column of one for each row."""
-    column = tl.arange(0, x.shape[1])[None, :]
+    column = tl.arange(0, x.shape[1])  # loads at a row of columns, [1, width], would make `linear` spill
     x -= tl.sum(x, 1)[:, None] / WIDTH
     if x.shape[1] > WIDTH:
-        x = tl.where(column < WIDTH, x, 0)
+        x = tl.where(column[None, :] < WIDTH, x, 0)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
     in_row = _below(column, WIDTH)
     return x * tl.load(weight + column, in_row, 0) + tl.load(bias + column, in_row, 0)
