@@ -252,6 +252,7 @@ def test_pronunciations(small_model):
 
 @pytest.mark.parametrize("split", [True, False])
 def test_normalising_makes_way_for_open_streams(endless, monkeypatch, split):
+    monkeypatch.setattr("cosyvoice.engine.engine._FREE_SECONDS", -1)  # as if it had worked for long already
     rests = []
     monkeypatch.setattr("time.sleep", rests.append)
     alone = endless.frontend.text_normalize("One. Two. Three.", split)
