@@ -196,15 +196,21 @@ def test_streams_wait_in_order_and_a_patient_one_for_as_long_as_it_takes(monkeyp
     assert asyncio.run(scenario()) == (["a", "b", "c"], 0, {})
 
 
-@pytest.mark.parametrize(("streams", "reviews"), [(1, 1), (2, 4)])
-def test_a_stream_waits_longer_if_the_card_could_hold_it(monkeypatch, streams, reviews):
+def test_a_stream_waits_on_while_the_card_is_still_filling(monkeypatch):
     async def timing_out(waiting, seconds):
-        waits.append(waiting.close())
+        waiting.close()
+        gate._admitted |= {(lambda: None): None for _ in range(growth.pop(0))}
         raise TimeoutError
 
-    waits = []
+    async def scenario():
+        async with gate.admitted(claim), gate.admitted(lambda: claim()):
+            pass
+
+    gate, growth = Admission(Limits(streams=1), 1), [60, 30, 5, 60]
     monkeypatch.setattr(asyncio, "wait_for", timing_out)
-    assert (admitted(Limits(streams=streams, batch=1), [claim()] * 2), len(waits)) == (1, reviews)
+    with pytest.raises(BusyError):
+        asyncio.run(scenario())
+    assert growth == [60]
 
 
 def test_on_the_simulated_card_work_is_slowed_only_while_it_overlaps():

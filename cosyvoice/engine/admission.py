@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ import numpy as np
 from cosyvoice.errors import BusyError
 
 WAIT_SECONDS = 1.0
-_WAITS_IN_A_BURST = 4  # of streams that the card can hold, but not start all at once
 _REVIEW_SECONDS = 0.05  # for which claims are taken to hold
 _FIRST_GUESS_PAGES, _WEIGHT_OF_LATEST = 10.0, 0.05
 _SHARE_OF_PAGES = 0.9  # lengths are guessed, and streams do not all keep the same pace
@@ -73,14 +71,13 @@ class Admission:
         self._waiting[stream] = granted = asyncio.Event()
         try:
             self._review()
-            for waits in count(1):
-                if granted.is_set():
-                    break
+            while not granted.is_set():
+                before = len(self._admitted)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(granted.wait(), WAIT_SECONDS)
                 self._review()  # a claim also lapses unannounced
-                is_burst = len(self._admitted) + len(self._waiting) <= self.limits.streams and waits < _WAITS_IN_A_BURST
-                if not (granted.is_set() or is_patient or is_burst):
+                is_filling = len(self._admitted) > before + _MOST_STARTING  # as after a burst, so its turn may yet come
+                if not (granted.is_set() or is_patient or is_filling):
                     raise BusyError(f"The GPU is full with {len(self._admitted)} streams. Try again shortly.")
             yield
         finally:
