@@ -108,39 +108,27 @@ def test_no_input_kills_the_engine(served, prompt):
     assert engine_core(served) == core
 
 
-def test_first_audio_takes_as_few_steps_beside_64_long_texts_as_beside_one(served, outputs, monkeypatch):
-    lm = served._engine.parts.lm
-    lm_generate = lm.generate
-
-    def asking(request):
-        if request.urgency().is_starting:  # vLLM runs freely, so to count from any earlier would be to time the host
-            outputs.clear()
-        return lm_generate(request)
-
-    def steps_beside(texts):
-        """Until the stream has a chunk's tokens. In each of vLLM's steps, a running request gets one."""
-        outputs.clear()
-        others = [
-            served._engine.open(served._request(LONG, None, SpeechOptions(seed=0), streaming=False), is_admitted=True)
-            for _ in range(texts)
-        ]
-        running = min(texts, 3)
-        wait_until(lambda: len({output.request_id for output in outputs}) >= running and lm.waiting == texts - running)
+def test_beside_64_long_texts_a_stream_waits_for_no_slot_and_for_no_other_prompt(served, outputs):
+    """vLLM runs freely, so to count its steps meanwhile would be to time the host."""
+    lm, running = served._engine.parts.lm, 3
+    others = [
+        served._engine.open(served._request(LONG, None, SpeechOptions(seed=0), streaming=False), is_admitted=True)
+        for _ in range(64)
+    ]
+    try:
+        wait_until(lambda: len({output.request_id for output in outputs}) >= running and lm.waiting == 64 - running)
         with closing(served.stream("Go on now.")) as chunks:
             next(chunks)
+    finally:
         for other in others:
             other.abort()
-        counts = Counter()
-        for output in outputs:
-            counts[output.request_id] += len(output.tokens)
-            if len(counts) > running and counts[max(counts)] >= 28:
-                break
-        return max(counts.values())
-
-    monkeypatch.setattr(lm, "generate", asking)
-    beside_one = steps_beside(1)
-    generate(served, "A")  # by when the aborted requests have fallen silent
-    assert steps_beside(64) <= 2 * beside_one
+    counts = Counter()
+    for output in outputs:
+        assert not output.is_last
+        counts[output.request_id] += len(output.tokens)
+        if len(counts) > running and counts[max(counts)] >= 28:  # the stream has a chunk's tokens
+            break
+    assert len(counts) == running + 1
 
 
 def test_streams_have_priority_in_vllm_too(served, monkeypatch):
