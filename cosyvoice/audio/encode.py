@@ -35,12 +35,24 @@ class _Format:
     stream_options: Mapping[str, str] = field(default_factory=dict)
     file_options: Mapping[str, str] = field(default_factory=dict)
     default_rate: int = 0  # zero: the source's
+    # The codec's options in a stream. At its default effort, the streams of one card would take a core or more.
+    stream_effort: Mapping[str, str] = field(default_factory=dict)
 
 
 _FORMATS = {
     "wav": _Format("audio/wav", (".wav",), "wav", "pcm_s16le", file_options={"rf64": "auto"}),
     "flac": _Format("audio/flac", (".flac",), "flac", "flac", stream_options={"metadata_header_padding": "0"}),
-    "mp3": _Format("audio/mpeg", (".mp3",), "mp3", "libmp3lame", "fltp", _MPEG_RATES, 128_000, {"id3v2_version": "0"}),
+    "mp3": _Format(
+        "audio/mpeg",
+        (".mp3",),
+        "mp3",
+        "libmp3lame",
+        "fltp",
+        _MPEG_RATES,
+        128_000,
+        {"id3v2_version": "0"},
+        stream_effort={"compression_level": "7", "reservoir": "0"},  # a reservoir of bits holds frames back
+    ),
     "opus": _Format(
         "audio/ogg",
         (".opus", ".ogg"),
@@ -50,20 +62,24 @@ _FORMATS = {
         (8_000, 12_000, 16_000, 24_000, 48_000),
         64_000,
         {"page_duration": "20000"},  # microseconds; by default a page is held until it has a second
+        stream_effort={"compression_level": "5"},
     ),
-    "aac": _Format("audio/aac", (".aac",), "adts", "aac", "fltp", (*_MPEG_RATES, 64_000, 88_200, 96_000), 96_000),
+    "aac": _Format(
+        "audio/aac",
+        (".aac",),
+        "adts",
+        "aac",
+        "fltp",
+        (*_MPEG_RATES, 64_000, 88_200, 96_000),
+        96_000,
+        stream_effort={"aac_coder": "fast"},
+    ),
     "pcm": _Format("audio/pcm", (".pcm", ".raw"), "s16le", "pcm_s16le"),
     # These have no header, and telephones and players take them for 8 kHz.
     "mulaw": _Format("audio/x-mulaw", (".mulaw", ".ulaw"), "mulaw", "pcm_mulaw", default_rate=8_000),
     "alaw": _Format("audio/x-alaw", (".alaw",), "alaw", "pcm_alaw", default_rate=8_000),
 }
 FORMATS = tuple(_FORMATS)
-# At their default effort, these take a core or more for the streams of one card. At our bit rates, less costs little.
-_STREAM_EFFORT = {
-    "mp3": {"compression_level": "7", "reservoir": "0"},  # a reservoir of bits holds frames back
-    "opus": {"compression_level": "5"},
-    "aac": {"aac_coder": "fast"},
-}
 
 
 def media_type(format: str) -> str:
@@ -88,10 +104,12 @@ class StreamEncoder:
         spec = _format(format)
         self.is_quick = spec.codec.startswith("pcm_")  # quicker than a hop to another thread would be
         self._bytes = _Outbox()
-        options = {"flush_packets": "1", **spec.stream_options}, _STREAM_EFFORT.get(format, {})
+        options = {"flush_packets": "1", **spec.stream_options}
         # The commonest stream needs no FFmpeg, which takes longer to open than all its chunks take to convert.
         is_bare = format == "pcm" and self.sample_rate == source_rate
-        self._muxer = None if is_bare else _Muxer(self._bytes, spec, source_rate, self.sample_rate, *options)
+        self._muxer = (
+            None if is_bare else _Muxer(self._bytes, spec, source_rate, self.sample_rate, options, spec.stream_effort)
+        )
 
     def encode(self, samples: np.ndarray) -> bytes:
         """Take the next float samples, and return the bytes that are ready, which may be none."""

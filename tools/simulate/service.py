@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -47,23 +46,17 @@ POLICIES = {  # and how to do without each
 
 
 @contextmanager
-def loaded(size: str, card: Card, **options: Any) -> Iterator[CosyVoice2]:
+def model(args: argparse.Namespace) -> Iterator[CosyVoice2]:
     warnings.filterwarnings("ignore", "Speech for .* was cut at the length limit")
-    with tempfile.TemporaryDirectory() as root:
-        make(size, folder := Path(root, "model"), sampled=True, endless=True)
-        with simulated(folder, card, voices_dir=Path(root, "voices"), **options) as tts:
+    with tempfile.TemporaryDirectory() as root, ExitStack() as held:
+        for name in args.without:
+            held.enter_context(POLICIES[name])
+        make("small3" if args.cosyvoice3 else "small", folder := Path(root, "model"), sampled=True, endless=True)
+        with simulated(folder, Card(), args.free_gb, voices_dir=Path(root, "voices")) as tts:
             for name, tokens in (VOICES | EXTREMES).items():
                 prompt = VoicePrompt(torch.randn(192), tuple(range(tokens)), torch.zeros(2 * tokens, 80))
                 tts.voices.add(name, Voice(prompt, "A prompt of three and a half seconds."))
             yield tts
-
-
-@contextmanager
-def model(args: argparse.Namespace) -> Iterator[CosyVoice2]:
-    with ExitStack() as held:
-        for name in args.without:
-            held.enter_context(POLICIES[name])
-        yield held.enter_context(loaded("small3" if args.cosyvoice3 else "small", Card(), free_gb=args.free_gb))
 
 
 def serve(args: argparse.Namespace, listener: socket.socket) -> None:
