@@ -203,5 +203,5 @@ class Family(Protocol):
 
     def __init__(self, folder: ModelFolder) -> None: ...
 
-    def token2wav(self, solver_steps: int, compact_cache: bool) -> Token2Wav:
-        """Read the weights, in float32."""
+    def token2wav(self, solver_steps: int, compact_cache: bool, *, borrowed: bool = False) -> Token2Wav:
+        """Read the weights, in float32. If `borrowed`, the flow's point into its file until the caller copies them."""

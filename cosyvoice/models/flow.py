@@ -81,7 +81,9 @@ class Estimator(nn.Module):
 
     layers: int
     kv_width: int
+    head_size: int
     output: Linear
+    large_scores = False  # whether trained weights give attention scores in the thousands
     gathers_past = False  # whether it asks its cache for the past itself, and not through an attention of `Ops`
     kv_dtype: torch.dtype | None = None  # if not that of its matmuls
 

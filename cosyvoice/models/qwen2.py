@@ -99,7 +99,7 @@ def decoder_logits(family: Family, ids: Sequence[int], last: int) -> Tensor:
             h = Layer(weights, config, index)(h, ops, cache)
         return Head(weights, spec)(h[:, -last:], ops)
 
-    return WeightFile(family.folder.lm).build(run)
+    return WeightFile(family.folder.lm).build(run, borrowed=True)
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ from cosyvoice.runners import check, export, tensorrt
 from cosyvoice.runners.check import Probe
 from cosyvoice.runners.cuda_graphs import CudaGraphs
 from cosyvoice.runners.device import card_batch, finish_work, trim_heap
-from cosyvoice.runners.onnx_cpu import OnnxLm, OnnxRunner, write_estimator
-from cosyvoice.runners.onnx_session import onnxruntime_setup, open_program
+from cosyvoice.runners.onnx_cpu import OnnxLm, OnnxRunner, quantize_cache, write_estimator
+from cosyvoice.runners.onnx_session import kept_program, onnxruntime_setup
 from cosyvoice.runners.precision import has_bfloat16, pack_matmuls
 from cosyvoice.runners.torch_lm import LmRunner
 from cosyvoice.runners.torch_runner import Runner
@@ -157,14 +157,14 @@ def _expected(derived: DerivedFiles, kind: str, key: Sequence[object], compute: 
     return Probe(*torch.load(run_in_thread(partial(derived.get, kind, key, write)), weights_only=True))
 
 
-def _remembered(derived: DerivedFiles, kind: str, key: Sequence[object], judge: Callable[[], float]) -> float:
+def _remembered(derived: DerivedFiles, key: Sequence[object], judge: Callable[[], float]) -> float:
     """A CPU's kernels give the same at every load, so a check that they have passed is not run again."""
 
     def write(path: Path) -> None:
         path.write_text(str(judge()))
         trim_heap()
 
-    return float(derived.get(kind, [*key, *onnxruntime_setup()], write).read_text())
+    return float(derived.get("check", key, write).read_text())
 
 
 class FlowLoader:
@@ -238,10 +238,12 @@ class FlowLoader:
         attempts = [(name, partial(start, start_workers)) for name, start in candidates]
         return _first_that_works(attempts[:1] if named else attempts, self._reasons)
 
-    def _read(self) -> Token2Wav:
+    def _read(self, *, borrowed: bool = False) -> Token2Wav:
         """In float32, on the CPU."""
         with announced("Reading the flow and the vocoder"):
-            return run_in_thread(partial(self._family.token2wav, self._options.flow_steps, self._compact))
+            return run_in_thread(
+                partial(self._family.token2wav, self._options.flow_steps, self._compact, borrowed=borrowed)
+            )
 
     def _standard(self, model: Token2Wav | None = None) -> Probe:
         key = [*self._key, self._options.flow_steps]
@@ -270,21 +272,24 @@ class FlowLoader:
         trim_heap()  # before the LM is read
 
     def _start_on_cpu(self, start_workers: Callable[[OpenRunner], T]) -> T:
-        int8, model, self._is_placed = bool(self._options.quantize), self._read(), False
+        int8, model, self._is_placed = bool(self._options.quantize), self._read(borrowed=True), False
         expected = self._standard(model)
 
         def open_runner() -> Runner:
-            session = open_program(write_estimator(model.flow, int8))
-            model.flow.estimator.to("meta")  # the session takes any sizes, and has a copy of the weights
+            estimator, key = model.flow.estimator, [*self._key, int8, *onnxruntime_setup()]
+            if int8:
+                quantize_cache(estimator)
+            write = partial(write_estimator, model.flow, int8)
+            runner = OnnxRunner(model, kept_program(self._derived, key, estimator, write))
+            estimator.to("meta")  # the session takes any sizes, and has a copy of the weights
             self._convert(model)
-            runner, least_db = OnnxRunner(model, session), self._options.least_db(self.dtype)
+            model.flow._apply(torch.clone)  # the few that were not repacked
             standard = expected._replace(effects={}) if int8 else expected  # whose rounding alone could fail them
 
             def judge() -> float:
-                return check.require_parity(check.probe(runner), standard, least_db)
+                return check.require_parity(check.probe(runner), standard, self._options.least_db(self.dtype))
 
-            key = [*self._key, self._options.flow_steps, int8, has_bfloat16()]
-            self._parity_db = [_remembered(self._derived, "check", key, judge)]
+            self._parity_db = [_remembered(self._derived, [*key, self._options.flow_steps, has_bfloat16()], judge)]
             return runner
 
         with _blaming("onnxruntime"):
@@ -375,9 +380,12 @@ def load_lm(family: Family, options: RunnerOptions, derived: DerivedFiles) -> Lm
 
     def on_onnxruntime() -> LmRunner:
         with _blaming("The LM on onnxruntime"):
+            own_key = [*key, options.quantize, *onnxruntime_setup()]
             with announced("Reading the LM"):
-                runner = OnnxLm(family, bool(options.quantize), options.lm_slots)
-            _remembered(derived, "lm-check", [*key, options.quantize], partial(judge, runner))
+                runner = OnnxLm(
+                    family, bool(options.quantize), options.lm_slots, partial(kept_program, derived, own_key)
+                )
+            _remembered(derived, own_key, partial(judge, runner))
         return runner
 
     def in_form(runner: LmRunner, form: _Form) -> LmRunner:

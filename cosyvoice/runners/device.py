@@ -16,6 +16,7 @@ from cosyvoice.errors import InputError
 from cosyvoice.models.cache import BatchShape, CacheSpec, PagedCache, PageSpan
 
 _LM_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_LARGEST_KEPT_BUFFER = 31 << 20  # bytes; glibc keeps none of 32 MiB
 _TOUCH_EVERY_BYTES = 1024  # under a page of memory, so that PyTorch finds enough elements to share out
 
 
@@ -115,6 +116,11 @@ def trim_heap() -> None:
     """glibc keeps the free pages between live allocations, so under mixed load a process seems to leak."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_buffers() -> None:
+    """glibc gives a freed buffer back to the system, to be faulted in again, until it has freed a larger one."""
+    bytes(_LARGEST_KEPT_BUFFER)
 
 
 def stream_handle(device: torch.device) -> int:

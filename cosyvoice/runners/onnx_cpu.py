@@ -4,7 +4,8 @@ NumPy does the copying around those calls, since PyTorch's threads would go on s
 encoder and the vocoder stay on PyTorch, whose convolutions already run at the processor's rate.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,16 @@ from torch import Tensor, nn
 from cosyvoice._concurrency import alongside
 from cosyvoice.checkpoint.weights import WeightFile
 from cosyvoice.models.base import Family, Qwen2Config, Token2Wav
-from cosyvoice.models.cache import NULL_PAGE, TABLE_HEAD, BatchPlace, History, LmBlocks
-from cosyvoice.models.flow import Flow
+from cosyvoice.models.cache import NULL_PAGE, TABLE_HEAD, BatchPlace, CacheSpec, History, LmBlocks
+from cosyvoice.models.flow import BRANCHES, ESTIMATOR, Estimator, Flow
 from cosyvoice.models.layers import Linear
 from cosyvoice.models.qwen2 import Decoder
-from cosyvoice.runners.onnx_session import open_program
-from cosyvoice.runners.onnx_writer import OnnxOps, Program, Session, Value, Writer, cat, int8_by_groups, int8_by_tensor
+from cosyvoice.runners.onnx_session import KeptProgram, open_program
+from cosyvoice.runners.onnx_writer import OnnxOps, Program, Value, Writer, cat, int8_by_groups, int8_by_tensor
 from cosyvoice.runners.torch_lm import LmRunner
 from cosyvoice.runners.torch_runner import Runner
+
+_SCALE_BYTES = 4
 
 
 def _matmuls(networks: Iterable[nn.Module]) -> list[Linear]:
@@ -32,26 +35,32 @@ def _matmuls(networks: Iterable[nn.Module]) -> list[Linear]:
 # The estimator
 
 
+def quantize_cache(estimator: Estimator) -> None:
+    """Keys and values take a byte each and a scale for each head, or 16 bits where attention is too sharp for that."""
+    if estimator.large_scores or estimator.head_size % _SCALE_BYTES:
+        estimator.kv_dtype = torch.float16
+    else:
+        heads, size = estimator.kv_width // estimator.head_size, estimator.head_size
+        estimator.kv_dtype, estimator.kv_width = torch.int8, (heads + math.ceil(heads * _SCALE_BYTES / size)) * size
+
+
 def write_estimator(flow: Flow, int8: bool) -> Program:
-    """For any sizes. With `int8`, the flow caches keys and values in 16 bits from now on."""
+    """For any sizes."""
     writer, estimator = Writer(), flow.estimator
-    estimator.kv_dtype = torch.float16 if int8 else None
-    ops, cache = OnnxOps(_matmuls(estimator.int8_parts() if int8 else []), int8_by_tensor), _Pages(writer, int8)
+    ops = OnnxOps(_matmuls(estimator.int8_parts() if int8 else []), int8_by_tensor)
+    cache = _Pages(writer, flow.cache_specs()[ESTIMATOR])
     features = writer.input("features", np.float32, 3, 4 * flow.config.mel_bins)
     velocity = estimator(features, writer.input("time", np.float32, 3), ops, cache)
     history: Any = cache.history.next_state()
-    return writer.finish([velocity, history, *cache.kept], callers=_lanes())
-
-
-def _lanes() -> int:
-    return 2 if torch.get_num_threads() > 1 else 1
+    return writer.finish([velocity, history, *cache.kept, *cache.kept_scales])
 
 
 class OnnxRunner(Runner):
-    def __init__(self, model: Token2Wav, session: Session) -> None:
-        """`session` runs `write_estimator`'s program."""
+    def __init__(self, model: Token2Wav, program: Program) -> None:
+        """`program` is `write_estimator`'s."""
         super().__init__(model)
-        self._session = session
+        self._lanes = min(torch.get_num_threads(), BRANCHES)
+        self._session = open_program(program, self._lanes)
 
     def velocity(self, place: BatchPlace, features: Tensor, time: Tensor) -> Tensor:
         """A call for each request, so none is padded or affects another's rounding.
@@ -61,7 +70,10 @@ class OnnxRunner(Runner):
         """
         kv, histories, table, per_token, shape = place
         _, steps, layers, branches, page, _ = kv.shape
-        blocks, states = kv.flatten(0, 3).numpy(), histories.numpy()
+        blocks, states = kv.flatten(4).numpy(), histories.numpy()
+        views = {"runs": blocks.reshape(-1, page * self.flow.estimator.head_size)}
+        if kv.dtype == torch.int8:
+            views["scales"] = blocks.view(np.float32).reshape(-1, page)
         inputs = features.unflatten(0, (-1, branches)).numpy()
         velocities = np.zeros((*inputs.shape[:3], inputs.shape[3] // 4), np.float32)
 
@@ -70,12 +82,9 @@ class OnnxRunner(Runner):
                 (cached, tokens, filled, step, *_), pages = np.split(row, [TABLE_HEAD])
                 call(request, step, own, tokens * per_token, pages[:cached], pages[shape.past_pages :][:filled])
 
-        def first_blocks(pages: np.ndarray, step: int, own: slice) -> np.ndarray:
-            """[branches, pages], of the first layer."""
-            return (pages * steps + step) * layers * branches + np.arange(branches)[own, None]
-
         def call(request: int, step: int, own: slice, new: int, old_pages: np.ndarray, new_pages: np.ndarray) -> None:
             past, chunk = len(old_pages) * page, page if shape.chunked else new
+            first_blocks = (old_pages * steps + step) * layers * branches + np.arange(branches)[own, None, None]
             velocities[request, own, :new], state, *new_kv = self._session(
                 {
                     "features": inputs[request, own, :new],
@@ -83,26 +92,32 @@ class OnnxRunner(Runner):
                     "history": states[old_pages[-1] if past else NULL_PAGE, step, own],
                     "kept": np.array([len(new_pages) * page]),
                     "positions": np.arange(past, past + new, dtype=np.float32)[None],
-                    "cache": blocks,
-                    "past_blocks": first_blocks(old_pages, step, own)[:, None],
-                    "branches": np.array(branches),
+                    **views,
+                    "past_blocks": first_blocks,
                     "past": np.array([past]),
                     "chunk": np.array([chunk]),
                     "earlier_chunks": np.array((new - 1) // chunk),
                 }
             )
             states[new_pages[-1:], step, own] = state
-            for (branch, index), block in np.ndenumerate(first_blocks(new_pages, step, own)):
-                for layer, heads in enumerate(new_kv):  # [branches, heads of keys and then of values, new, size]
-                    part = heads[branch, :, index * page : (index + 1) * page]
-                    blocks[block + layer * branches].reshape(part.shape)[:] = part
+            for index, number in enumerate(new_pages):
+                _fill(blocks[number, step, :, own], [part[:, :, index * page :][:, :, :page] for part in new_kv])
 
-        if _lanes() == branches:
+        if self._lanes == branches:
             with alongside(partial(run, slice(1, 2))):
                 run(slice(1))
         else:
             run(slice(None))
         return torch.from_numpy(velocities).flatten(0, 1)
+
+
+def _fill(blocks: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+    """[layers, branches, block] from each layer's [branches, heads, positions, size], and then its scales, if any."""
+    layers, start = len(blocks), 0
+    for by_layer in (parts[first : first + layers] for first in range(0, len(parts), layers)):
+        like, stop = by_layer[0], start + by_layer[0][0].nbytes // blocks.itemsize
+        np.stack(by_layer, out=blocks[:, :, start:stop].view(like.dtype).reshape(layers, *like.shape))
+        start = stop
 
 
 class _History(History):
@@ -121,31 +136,53 @@ class _History(History):
 
 
 class _Pages:
-    """A `LayerCache` for `Value`s. It keeps a layer's share of a page head by head, so that it is read in long runs."""
+    """A `LayerCache` for `Value`s.
 
-    def __init__(self, writer: Writer, is_half: bool) -> None:
-        self._writer, self._is_half, self.history = writer, is_half, _History(writer)
-        self._positions = writer.input("positions", np.float32, 2)
-        self._cache = writer.input("cache", np.float16 if is_half else np.float32, 3)
-        self._past_blocks = writer.input("past_blocks", np.int64, 3)
-        self._branches = writer.input("branches", np.int64, 0)
+    A block is one layer's share of a page, for one step and branch. It holds a run of keys for each head, then as many
+    runs of values, and in int8 then their scales. So the past is read in long runs.
+    """
+
+    def __init__(self, writer: Writer, spec: CacheSpec) -> None:
+        self._writer, self._spec, self.history = writer, spec, _History(writer)
+        self._dtype = torch.empty(0, dtype=spec.kv_dtype).numpy().dtype
+        self._positions, self._runs = writer.input("positions", np.float32, 2), writer.input("runs", self._dtype, 2)
+        self._scales = writer.input("scales", np.float32, 2) if self._dtype == np.int8 else None  # the same memory
+        self._past_blocks = writer.input("past_blocks", np.int64, 3)  # [rows, 1, pages], of the first layer
         self._past, self._chunk = writer.input("past", np.int64, 1), writer.input("chunk", np.int64, 1)
         self._earlier_chunks = writer.input("earlier_chunks", np.int64, 0)
-        self.kept: list[Value] = []
+        self.kept, self.kept_scales = list[Value](), list[Value]()
 
     def positions(self, x: Value) -> Value:
         return self._positions
 
+    def _with_past(self, new: Value, heads: int) -> list[Value]:
+        """Keep `new`, [rows, 2 * heads, positions, size]. Return all keys and all values, in float32."""
+        size, layer_blocks = new.width, len(self.kept) * self._spec.branches
+
+        def joined(source: Value, own: Value, rows_in_block: int, first: int) -> list[Value]:
+            starts = self._past_blocks * rows_in_block
+            numbers = layer_blocks * rows_in_block + first + np.arange(2 * heads).reshape(2, heads, 1)
+            pasts = [source.pick(starts + half).shaped(0, 0, -1, own.width) for half in numbers]
+            return [cat(parts, 2) for parts in zip(pasts, own.split([heads] * 2, 1), strict=True)]
+
+        runs = self._spec.kv_width // size
+        if self._scales is None:
+            self.kept.append(new if self._dtype == np.float32 else new.cast(self._dtype))
+            seen = joined(self._runs, self.kept[-1], runs, 0)
+            return seen if self._dtype == np.float32 else [part.cast(np.float32) for part in seen]
+        scales = new.op("Abs").op("ReduceMax", [3], width=1) * (1 / 127)
+        self.kept.append(_by_vector("QuantizeLinear", new, scales, output_dtype=self._writer.type_code(np.int8)))
+        self.kept_scales.append(scales)
+        per_run = size // _SCALE_BYTES
+        seen_scales = joined(self._scales, scales, runs * per_run, 2 * heads * per_run)
+        seen = zip(joined(self._runs, self.kept[-1], runs, 0), seen_scales, strict=True)
+        return [_by_vector("DequantizeLinear", *pair) for pair in seen]
+
     def attention(self, query: Value, kv: Value) -> Value:
         """Chunk by chunk, each with just the keys that it sees, so no mask is needed and no scores are kept."""
         inner, size, query = kv.width // 2, query.width, query.flatten(2)
-        heads, kv = inner // size, kv.cast(np.float16) if self._is_half else kv.settled()
-        blocks = self._past_blocks + self._branches * len(self.kept)
-        self.kept.append(new := kv.shaped(0, 0, 2 * heads, size).op("Transpose", perm=[0, 2, 1, 3]))
-        runs, seen = self._cache.shaped(0, 2 * heads, -1).op("Flatten", axis=2), []
-        for numbers, own in zip(np.arange(2 * heads).reshape(2, -1, 1), new.split([heads] * 2, 1), strict=True):
-            past = runs.pick(blocks * (2 * heads) + numbers).shaped(0, 0, -1, size)  # [rows, heads, past, size]
-            seen.append(cat([past, own], 2).cast(np.float32) if self._is_half else cat([past, own], 2))
+        heads = inner // size
+        seen = self._with_past(kv.shaped(0, 0, 2 * heads, size).op("Transpose", perm=[0, 2, 1, 3]), heads)
 
         def attend(index: Value, *seen: Value) -> Value:
             own = query.op("Slice", start := index * self._chunk, start + self._chunk, [1])
@@ -158,25 +195,29 @@ class _Pages:
         return self._writer.joined_loop(self._earlier_chunks, attend_earlier, attend(self._earlier_chunks, *seen), 1)
 
 
+def _by_vector(kind: str, x: Value, scales: Value, **attributes: Any) -> Value:
+    """Quantize or dequantize, with a scale for each vector along the last axis."""
+    return x.shaped(-1, x.width).op(kind, scales.shaped(-1), axis=0, **attributes).op("Reshape", x.op("Shape"), rank=4)
+
+
 # The LM
 
 
 class OnnxLm(LmRunner):
-    def __init__(self, family: Family, int8: bool, slots: int) -> None:
-        self._int8 = int8
+    def __init__(self, family: Family, int8: bool, slots: int, kept: KeptProgram = lambda _, write: write()) -> None:
+        self._int8, self._kept = int8, kept
         super().__init__(family, torch.device("cpu"), torch.float32, slots)
         self.name = f"onnxruntime, {'int8' if int8 else torch.float32}"
 
     def _load(self, weights: WeightFile) -> None:
-        network, config, writer = (
-            weights.build(partial(Decoder, spec=self.spec), borrowed=True),
-            self.spec.backbone,
-            Writer(),
-        )
+        network = weights.build(partial(Decoder, spec=self.spec), borrowed=True)
+        self._session = open_program(self._kept(network, partial(self._write, network)))
+
+    def _write(self, network: Decoder) -> Program:
+        config, writer = self.spec.backbone, Writer()
         h, blocks = writer.input("h", np.float32, 3, config.width), _Blocks(writer, config)
         ops = OnnxOps(_matmuls([network] if self._int8 else []), int8_by_groups)
-        logits = network(h, ops, blocks, writer.input("last", np.int64, 1))
-        self._session = open_program(writer.finish([logits, cat(blocks.kept, 0)]))
+        return writer.finish([network(h, ops, blocks, writer.input("last", np.int64, 1)), cat(blocks.kept, 0)])
 
     def _logits(self, h: Tensor, blocks: LmBlocks, last: Tensor | None) -> Tensor:
         config, kv, positions = blocks.config, blocks.kv.flatten(2).numpy(), blocks.positions.numpy()

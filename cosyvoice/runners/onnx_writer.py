@@ -30,8 +30,7 @@ _HADAMARD_SIZE = 64
 @dataclass(frozen=True)
 class Program:
     model: bytes
-    weights: dict[str, np.ndarray]  # the large ones, which the model names but does not hold
-    callers: int  # threads that will run it at once
+    weights: dict[str, Tensor]  # the matrices, which the model names but does not hold
 
 
 Session = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]  # runs a `Program`
@@ -44,7 +43,7 @@ class Writer:
 
         self._onnx = onnx
         self._graph, self._numbers = onnx.GraphProto(name="main"), itertools.count()
-        self._weights: dict[str, np.ndarray] = {}
+        self._weights: dict[str, Tensor] = {}
 
     def _name(self) -> str:
         return f"v{next(self._numbers)}"
@@ -52,18 +51,19 @@ class Writer:
     def type_code(self, dtype: DTypeLike) -> int:
         return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
-    def input(self, name: str, dtype: type, rank: int, width: int = 0) -> "Value":
+    def input(self, name: str, dtype: DTypeLike, rank: int, width: int = 0) -> "Value":
         self._graph.input.append(self._onnx.helper.make_tensor_value_info(name, self.type_code(dtype), [None] * rank))
         return Value(self, name, rank, width)
 
     def weight(self, tensor: Tensor) -> "Value":
         """For an operator that repacks it."""
-        array = self._weights[name := self._name()] = tensor.contiguous().numpy()
+        self._weights[name := self._name()] = tensor = tensor.contiguous()
+        array = tensor.numpy()
         declared = self._graph.initializer.add(
             name=name, dims=array.shape, data_location=self._onnx.TensorProto.EXTERNAL
         )
         declared.data_type = self.type_code(array.dtype)
-        declared.external_data.add(key="location", value="memory")
+        declared.external_data.add(key="location", value=name)
         return Value(self, name, array.ndim, array.shape[-1])
 
     def _operand(self, operand: Any) -> str:
@@ -106,14 +106,11 @@ class Writer:
             [self._onnx.helper.make_empty_tensor_value_info(self._operand(value)) for value in outputs]
         )
 
-    def finish(self, outputs: Sequence["Value"], callers: int = 1) -> Program:
+    def finish(self, outputs: Sequence["Value"]) -> Program:
         self._declare(outputs)
-        opsets = [self._onnx.helper.make_opsetid("", 20), self._onnx.helper.make_opsetid(_CONTRIB, 1)]
-        return Program(
-            self._onnx.helper.make_model(self._graph, opset_imports=opsets, ir_version=9).SerializeToString(),
-            self._weights,
-            callers,
-        )
+        opsets = [self._onnx.helper.make_opsetid("", 21), self._onnx.helper.make_opsetid(_CONTRIB, 1)]
+        model = self._onnx.helper.make_model(self._graph, opset_imports=opsets, ir_version=10)
+        return Program(model.SerializeToString(), self._weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,9 +231,7 @@ def int8_by_groups(x: Value, weight: Tensor) -> Value:
     steps = groups.div_(scales[:, :, None]).add_(128.5).to(torch.uint8)
     sizes = {"N": len(weight), "K": weight.shape[1], "bits": 8, "block_size": _INT8_GROUP}
     turned = x.unflatten(-1, (weight.shape[1] // len(turn), len(turn))).op("MatMul", turn).flatten(-2)
-    return turned.op(
-        "MatMulNBits", *map(x.writer.weight, (steps, scales)), accuracy_level=4, width=len(weight), **sizes
-    )
+    return turned.op("MatMulNBits", x.writer.weight(steps), scales, accuracy_level=4, width=len(weight), **sizes)
 
 
 def _hadamard(size: int) -> Tensor:

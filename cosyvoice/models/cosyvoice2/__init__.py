@@ -96,7 +96,8 @@ class CosyVoice2Family:
         self.prompt_features = PromptFeatures(config.mel, config.flow.speaker_size, config.flow.speech_vocab)
         self.geometry = config.vocoder.geometry(config.flow)
 
-    def token2wav(self, solver_steps: int, compact_cache: bool) -> Token2Wav:
+    def token2wav(self, solver_steps: int, compact_cache: bool, *, borrowed: bool = False) -> Token2Wav:
         folder, config = self.folder, self.config
-        flow = WeightFile(folder.flow).build(lambda weights: config.build_flow(weights, solver_steps, compact_cache))
+        build_flow = partial(config.build_flow, steps=solver_steps, compact_cache=compact_cache)
+        flow = WeightFile(folder.flow).build(build_flow, borrowed=borrowed)
         return Token2Wav(flow, WeightFile(folder.vocoder).build(partial(build_vocoder, config=config.vocoder)))

@@ -188,11 +188,13 @@ class UNet(Estimator):
         self.up_conv = _causal(weights / "up_blocks.0.2", width, width)
         self.last_unit = _Unit(weights / "final_block", width, width)
         self.output = _pointwise(weights / "final_proj", width, sizes.mel_bins)
-        self.layers = (sizes.mid_stages + 2) * sizes.blocks_per_stage
+        self.layers, self.head_size = (sizes.mid_stages + 2) * sizes.blocks_per_stage, sizes.head_size
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
 
     def int8_parts(self) -> list[nn.Module]:
-        return [self.middle]  # the first and last stages set the precision of mel
+        """Not the ends, which set the precision of mel, nor the shortcuts, through which the whole signal passes."""
+        blocks = [module for module in self.modules() if isinstance(module, _Transformer)]
+        return [*blocks[1:-1], *(module for module in self.middle.modules() if isinstance(module, _Unit))]
 
     def forward(self, features: Tensor, time: Tensor, ops: Ops, cache: LayerCache) -> Tensor:
         """`time` is [rows or 1, stages, width]."""

@@ -100,7 +100,7 @@ class CosyVoice3Family:
         self.prompt_features = PromptFeatures(mel, self._flow.speaker_size, self._flow.speech_vocab)
         self.geometry = self._vocoder.geometry(self._flow)
 
-    def token2wav(self, solver_steps: int, compact_cache: bool) -> Token2Wav:
+    def token2wav(self, solver_steps: int, compact_cache: bool, *, borrowed: bool = False) -> Token2Wav:
         def build_flow(weights: Weights) -> Flow:
             inner, encoder = (
                 weights / "decoder.estimator",
@@ -110,4 +110,5 @@ class CosyVoice3Family:
             return Flow(weights, self._flow, encoder, Dit(inner, self._dit, compact_cache), table, solver_steps)
 
         vocoder = partial(build_vocoder, config=self._vocoder, lookahead=self._vocoder_lookahead, flow=self._flow)
-        return Token2Wav(WeightFile(self.folder.flow).build(build_flow), WeightFile(self.folder.vocoder).build(vocoder))
+        flow = WeightFile(self.folder.flow).build(build_flow, borrowed=borrowed)
+        return Token2Wav(flow, WeightFile(self.folder.vocoder).build(vocoder))

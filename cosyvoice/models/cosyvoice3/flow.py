@@ -63,6 +63,8 @@ class DitConfig:
 class Dit(Estimator):
     """With trained weights, squares of the residual stream overflow float16. So only matmuls take 16 bits."""
 
+    large_scores = True
+
     def __init__(self, weights: Weights, sizes: DitConfig, compact: bool = False) -> None:
         """If `compact`, attention caches its input and projects it each time: half the memory, more arithmetic."""
         super().__init__()
@@ -82,6 +84,7 @@ class Dit(Estimator):
         )
         self.output = Linear.load(weights / "proj_out", width, bins)
         self.gathers_past, self.layers, self.act = compact, sizes.blocks, nn.Mish()
+        self.head_size = sizes.head_size
         self.kv_width = width if compact else 2 * sizes.heads * sizes.head_size
 
     def int8_parts(self) -> list[nn.Module]:
