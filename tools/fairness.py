@@ -15,17 +15,13 @@ import io
 import json
 import multiprocessing
 import os
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import httpx
@@ -34,6 +30,7 @@ import soundfile
 from websockets.asyncio.client import ClientConnection, connect
 
 from cosyvoice._assets import DEFAULT_VOICE_AUDIO
+from tools.loopback import server
 
 SPEECH = "/v1/audio/speech"
 SENTENCE = "Please hold the line. "
@@ -236,21 +233,6 @@ async def measure(name: str, url: str, seconds: float) -> Delays:
     return delays
 
 
-@contextmanager
-def server(whisper: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
-        command = [sys.executable, "-m", "cosyvoice", "serve", "--model", "demo", "--port", "0", "--whisper", whisper]
-        with subprocess.Popen(command, stderr=errors, env=os.environ | {"COSYVOICE_VOICES": folder}) as process:
-            try:
-                while not (found := re.search(r"Listening on (\S+)", log.read_text())):
-                    if process.poll() is not None:
-                        raise SystemExit(log.read_text())
-                    time.sleep(0.1)
-                yield found[1]
-            finally:
-                process.kill()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=[*LOADS])
@@ -258,7 +240,7 @@ def main() -> int:
     parser.add_argument("--whisper", default="openai/whisper-base")
     args = parser.parse_args()
     os.environ.pop("COSYVOICE_API_KEY", None)
-    with server(args.whisper) as url:
+    with server("--model", "demo", "--whisper", args.whisper) as url:
         warm_up = {"input": SENTENCE, "ref_audio": recording(4, 1), "transcribe": True}
         httpx.post(url + SPEECH, json=warm_up, timeout=None, trust_env=False).raise_for_status()
         print(f"{'ms':16}{'/health: median':>16}{'worst':>8}{'stream: median':>17}{'worst':>8}")
