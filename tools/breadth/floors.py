@@ -66,7 +66,7 @@ def prompt_sessions(folder: Path, seconds: float) -> float:
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or one's idle threads slow the other
     sessions = [onnxruntime.InferenceSession(one, options, ["CPUExecutionProvider"]) for one in _prompt_models(folder)]
     noise = np.random.default_rng(0).standard_normal((1, 128, frames), np.float32)
-    inputs = [noise, np.array([frames], np.int32)], [noise[:, :80].transpose(0, 2, 1).copy()]
+    inputs: list[list[np.ndarray]] = [[noise, np.array([frames], np.int32)], [noise[:, :80].transpose(0, 2, 1).copy()]]
 
     def run() -> None:
         for session, arrays in zip(sessions, inputs, strict=True):

@@ -10,7 +10,7 @@ SEED = 27
 
 @dataclass(frozen=True)
 class Texts:
-    """Each sentence is a paragraph, so that every interface cuts a text into the same segments."""
+    """Python and HTTP pack sentences into longer segments; the others go by sentence, for much the same audio."""
 
     speech: dict[str, list[str]]
     lines: dict[str, list[str]]  # of a book or a dub; all differ, since equal ones would share a take
@@ -44,7 +44,7 @@ _SENTENCES = [
     "We are sorry that the morning flight was delayed by eighteen minutes.",
     "Please enter your account number and wait for the next message.",
     "On Thursday the temperature will be about sixty degrees at noon.",
-    "There is a table by the door and it will be ready in a quarter of an hour.",
+    "There is a table by the door and it will be ready for you in five minutes.",
 ]
 _LINES = [
     "The night train.",

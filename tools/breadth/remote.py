@@ -4,7 +4,7 @@ import base64
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +30,15 @@ class Client:
         url = bench.held.enter_context(server(*bench.flags))
         self.start_seconds = time.perf_counter() - began
         self._http = bench.held.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=_PATIENCE_SECONDS))
-        self._socket: ClientConnection = bench.held.enter_context(
-            connect(f"ws{url.removeprefix('http')}{_SPEECH}/stream", proxy=None, max_size=None, ping_interval=None)
-        )
+        self._held, self._url = bench.held, url
         self.post_voice(bench.prompt[0], name=VOICE, ref_text=bench.prompt[1])
         list(self.post_text("Go.", voice=VOICE, seed=0))
+
+    @cached_property
+    def _socket(self) -> ClientConnection:
+        """Not before the HTTP rows are over: with a second client, the server rests between large uploads."""
+        url = f"ws{self._url.removeprefix('http')}{_SPEECH}/stream"
+        return self._held.enter_context(connect(url, proxy=None, max_size=None, ping_interval=None))
 
     def post_voice(self, recording: Path, **fields: Any) -> None:
         files = {"audio_sample": recording.read_bytes()}
