@@ -163,11 +163,14 @@ class Flow(nn.Module):
         noise = self.noise[frames.clamp(max=MAX_FRAMES - 1)]
         return torch.cat([noise, mu, self.speaker(speakers)[:, None].expand_as(mu), prompts], dim=2)
 
-    def euler(self, features: Tensor, table: Tensor, velocity: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Move each request's x on by its own step. `velocity` runs the estimator on both branches, and their times."""
+    def times(self, table: Tensor) -> Tensor:
+        """The time table's row for each branch of each request, at its own step."""
+        return self.time_table[table[:, STEP, None].expand(-1, BRANCHES)].flatten(0, 1)
+
+    def euler(self, features: Tensor, table: Tensor, velocity: Callable[[Tensor], Tensor]) -> Tensor:
+        """Move each request's x on by its own step. `velocity` runs the estimator on both branches."""
         steps, bins = table[:, STEP], self.config.mel_bins
-        times = self.time_table[steps[:, None].expand(-1, BRANCHES)].flatten(0, 1)
-        both = velocity((features[:, None] * self.seen_by_branch).flatten(0, 1), times)
+        both = velocity((features[:, None] * self.seen_by_branch).flatten(0, 1))
         guided, unguided = both.unflatten(0, (-1, BRANCHES)).unbind(1)
         change = unguided.lerp(guided, 1 + self.config.cfg_rate)
         x = torch.addcmul(features[:, :, :bins], self.step_sizes[steps][:, None, None], change)

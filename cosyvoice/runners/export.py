@@ -278,13 +278,13 @@ class ExportedRunner(Runner):
         super().__init__(model, ops, max_chunks, graphs)
         self._executors = executors
 
-    def velocity(self, place: BatchPlace, features: Tensor, time: Tensor) -> Tensor:
+    def velocity(self, place: BatchPlace, features: Tensor) -> Tensor:
         batch = CacheBatch(place)
         if not (call := self._executors[ESTIMATOR].bind((batch.rows, batch.new, max(batch.past, _MIN_SIZE)))):
-            return super().velocity(place, features, time)
+            return super().velocity(place, features)
         tensors = call.tensors
         tensors["features"].copy_(features)
-        tensors["time"].copy_(time)
+        tensors["time"].copy_(self.flow.times(place.table))
         for name in ("saved", "past_lengths", "lengths", "kept_lengths", "chunk_ends"):
             tensors[name].copy_(getattr(batch, name))
         batch.gather(tensors["past_kv"])

@@ -6,6 +6,7 @@ encoder and the vocoder stay on PyTorch, whose convolutions already run at the p
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,11 +22,21 @@ from cosyvoice.models.flow import BRANCHES, ESTIMATOR, Estimator, Flow
 from cosyvoice.models.layers import Linear
 from cosyvoice.models.qwen2 import Decoder
 from cosyvoice.runners.onnx_session import KeptProgram, open_program
-from cosyvoice.runners.onnx_writer import OnnxOps, Program, Value, Writer, cat, int8_by_groups, int8_by_tensor
+from cosyvoice.runners.onnx_writer import (
+    OnnxOps,
+    Program,
+    Value,
+    Writer,
+    cat,
+    int8_by_groups,
+    int8_by_tensor,
+    largest_int8,
+)
 from cosyvoice.runners.torch_lm import LmRunner
 from cosyvoice.runners.torch_runner import Runner
 
 _SCALE_BYTES = 4
+_HEADS_FIRST = [0, 2, 1, 3]  # and back again
 
 
 def _matmuls(networks: Iterable[nn.Module]) -> list[Linear]:
@@ -62,7 +73,7 @@ class OnnxRunner(Runner):
         self._lanes = min(torch.get_num_threads(), BRANCHES)
         self._session = open_program(program, self._lanes)
 
-    def velocity(self, place: BatchPlace, features: Tensor, time: Tensor) -> Tensor:
+    def velocity(self, place: BatchPlace, features: Tensor) -> Tensor:
         """A call for each request, so none is padded or affects another's rounding.
 
         Its two branches go side by side where there are cores for it: they never wait for each other, as threads that
@@ -83,18 +94,19 @@ class OnnxRunner(Runner):
                 call(request, step, own, tokens * per_token, pages[:cached], pages[shape.past_pages :][:filled])
 
         def call(request: int, step: int, own: slice, new: int, old_pages: np.ndarray, new_pages: np.ndarray) -> None:
-            past, chunk = len(old_pages) * page, page if shape.chunked else new
+            # In int8, scores are kept until their softmax, so even a whole segment takes its queries a chunk at a time.
+            past, chunk = len(old_pages) * page, page if shape.chunked or "scales" in views else new
             first_blocks = (old_pages * steps + step) * layers * branches + np.arange(branches)[own, None, None]
             velocities[request, own, :new], state, *new_kv = self._session(
                 {
                     "features": inputs[request, own, :new],
-                    "time": time.numpy()[request * branches, None],
+                    "time": self.flow.time_table.numpy()[step, None],
                     "history": states[old_pages[-1] if past else NULL_PAGE, step, own],
                     "kept": np.array([len(new_pages) * page]),
                     "positions": np.arange(past, past + new, dtype=np.float32)[None],
                     **views,
                     "past_blocks": first_blocks,
-                    "past": np.array([past]),
+                    "reach": np.array([past if shape.chunked else past + new]),
                     "chunk": np.array([chunk]),
                     "earlier_chunks": np.array((new - 1) // chunk),
                 }
@@ -148,56 +160,58 @@ class _Pages:
         self._positions, self._runs = writer.input("positions", np.float32, 2), writer.input("runs", self._dtype, 2)
         self._scales = writer.input("scales", np.float32, 2) if self._dtype == np.int8 else None  # the same memory
         self._past_blocks = writer.input("past_blocks", np.int64, 3)  # [rows, 1, pages], of the first layer
-        self._past, self._chunk = writer.input("past", np.int64, 1), writer.input("chunk", np.int64, 1)
+        self._chunk = writer.input("chunk", np.int64, 1)
+        self._reach = writer.input("reach", np.int64, 1)  # the keys that a chunk sees, besides the new up to its end
         self._earlier_chunks = writer.input("earlier_chunks", np.int64, 0)
         self.kept, self.kept_scales = list[Value](), list[Value]()
 
     def positions(self, x: Value) -> Value:
         return self._positions
 
-    def _with_past(self, new: Value, heads: int) -> list[Value]:
-        """Keep `new`, [rows, 2 * heads, positions, size]. Return all keys and all values, in float32."""
-        size, layer_blocks = new.width, len(self.kept) * self._spec.branches
-
-        def joined(source: Value, own: Value, rows_in_block: int, first: int) -> list[Value]:
-            starts = self._past_blocks * rows_in_block
-            numbers = layer_blocks * rows_in_block + first + np.arange(2 * heads).reshape(2, heads, 1)
-            pasts = [source.pick(starts + half).shaped(0, 0, -1, own.width) for half in numbers]
-            return [cat(parts, 2) for parts in zip(pasts, own.split([heads] * 2, 1), strict=True)]
-
-        runs = self._spec.kv_width // size
-        if self._scales is None:
-            self.kept.append(new if self._dtype == np.float32 else new.cast(self._dtype))
-            seen = joined(self._runs, self.kept[-1], runs, 0)
-            return seen if self._dtype == np.float32 else [part.cast(np.float32) for part in seen]
-        scales = new.op("Abs").op("ReduceMax", [3], width=1) * (1 / 127)
-        self.kept.append(_by_vector("QuantizeLinear", new, scales, output_dtype=self._writer.type_code(np.int8)))
-        self.kept_scales.append(scales)
-        per_run = size // _SCALE_BYTES
-        seen_scales = joined(self._scales, scales, runs * per_run, 2 * heads * per_run)
-        seen = zip(joined(self._runs, self.kept[-1], runs, 0), seen_scales, strict=True)
-        return [_by_vector("DequantizeLinear", *pair) for pair in seen]
-
     def attention(self, query: Value, kv: Value) -> Value:
-        """Chunk by chunk, each with just the keys that it sees, so no mask is needed and no scores are kept."""
-        inner, size, query = kv.width // 2, query.width, query.flatten(2)
-        heads = inner // size
-        seen = self._with_past(kv.shaped(0, 0, 2 * heads, size).op("Transpose", perm=[0, 2, 1, 3]), heads)
+        """A chunk of queries at a time, each with just the keys that it sees, so no mask is needed."""
+        size, heads, layer = query.width, kv.width // (2 * query.width), len(self.kept)
+        new, runs = kv.shaped(0, 0, -1, size).op("Transpose", perm=_HEADS_FIRST), self._spec.kv_width // size
 
-        def attend(index: Value, *seen: Value) -> Value:
-            own = query.op("Slice", start := index * self._chunk, start + self._chunk, [1])
-            return own.op("MultiHeadAttention", *seen, num_heads=heads, scale=size**-0.5, width=inner)
+        def with_past(source: Value, own: Value, rows_in_block: int, rows: np.ndarray) -> Value:
+            """Those `rows` of each of this layer's blocks in `source`, and then `own`: [rows, heads, all, width]."""
+            index = self._past_blocks * rows_in_block + (layer * self._spec.branches * rows_in_block + rows[:, None])
+            return cat([source.pick(index).shaped(0, 0, -1, own.width), own], 2)
+
+        seen, attend = list[Value](), partial(_float_attention, heads, self._dtype)
+        if self._scales is not None:
+            self.kept_scales.append(scales := new.op("Abs").op("ReduceMax", [3], width=1) * (1 / largest_int8()))
+            new, attend = new.op("Div", scales).op("QuantizeLinear", 1.0, np.int8(0)), partial(_int8_attention)
+            per_run = size // _SCALE_BYTES
+            all_scales = with_past(self._scales, scales, runs * per_run, 2 * heads * per_run + np.arange(2 * heads))
+            seen = all_scales.split([heads] * 2, 1)
+        self.kept.append(new := new.cast(np.float16) if self._dtype == np.float16 else new)
+        for own, rows in zip(new.split([heads] * 2, 1), np.arange(2 * heads).reshape(2, -1), strict=True):
+            seen.append(with_past(self._runs, own, runs, rows))
+
+        def attend_chunk(index: Value, *seen: Value) -> Value:
+            return attend(query.op("Slice", start := index * self._chunk, start + self._chunk, [1]), *seen)
 
         def attend_earlier(index: Value) -> Value:
-            end = (index + 1) * self._chunk + self._past
-            return attend(index, *(part.op("Slice", [0], end, [2]) for part in seen))
+            end = (index + 1) * self._chunk + self._reach
+            return attend_chunk(index, *(part.op("Slice", [0], end, [2]) for part in seen))
 
-        return self._writer.joined_loop(self._earlier_chunks, attend_earlier, attend(self._earlier_chunks, *seen), 1)
+        last = attend_chunk(self._earlier_chunks, *seen)
+        return replace(self._writer.joined_loop(self._earlier_chunks, attend_earlier, last, 1), width=kv.width // 2)
 
 
-def _by_vector(kind: str, x: Value, scales: Value, **attributes: Any) -> Value:
-    """Quantize or dequantize, with a scale for each vector along the last axis."""
-    return x.shaped(-1, x.width).op(kind, scales.shaped(-1), axis=0, **attributes).op("Reshape", x.op("Shape"), rank=4)
+def _float_attention(heads: int, dtype: np.dtype, query: Value, *seen: Value) -> Value:
+    """The query is [rows, new, heads, size], and the keys and values [rows, heads, all, size]."""
+    key, value = (part if dtype == np.float32 else part.cast(np.float32) for part in seen)
+    return query.flatten(2).op("MultiHeadAttention", key, value, num_heads=heads)
+
+
+def _int8_attention(query: Value, key_scales: Value, value_scales: Value, key: Value, value: Value) -> Value:
+    """Only the scores are multiplied in int8, which would round away the many small weights of the values."""
+    key, key_scales = key.op("Transpose", perm=[0, 1, 3, 2]), key_scales.shaped(0, 0, 1, -1) * query.width**-0.5
+    scores = query.op("Transpose", perm=_HEADS_FIRST).op("DynamicQuantizeMatMul", key, key_scales)
+    weights = scores.op("Softmax") * value_scales.shaped(0, 0, 1, -1)
+    return weights.op("MatMul", value.cast(np.float32)).op("Transpose", perm=_HEADS_FIRST).flatten(2)
 
 
 # The LM

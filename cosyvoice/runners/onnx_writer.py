@@ -5,7 +5,7 @@ That takes a fraction of a second, where PyTorch's exporter takes minutes, and t
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,7 +21,7 @@ from cosyvoice.models.ops import Ops
 
 _CONTRIB = "com.microsoft"
 _CONTRIB_PRODUCTS = {"FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits"}
-_CONTRIB_OPS = {*_CONTRIB_PRODUCTS, "BiasGelu", "FastGelu", "QuickGelu", "MultiHeadAttention"}
+_CONTRIB_OPS = {*_CONTRIB_PRODUCTS, "QuickGelu", "MultiHeadAttention"}
 _END = np.iinfo(np.int64).max
 _INT8_GROUP = 128  # inputs that share a scale
 _HADAMARD_SIZE = 64
@@ -34,7 +34,7 @@ class Program:
 
 
 Session = Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]  # runs a `Program`
-Product = Callable[["Value", Tensor], "Value"]  # of an input, and a weight [outputs, inputs]
+Product = Callable[["Value", Tensor, Tensor | None], "Value"]  # of an input and a weight [outputs, inputs], plus a bias
 
 
 class Writer:
@@ -44,6 +44,7 @@ class Writer:
         self._onnx = onnx
         self._graph, self._numbers = onnx.GraphProto(name="main"), itertools.count()
         self._weights: dict[str, Tensor] = {}
+        self._written: dict[Hashable, list[str]] = {}  # the names of constants and results, by what they are
 
     def _name(self) -> str:
         return f"v{next(self._numbers)}"
@@ -70,17 +71,20 @@ class Writer:
         if operand is None:
             return ""
         if isinstance(operand, Value):
-            return operand.settled().name
+            return operand.name
         array = np.asarray(operand, np.float32 if isinstance(operand, float) else None)
-        self._graph.initializer.append(self._onnx.numpy_helper.from_array(array, name := self._name()))
-        return name
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._written:
+            self._written[key] = [name := self._name()]
+            self._graph.initializer.append(self._onnx.numpy_helper.from_array(array, name))
+        return self._written[key][0]
 
     def emit(self, kind: str, operands: Sequence[Any], outputs: int, **attributes: Any) -> list[str]:
-        """Operands that are not `Value`s become constants."""
-        inputs, names = [*map(self._operand, operands)], [self._name() for _ in range(outputs)]
-        domain = _CONTRIB if kind in _CONTRIB_OPS else ""
-        self._graph.node.append(self._onnx.helper.make_node(kind, inputs, names, domain=domain, **attributes))
-        return names
+        """Operands that are not `Value`s become constants. What has been computed already is used again."""
+        inputs, domain = [*map(self._operand, operands)], _CONTRIB if kind in _CONTRIB_OPS else ""
+        if (key := (kind, *inputs, repr(attributes))) not in self._written:
+            self._written[key] = names = [self._name() for _ in range(outputs)]
+            self._graph.node.append(self._onnx.helper.make_node(kind, inputs, names, domain=domain, **attributes))
+        return self._written[key]
 
     def joined_loop(self, count: "Value", body: Callable[["Value"], "Value"], last: "Value", axis: int) -> "Value":
         """`body` of each index below `count`, and then `last`, end to end."""
@@ -97,9 +101,10 @@ class Writer:
 
     @contextmanager
     def _subgraph(self) -> Iterator[Any]:
-        outer, self._graph = self._graph, self._onnx.GraphProto(name=self._name())
+        outer = self._graph, self._written
+        self._graph, self._written = self._onnx.GraphProto(name=self._name()), {}
         yield self._graph
-        self._graph = outer
+        self._graph, self._written = outer
 
     def _declare(self, outputs: Sequence["Value"]) -> None:
         self._graph.output.extend(
@@ -108,8 +113,8 @@ class Writer:
 
     def finish(self, outputs: Sequence["Value"]) -> Program:
         self._declare(outputs)
-        opsets = [self._onnx.helper.make_opsetid("", 21), self._onnx.helper.make_opsetid(_CONTRIB, 1)]
-        model = self._onnx.helper.make_model(self._graph, opset_imports=opsets, ir_version=10)
+        opsets = [self._onnx.helper.make_opsetid("", 20), self._onnx.helper.make_opsetid(_CONTRIB, 1)]
+        model = self._onnx.helper.make_model(self._graph, opset_imports=opsets, ir_version=9)
         return Program(model.SerializeToString(), self._weights)
 
 
@@ -121,7 +126,6 @@ class Value:
     name: str
     rank: int
     width: int  # the size of its last axis, where that is fixed
-    bias: Tensor | None = None  # yet to be added, in case the next operator can take it along
     dtype = torch.float32
 
     def op(
@@ -129,13 +133,6 @@ class Value:
     ) -> "Value":
         [name] = self.writer.emit(kind, [self, *others], 1, **attributes)
         return Value(self.writer, name, self.rank if rank is None else rank, self.width if width is None else width)
-
-    @property
-    def unbiased(self) -> "Value":
-        return replace(self, bias=None)
-
-    def settled(self) -> "Value":
-        return self if self.bias is None else self.unbiased.op("Add", self.bias)
 
     def shaped(self, *shape: int) -> "Value":
         """A size of 0 stays as it is."""
@@ -171,7 +168,7 @@ class Value:
         return self
 
     def float(self) -> "Value":
-        return self.settled()
+        return self
 
     def cos(self) -> "Value":
         return self.op("Cos")
@@ -215,11 +212,12 @@ class Value:
         return _FUNCTIONS[function](*args, **kwargs or {})
 
 
-def float_product(x: Value, weight: Tensor) -> Value:
-    return x.op("FusedMatMul", x.writer.weight(weight), transB=1, width=len(weight))
+def float_product(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
+    product = x.op("FusedMatMul", x.writer.weight(weight), transB=1, width=len(weight))
+    return product if bias is None else product + bias
 
 
-def int8_by_groups(x: Value, weight: Tensor) -> Value:
+def int8_by_groups(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
     """Weights and inputs have a scale for each group, so an outlier coarsens only its own. It is quick on few rows.
 
     Both are first turned by a Hadamard matrix, which spreads outliers, so that groups can be larger and faster.
@@ -231,7 +229,9 @@ def int8_by_groups(x: Value, weight: Tensor) -> Value:
     steps = groups.div_(scales[:, :, None]).add_(128.5).to(torch.uint8)
     sizes = {"N": len(weight), "K": weight.shape[1], "bits": 8, "block_size": _INT8_GROUP}
     turned = x.unflatten(-1, (weight.shape[1] // len(turn), len(turn))).op("MatMul", turn).flatten(-2)
-    return turned.op("MatMulNBits", x.writer.weight(steps), scales, accuracy_level=4, width=len(weight), **sizes)
+    return turned.op(
+        "MatMulNBits", x.writer.weight(steps), scales, None, None, bias, accuracy_level=4, width=len(weight), **sizes
+    )
 
 
 def _hadamard(size: int) -> Tensor:
@@ -242,12 +242,16 @@ def _hadamard(size: int) -> Tensor:
     return matrix / math.sqrt(size)
 
 
-def int8_by_tensor(x: Value, weight: Tensor) -> Value:
+def largest_int8() -> int:
+    """Without VNNI, pairs of products are summed in 16 bits, which all 8 would overflow."""
+    return 127 if torch.cpu._is_vnni_supported() else 63
+
+
+def int8_by_tensor(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
     """Weights have a scale for each output, and inputs one in all. On many rows, it is twice as fast as by groups."""
-    # Without VNNI, pairs of products are summed in 16 bits, which all 8 would overflow.
-    scales = weight.abs().amax(dim=1).clamp(min=1e-20) / (127 if torch.cpu._is_vnni_supported() else 63)
+    scales = weight.abs().amax(dim=1).clamp(min=1e-20) / largest_int8()
     steps = (weight / scales[:, None]).round().to(torch.int8)
-    return x.op("DynamicQuantizeMatMul", x.writer.weight(steps.T), scales, width=len(weight))
+    return x.op("DynamicQuantizeMatMul", x.writer.weight(steps.T), scales, None, bias, width=len(weight))
 
 
 class OnnxOps(Ops):
@@ -257,7 +261,7 @@ class OnnxOps(Ops):
         self._int8, self._product = set(int8), product
 
     def matmul(self, x: Any, layer: Linear) -> Any:
-        return replace((self._product if layer in self._int8 else float_product)(x, layer.weight), bias=layer.bias)
+        return (self._product if layer in self._int8 else float_product)(x, layer.weight, layer.bias)
 
     def norm(self, h: Any, layer: Any, dtype: torch.dtype, *, mish_plus: Any = None) -> Any:
         kind = "SimplifiedLayerNormalization" if layer.bias is None else "LayerNormalization"
@@ -302,7 +306,7 @@ def mish(x: Value, inplace: bool = False) -> Value:
 
 _FUNCTIONS: dict[object, Callable[..., Value]] = {
     F.mish: mish,
-    F.gelu: lambda x, approximate="none": x.unbiased.op("BiasGelu" if approximate == "none" else "FastGelu", x.bias),
+    F.gelu: lambda x, approximate="none": x.op("Gelu", approximate=approximate),
     F.silu: lambda x, inplace=False: x.op("QuickGelu", alpha=1.0),
     torch.cat: cat,
     torch.zeros_like: lambda x: x * 0.0,

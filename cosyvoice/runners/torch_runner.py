@@ -130,9 +130,9 @@ class Runner:
             table.numpy()[:, STEP] += 1
         return features
 
-    def velocity(self, place: BatchPlace, features: Tensor, time: Tensor) -> Tensor:
+    def velocity(self, place: BatchPlace, features: Tensor) -> Tensor:
         """The estimator: [rows, new, 4 * mel bins] to [rows, new, mel bins]."""
-        velocity = self.flow.estimator(features, time, self.ops, batch := CacheBatch(place))
+        velocity = self.flow.estimator(features, self.flow.times(place.table), self.ops, batch := CacheBatch(place))
         batch.save_history(batch.history.next_state())
         return velocity
 
