@@ -32,7 +32,7 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _UNFINISHED_COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]{0,32})?\Z")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in CJK_PUNCTUATION}
 _LOOKALIKES = _FULL_WIDTH | {
-    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒―〜｡､ʼ∗➕➖✖➗", "¥£₩---—~。、'*+−×÷", strict=True)
+    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒―〜｡､ʼ∗∶˜➕➖✖➗", "¥£₩---—~。、'*:~+−×÷", strict=True)
 }
 
 
@@ -136,10 +136,11 @@ _SYMBOLS = _steps(
     (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
     (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
+    (r"(?<=\d)\], ?\[(?=\d+,)", "; "),
     (r"(?<=\d)(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
-    (r"(?<=[\d%]) ?(?:→|[-—]>) ?(?=\$?\d)", "~"),
+    (r"(?<=[\d%]) ?(?:→|[-—=]>) ?(?=\$?\d|[A-Za-z]+[-/]?\d)", "~"),
     # A loss, as accounts write it.
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),

@@ -5,6 +5,7 @@ import re
 from cosyvoice.text.characters import HAN, STAND_IN
 from cosyvoice.text.rules import (
     ADDRESS_RULES,
+    BOOK,
     CURRENCIES,
     CURRENCY,
     DATE_RULES,
@@ -23,7 +24,6 @@ from cosyvoice.text.rules import (
     in_sum,
     is_about,
     is_code,
-    is_fraction,
     is_score,
     is_unit,
     precedes,
@@ -36,7 +36,7 @@ _GAP = f"[ {STAND_IN}]*"
 _MEASURE_WORD = (
     r"(?:[个個位名只隻条條张張本件次天周週岁歲人辆輛台臺部家种種双雙对對份杯瓶碗块塊元毛角斤吨噸米克升倍遍场場趟首篇页頁封"
     r"间間座栋棟把根支枝颗顆粒片套箱包袋盒匹头頭棵朵门項项道节節段句点點秒组組批艘架枚笔筆款类類轮輪圈步口声勺票亩"
-    r"行核例户字股起宗象像度百千万萬亿億]|年(?![级級])|分|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
+    r"行核例户字股起宗象像度百千万萬亿億]|年(?![级級])|分(?!别)|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
 )
 _COUNTED = rf"{_GAP}(?:[多余餘帕瓦伏焦赫]|{_MEASURE_WORD}|{UNIT}{WORD_END}|(?i:byte|bit|token|times))"
 _CODE_CUE = (
@@ -52,15 +52,15 @@ _CODE_NAME = (
     r"|艺术区|创意园|部队|事件|研究所|浏览器|邮箱|处理器|显卡|主板|权限|状态码|牌照|条款|调查|客机|大厦|措施|巴士"
     r"|的?(?:彩?屏|键盘|电池|外[观壳]|功能|性能|机身|输入法|接?口|系列|芯片)|(?<=[0268]0)[Pp]\b|(?<=\d{4})(?<!0)房(?![价费租]))"
 )
-_AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额]|票房|收入|等于|[=+×*÷−/]|\d ?-)[:： ]*"
+_AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额=+×*÷−/]|票房|收入|等于|\d ?-|\B-$)[:： ]*"
 _AMOUNT_AFTER = r" ?[-+*×÷=/~乘除]|左右|以[上下内]|的[价房]"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 _MAYBE_LONG_CUE = r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?"
-_AMOUNT_TOPIC = "(?:[共约达价额数量值费薪率积和差乘除]|人口|票房|收入|利润|资[产金]|成本|长度|大小|结果|答案|等于|超过)"
+_AMOUNT_TOPIC = "[共约达价额数量值费薪率积和差乘除]|人口|票房|收入|利润|资[产金]|成本|长度|大[小盘]|结果|答案|等于|超过"
 # A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.
 _LETTER_TOPICS = {
-    "m": "(?<!时)[长宽高深厚距径走跑处远]|海拔|[面体]积|[×x*]",
+    "m": "(?<!时)[长宽高深厚距径走跑处远]|海拔|[面体]积|[×*]|(?<![.a-z])x",
     "g": "重(?![新装启])|[含盐糖油粉肉克斤奶果茶]|质量|蛋白|脂肪|碳水",
     "t": "[重载吨]|产[量能]",
     "W": "[功充电灯]",
@@ -107,7 +107,7 @@ RULES.include(DATE_RULES)
 
 @RULES.reads(r"((?:19|20)\d\d)\.(1[0-2]|0?[1-9])(?!\.?\d)")
 def _dotted_month(found: Match, say: Numerals) -> str | None:
-    is_amount = in_sum(found) or precedes(found, _COUNTED) or follows(found, _AMOUNT_CUE)
+    is_amount = in_sum(found) or precedes(found, _COUNTED) or follows(found, rf"{_AMOUNT_CUE}(?<!-)(?<!- )")
     return None if is_amount else f"{say.digits(found[1])}点{say.digits(found[2])}"  # right for an amount too
 
 
@@ -133,7 +133,7 @@ def _year(found: Match, say: Numerals) -> str | None:
     return None if is_duration or is_round or not 1000 <= value < 2200 else say.digits(found[0])
 
 
-@RULES.reads(r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)")
+@RULES.reads(r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)|(?:19\d0|20[12]0)(?=s\b)")
 @RULES.reads(
     r"(?<!了)[5-9]\d(?= ?年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。啊])"
 )
@@ -142,16 +142,14 @@ def _year(found: Match, say: Numerals) -> str | None:
     r"[\d一二三四五六七八九十]{1,2} ?月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年|年?[底末]|年?初(?!心)"
     r"|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|(?:本科)?毕业|高考|第\d+周|有望))"
 )
-@RULES.reads(r"(?:(?<=预计|截[至止]|相比)|(?<=[较自]))(?:1[5-9]|2[1-9])(?=年(?![内后前间]))")
+@RULES.reads(
+    r"(?:(?<=预[计期]|截[至止]|相比)|(?<=[较自料])|(?<![^，。；：])(?=2[1-6](?!年的)))(?:1[5-9]|2[1-9])"
+    r"(?=(?:[-/]2\d)*年(?![内后前间之来多以期半如没都，。]|的?(?:时[间光]|历史|经验|工作|[老过从寒]|[房贷车工])))"
+)
 @RULES.reads(r"(?:(?<=[于在])(?=2\d-2\d年)|(?<=[于在]2\d-))2\d(?=(?:-2\d)?年(?![内后前间之]))")
-@RULES.reads(r"(?<![了第近约去来续])(?:1[6-9]|2[1-9])(?=(?:[-/]2\d)*年 ?(?:营收|净利|归母|业绩|盈利|EPS|PE))")
+@RULES.reads(r"(?<![了第近约去来续])(?:1[6-9]|2[1-9])(?=(?:[-/]2\d)*年 ?(?:营收|净利|归母|业绩|盈利|[销产]量|EPS|PE))")
 def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
-
-
-@RULES.reads(r"(19\d0|20[12]0)s\b")
-def _decade(found: Match, say: Numerals) -> str:
-    return say.digits(found[1]) + "年代"
 
 
 @RULES.reads(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
@@ -164,7 +162,7 @@ def _duration(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)分?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
-    if is_score(found) or follows(found, "[章音记书篇] ?"):
+    if is_score(found) or follows(found, BOOK):
         return None
     if found[2] == "00" and follows(found, r"(?<!\d)\+|(?:UTC|GMT)-|\d\d:\d\d\+"):  # a time zone
         return _count(str(int(found[1])), say) + "小时"
@@ -190,7 +188,7 @@ def _telephone(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"(?:\d+(?:-\d+){2,}|\d{3,}(?:[- ]\d{3,})*)(?![.,]?\d)")
 def _cued_code(found: Match, say: Numerals) -> str | None:
     is_cued = follows(found, _CODE_CUE) and not precedes(found, _COUNTED)
-    is_share = len(found[0]) == 6 and follows(found, f"[{HAN}A-Z][(（]") and precedes(found, "(?<!000)[)）]")
+    is_share = len(found[0]) == 6 and follows(found, f"[{HAN}A-Z][(（]") and precedes(found, "(?<!000)[)），]")
     is_named = is_share or (precedes(found, _CODE_NAME) and not follows(found, r"\d[x×*]"))
     return _telephone(found, say) if is_cued or is_named else None
 
@@ -222,19 +220,12 @@ def _percentage(found: Match, say: Numerals) -> str | None:
     return prefix + f"到{prefix}".join(amounts)
 
 
-@RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)( ?mmHg)?")
-def _fraction(found: Match, say: Numerals) -> str | None:
-    if found[0] in ("7/24", "24/7") or found[3]:
-        return f"{say.number(found[1])}，{say.number(found[2])}{UNITS['mmHg'].zh if found[3] else ''}"
-    is_shown = is_fraction(found, int(found[1]), int(found[2]))
-    return f"{say.number(found[2])}分之{say.number(found[1])}" if is_shown else None
-
-
 @RULES.reads(rf"({NUMBER})([wWkK]){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
     counted = r" ?(?:[多元块人次条行色股]|[个字](?![字节])|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
-    is_money = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|首付|[赚花价])[^，。]{0,12}")
-    is_amount = is_money or precedes(found, rf"\+(?! ?\w)|{counted}")
+    is_money = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|阅读|播放|转账|首付|[赚花价])[^，。]{0,12}")
+    is_slang = found[2] == "w" and not is_about(found, "[功充电灯瓦耗]|输出|音箱|[Ww]att")
+    is_amount = is_money or is_slang or precedes(found, rf"\+(?! ?\w)|亿|{counted}")
     if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
         return None
     return _count(found[1], say) + ("万" if found[2] in "wW" else "千" if len(found[1]) == 1 else "K")
@@ -245,7 +236,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
     if not is_unit(found, symbol) or symbol == "%":
         return None
-    topic = None if per or "." in amount else _LETTER_TOPICS.get(symbol)
+    topic = None if per or ("." in amount and symbol != "W") else _LETTER_TOPICS.get(symbol)
     if topic and (is_about(found, _STORAGE_TOPIC) or not is_about(found, topic)):
         return None
     name = (UNITS.get(symbol) or CURRENCIES[symbol]).zh + (f"每{UNITS[per].zh}" if per else "")
@@ -253,6 +244,7 @@ def _measure(found: Match, say: Numerals) -> str | None:
 
 
 RULES.replace(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})", " to ")  # as in B2B
+RULES.replace(r"(?:24/7|7/24)(?![/.]?\d)", "七乘二十四")
 
 
 @RULES.reads(rf"{NUMBER}|(?<=['\"=])\.\d+")
@@ -273,10 +265,11 @@ def _number(found: Match, say: Numerals) -> str:
     in_name = size > 2 and follows(found, _IN_NAME) and not (written.endswith("00") or precedes(found, r"[KkWw]\+"))
     is_status = re.fullmatch(r"[1-5](?!00)[01]\d", written) and precedes(found, " [A-Z][a-z]")
     reach = 12 if size < 10 else 3  # the longer the number, the nearer its evidence must be
-    is_cued = follows(found, rf"{_AMOUNT_TOPIC}[^，。；号码]{{,{reach}}}|[有了到至比] ?|加上|减去")
-    may_be_amount = bool(is_cued or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以"))
+    is_cued = follows(found, rf"(?:{_AMOUNT_TOPIC})[^，。；号码]{{,{reach}}}|[有了到至比分] ?|加上|减去")
+    is_cued = is_cued or (size == 4 and (follows(found, "[卖要售剩付赚挣亏名把将]|海拔") or precedes(found, "是|加起")))
+    may_be_amount = bool(is_cued or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以|(?:[和与]\d+)?相[加减乘]"))
     is_free = not is_counted or follows(found, "[A-Z_@]|(?:RFC|JEP|ISO) ")
-    if is_free and (in_name or is_status or is_code(found, may_be_amount)):
+    if is_free and (in_name or is_status or is_code(found, may_be_amount, 5 if is_amount else 4)):
         return _code(written, say)
     is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]){_GAP}")
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
@@ -287,7 +280,9 @@ RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元
 RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港]元))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"(?<=\d)/s\b", "每秒")
-RULES.replace(r"\*(?=ST[^ -~])", "星")  # a share that may be delisted
+RULES.replace(r"/(?=\d+ ?mmHg)", "，")
+RULES.replace(r"(?<=19\d0|20[12]0)s\b", "年代")
+RULES.replace(r"\*(?=ST[^ -~])|(?<=\b[2-5])\*(?=级|的?(?:酒店|宾馆))", "星")  # a share's warning, a hotel's class
 RULES.replace("&&", "且")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)

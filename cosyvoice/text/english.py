@@ -89,14 +89,7 @@ def _year_last_date(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(1[0-2]|0?[1-9])/(" + _DAY + r")(?![/\d])")
 def _month_and_day(found: Match, say: Numerals) -> str | None:
-    if not month_and_day(found):
-        return None
-    return f"{MONTHS[int(found[1]) - 1]} {say.ordinal(int(found[2]))}"
-
-
-@RULES.reads(rf"{WORD_START}({any_of(SHORT_MONTHS)})\.?(?= \d)")
-def _short_month(found: Match, say: Numerals) -> str:
-    return _month(found[1])
+    return f"{MONTHS[int(found[1]) - 1]} {say.ordinal(int(found[2]))}" if month_and_day(found) else None
 
 
 @RULES.reads(rf"({_DAY})(?:st|nd|rd|th)?(?: of)? ({MONTH})(?:\.(?= \d))?")
@@ -108,20 +101,17 @@ def _day_before_month(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"({_DAY})(?: ?[-–] ?({_DAY}))?{WORD_END}(?![.,:]\d| ?{UNIT}{WORD_END})")
 def _day_after_month(found: Match, say: Numerals) -> str | None:
-    if not follows(found, rf"\b{MONTH}\.? "):
-        return None
-    return " to ".join(say.ordinal(int(day)) for day in found.groups() if day)
+    days = " to ".join(say.ordinal(int(day)) for day in found.groups() if day)
+    return days if follows(found, rf"\b{MONTH}\.? ") else None
 
 
-@RULES.reads(rf"(?:(1\d|20)|{WORD_START}['’])?(\d0)['’]?s{WORD_END}")
+@RULES.reads(rf"(?!1000)(?:(1\d|20)|{WORD_START}['’])?(\d0)['’]?s{WORD_END}")
 def _decade(found: Match, say: Numerals) -> str | None:
     cue = r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|low(?:er)?|upper|high|\d0s(?:,| and| or| to)?)[ -])"
     is_bare = found[0][0].isdigit() and not found[1]
     is_usual = found[2] in ("70", "80", "90") and not follows(found, r"\b(?:wait\w*|took|takes|in|after|for|every|of) ")
     if is_bare and not (is_usual or follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|band|kid)")):
         return None
-    if found[0] == "1000s":
-        return "thousands"
     return plural(year(int((found[1] or "") + found[2]), say))
 
 
@@ -145,7 +135,7 @@ def _time_with_seconds(found: Match, say: Numerals) -> str:
 
 
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?!:?\d)" + _HALF_DAY + "?")
-@RULES.reads(r"(1[0-2]|0?[1-9])(?:\.([0-5]\d))?" + _HALF_DAY)
+@RULES.reads(r"(1[0-2]|0?[1-9])(?:[.;]?([0-5]\d))?" + _HALF_DAY)
 def _time(found: Match, say: Numerals) -> str | None:
     if not found[3] and is_score(found) and not follows(found, " (?:at|by) "):
         return None
@@ -195,20 +185,17 @@ def _street(found: Match, say: Numerals) -> str | None:
     return _AFTER_NAME[found[1]] + keep_final_stop(found) if is_numbered or is_named else None
 
 
-@RULES.reads(rf"{WORD_START}({any_of(_BEFORE_NAME)})\.(?= ?[A-Z]| and Mrs)")
-def _title(found: Match, say: Numerals) -> str:
-    return _BEFORE_NAME[found[1]]
-
-
 @RULES.reads(rf"{WORD_START}(?<!\.)({any_of(_BEFORE_NUMBER)})\.(?= ?\d)")
 def _label(found: Match, say: Numerals) -> str | None:
     is_count = precedes(found, r" \d+(?: (?:more|of|people|[a-z]{2,}[^s ]s)\b|%)")
     return None if found[1] == "No" and follows(found, r"^\W*") and is_count else _BEFORE_NUMBER[found[1]]
 
 
-@RULES.reads(rf"{WORD_START}{any_of(_ANYWHERE)}{WORD_END}")
-def _anywhere(found: Match, say: Numerals) -> str:
-    return _ANYWHERE[found[0]] + keep_final_stop(found)
+@RULES.reads(rf"{WORD_START}({any_of(_ANYWHERE)}){WORD_END}")
+@RULES.reads(rf"{WORD_START}({any_of(_BEFORE_NAME)})\.(?= ?[A-Z]| and Mrs)")
+@RULES.reads(rf"{WORD_START}({any_of(SHORT_MONTHS)})\.?(?= \d)")
+def _abbreviation(found: Match, say: Numerals) -> str:
+    return (_ANYWHERE.get(found[1]) or _BEFORE_NAME.get(found[1]) or _month(found[1])) + keep_final_stop(found)
 
 
 @RULES.reads(rf"{WORD_START}(?=[IVX]{{2}})X{{0,3}}(?:IX|IV|V?I{{0,3}}){WORD_END}")
@@ -238,7 +225,7 @@ _YEAR_CUE = (
     rf"|{MONTH}\.?(?: \d\d?(?:st|nd|rd|th)?)?,? "
 )
 # A plural follows, so the number counts something.
-_COUNTED = r" (?!(?:was|has|his|its|this|does|plus|thus)\b)(?:[a-z]+[^s' ]s|people|men|women|children|feet)\b"
+_COUNTED = r" (?!(?:was|has|his|its|this|does|plus|thus)\b)(?:[a-z]+[^su' ]s|people|men|women|children|feet)\b"
 # A noun or an adjective follows.
 _NOUN = (
     r" (?!(?:an?|the|and|n?or|but|as|at|by|for|from|in|of|off|on|per|to|with|if|that|which|when|is|are|was|were|has|had"
@@ -247,7 +234,8 @@ _NOUN = (
 _AMOUNT_CUE = (
     r"(?i:\b(?:price|total|population|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
     r"|\b(?:revenue|sales|profit|budget|area|volume|product|result)(?: is| was| were|:)|\b(?:reached|grossed|holds)"
-    r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored)|[=+×]) ?"
+    r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored|(?:subtract|add)(?:ing)?|minus|plus|equal)"
+    r"|(?<!id)(?<!port)(?<!year)=|[+×]) ?"
 )
 _AMOUNT_TOPIC = (
     r"(?i:\b(?:price|total|population|sum|balance|amount|revenue|sales|profit|income|salary|budget|area|volume|size|length"
@@ -285,6 +273,7 @@ def _is_attribute(found: Match) -> bool:
 
 
 _PER = rf"(?:/({UNIT}|{'|'.join(_PER_WHAT)}){WORD_END})?"
+_UNIT_END = rf"{WORD_END}(?![-'’&][A-Za-z])"
 
 
 @RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([ .-])\d{3,4}\1\d{4})(?![\d-])")
@@ -308,11 +297,6 @@ def _code(found: Match, say: Numerals) -> str | None:
     is_order = len(found[0]) > 4 and follows(found, thing) and found[0][-2:] != "00"
     is_named = precedes(found, r" is your (?i:code|pin|otp|passcode|verification|security|login|one-time)| card\b")
     return _digit_groups(found, say) if is_cued or is_order or is_named else None
-
-
-@RULES.reads(r"[1-9]\d{0,2}(?: \d{3})* 000(?: \d{3})*(?!\d)")
-def _spaced_thousands(found: Match, say: Numerals) -> str:
-    return say.number(found[0].replace(" ", ""))
 
 
 _PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
@@ -355,8 +339,9 @@ def _version(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(rf"(\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,12}})(?i:st|nd|rd|th){WORD_END}")
-def _ordinal(found: Match, say: Numerals) -> str:
-    return say.ordinal(int(found[1].replace(",", "")))
+def _ordinal(found: Match, say: Numerals) -> str | None:
+    in_code = follows(found, r"\b[A-Za-z]{1,2}|\d[A-Za-z]+") and not follows(found, r"\b(?:on|my|of|to|in)")
+    return None if in_code else say.ordinal(int(found[1].replace(",", "")))
 
 
 @RULES.reads(r"(?:(\d{1,3})[ -])?([1-9]\d{0,2})([/⁄])([1-9]\d{0,3})(?![/\d]|\.\d)(?:(?:st|nd|rd|th)s?\b)?")
@@ -367,9 +352,10 @@ def _fraction(found: Match, say: Numerals) -> str | None:
         return f"{say.cardinal(top)} {say.cardinal(bottom)}"
     if not found[1] and (is_rating or (top == bottom and bottom in (5, 10, 100) and not in_sum(found))):
         return f"{say.cardinal(top)} out of {say.cardinal(bottom)}"
-    if not is_fraction(found, top, bottom) or (found[1] and (top >= bottom or holds_minus(found))):
+    is_ratio = top > max(bottom, 31) and not (found[1] or in_sum(found) or follows(found, r"[/=] ?|[A-Z]\w* ?"))
+    if not (is_ratio or is_fraction(found, top, bottom)) or (found[1] and (top >= bottom or holds_minus(found))):
         return None
-    if (bottom > 100 and top > 1) or (bottom > 32 and bottom % 10 == 2):  # "seventy second" would be a time
+    if is_ratio or (bottom > 100 and top > 1) or (bottom > 32 and bottom % 10 == 2):  # "seventy second" is a time
         return f"{say.number(found[1]) + ' and ' if found[1] else ''}{say.cardinal(top)} over {say.cardinal(bottom)}"
     part = {2: "half", 4: "quarter"}.get(bottom) or say.ordinal(bottom).removeprefix("one ")
     words = f"{say.cardinal(top)} {part}{'s' * (top != 1)}"
@@ -388,30 +374,23 @@ def _inch_mark(found: Match, say: Numerals) -> str | None:
     return None if is_quotation or not follows(found, r"(?<!\d)\d\d?") else " inch"
 
 
-@RULES.reads(r"(?<=[ft] )(\d\d?) ?in\b")
-def _inches_after_feet(found: Match, say: Numerals) -> str | None:
-    return f"{say.number(found[1])} inches" if follows(found, r"\d ?ft ") and int(found[1]) < 12 else None
-
-
 @RULES.reads(rf"(\d{{1,7}}|1,000|10,000)['’]?s{WORD_END}")
 def _plural(found: Match, say: Numerals) -> str | None:
-    value = int(found[1].replace(",", ""))
-    if (precedes(found, " of ") or "," in found[1]) and found[1].strip("0,") == "1" and value > 1:
+    value = 1000 if found[1] == "000" else int(found[1].replace(",", ""))
+    if (precedes(found, " of ") or "," in found[1] or value == 1000) and re.fullmatch("10+", str(value)):
         return say.cardinal(value).removeprefix("one ") + "s"
-    is_plural = follows(found, r"(?i:\b(?:its|their|the|of|two|three|all|many|some|Boeing|\ds and) )")
+    is_plural = follows(found, r"(?i:\b(?:its|their|the|of|two|three|four|five|all|many|some|Boeing|\ds and) )")
     is_time = follows(found, r"(?i:timeout|delay|interval|time|duration) of ")
-    if is_time or precedes(found, " (?:timeout|delay|mark)") or not (is_plural or precedes(found, r" and \ds")):
+    if is_time or precedes(found, " (?:timeout|delay|mark|orbital)") or not (is_plural or precedes(found, r" and \ds")):
         return None
     return plural(year(value, say) if value < 10_000 else say.cardinal(value))
 
 
-@RULES.reads(rf"({NUMBER})( ?|-)(sq\.? ?ft|{UNIT}|{CURRENCY}|in\.(?= [a-z])){_PER}{WORD_END}(?![-'’&][A-Za-z])")
+@RULES.reads(rf"({NUMBER})(?! % \d)( ?|-)(sq\.? ?ft|{UNIT}|{CURRENCY}|in\.(?= [a-z])|in){_PER}{_UNIT_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, gap, symbol, per = found.groups()
     symbol = re.sub("[. ]", "", symbol)
     is_letter = len(symbol) == 1 and symbol.isalpha()
-    if gap and symbol == "%" and precedes(found, r" \d"):
-        return f"{say.number(amount)} modulo"
     if not is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
         return None
     if symbol in _LETTER_CUES and not (per or (gap and symbol != "t")):
@@ -422,13 +401,14 @@ def _measure(found: Match, say: Numerals) -> str | None:
         if not (is_cued or precedes(found, rf" ?(?:{after})(?![a-z])") or (symbol != "m" and "." in amount)):
             return None
     if symbol == "in":
-        return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}"
+        is_length = found[3] == "in." or (follows(found, r"\d ?ft ") and re.fullmatch(r"1[01]|\d", amount))
+        return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}" if is_length else None
     name = UNITS.get(symbol) or CURRENCIES[symbol]
     is_one = amount == "1" or gap == "-" or (follows(found, r"\b[Aa]n? ") and precedes(found, _NOUN))
     return f"{say.number(amount)} {name.one if is_one else name.many}{_per(per)}" + keep_final_stop(found)
 
 
-@RULES.reads(rf"(?<= )({UNIT}|{CURRENCY}){_PER}{WORD_END}(?![-'’&][A-Za-z]| ?\d)")
+@RULES.reads(rf"(?<= )({UNIT}|{CURRENCY}){_PER}{_UNIT_END}(?! ?\d)")
 def _unit_after_words(found: Match, say: Numerals) -> str | None:
     name = UNITS.get(found[1]) or CURRENCIES[found[1]]
     if follows(found, r"\d (?:thousand|million|billion|trillion) |\d \d+[/⁄]\d+ "):
@@ -443,29 +423,31 @@ def _short_scale(found: Match, say: Numerals) -> str | None:
     return _scaled(found[1], found[2], say) if is_shown and not is_name else None
 
 
-@RULES.reads(rf"{NUMBER}|{WORD_START}(?<!\.)\.\d+")
+@RULES.reads(rf"[1-9]\d{{0,2}}(?: \d{{3}})* 000(?: \d{{3}})*(?!\d)|{NUMBER}|{WORD_START}(?<!\.)\.\d+")
 def _number(found: Match, say: Numerals) -> str:
     written = found[0]
     if not written.isdigit():
-        return say.number(written)
+        return say.number(written.replace(" ", ""))
     size = len(written)
     in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
     is_amount = _is_amount(found) or precedes(found, _COUNTED)
     is_zip = size == 5 and follows(found, r"\b[A-Z]{2},? ")
-    may_be_amount = size < 10 and bool(follows(found, rf"{_AMOUNT_TOPIC}[^,;]*"))
-    is_serial = (size > 4 and in_name) or follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d")
-    is_login = size > 2 and follows(found, "[A-Za-z]_") and not 1990 < int(written[:5]) < 2040
+    may_be_amount = bool(follows(found, rf"{_AMOUNT_TOPIC}[^,;]*" if size < 10 else r"\bsum of (?:\d+ and )?"))
+    is_compound = size < 3 and follows(found, r"(?<!\w)[\dCHNOPS]*") and precedes(found, r"[\dCHNOPS]*\b")  # C6H12O6
+    is_serial = not is_compound and (follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d|(?:[a-f]+\d+){2}"))
+    is_tail = size > 2 and follows(found, r"[A-Za-z]_|\d[a-f]+|:\d\d\.") and not 1990 < int(written[:5]) < 2040
     is_serial = is_serial or (follows(found, r"\b[A-Za-z]{2}") and precedes(found, r"[A-Za-z]{2}\b"))  # a postcode
-    is_padded = re.match(r"0\d", written) or (in_name and re.fullmatch("[13-9]00[1-9]", written))
-    if is_padded or is_serial or is_login or (not is_amount and (is_zip or is_code(found, may_be_amount))):
+    is_padded = re.match(r"0\d", written) or (in_name and re.fullmatch(r"[13-9]00[1-9]|\d{5,}", written))
+    if is_padded or is_serial or is_tail or (not is_amount and (is_zip or is_code(found, may_be_amount))):
         return say.digits(written)
     if size in (3, 4):
         is_place = follows(found, r"\bat |(?:address|location) is ") and precedes(found, " [A-Z][a-z]")
-        is_named = (
-            is_place or follows(found, r"\b[A-Z]{2,} |[\w,] [A-Z][a-z]+ |\b[A-Za-z]\.") or precedes(found, r"\([a-z]\)")
-        )
+        name = r"\b[A-Z]{2,} |[\w,] [A-Z][a-z]+ |\b[A-Za-z]\." + r"|\b[A-Z][\w-]{2,} " * (written == "101")
+        is_named = is_place or follows(found, name) or precedes(found, r"\([a-z]\)")
         is_label = is_named and not (is_amount or written.endswith("00") or precedes(found, " [a-z]*illion"))
-        is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}")
+        is_house = precedes(
+            found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}| [a-z]{{5,}} (?:street|road)\b(?! \w+s\b)"
+        )
         if is_house or is_label or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):
             return year(int(written), say)
         return _year(found, say) or say.number(written)
@@ -500,9 +482,8 @@ def _year(found: Match, say: Numerals) -> str | None:
 RULES.replace(r"(?<=\d)x(?= (?:[a-z]+er|more|less|as|the|an?|per|daily|weekly|zoom|speed\w*|increase)\b)", " times ")
 RULES.include(SIGN_RULES)
 for _pattern, _words in (
-    (r"#(?= ?\d)", " number "),
+    (r"#(?= ?\d| of | is )|(?<=[Rr]ef)#", " number "),
     (r"(?<=\b[A-G])#", " sharp "),
-    (r"#(?= of )", " number "),
     (r"#", " hash "),
     (r"&&?", " and "),
     (r"@", " at "),

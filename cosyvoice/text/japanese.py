@@ -18,7 +18,6 @@ from cosyvoice.text.rules import (
     Rules,
     follows,
     holds_minus,
-    is_fraction,
     is_score,
     is_unit,
     precedes,
@@ -60,12 +59,6 @@ def _street_address(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})([万億兆])?円?")
 def _money(found: Match, say: Numerals) -> str:
     return say.number(found[2]) + (found[3] or "") + CURRENCIES[found[1]].ja
-
-
-@RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)")
-def _fraction(found: Match, say: Numerals) -> str | None:
-    is_shown = is_fraction(found, int(found[1]), int(found[2]))
-    return f"{say.number(found[2])}分の{say.number(found[1])}" if is_shown else None
 
 
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")

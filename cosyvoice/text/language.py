@@ -37,7 +37,7 @@ _EVERYDAY = _words("""
     road round rule run sale salt save score second section select send server service size slice small star start state
     status stay stop store student sugar table task tax tbsp team tell term test text tip track train travel try tsp
     type unit update user value version view visit visitor volume vote walk water win women word work worker write
-    cos lim sqrt
+    cos lim log sqrt implies const int kubectl echo sudo
 """)
 # English, but also common words of other languages.
 MAYBE_ENGLISH = _words("a i in is of to on at for by we my me so no do an am as be was will all her over also us")
@@ -118,7 +118,7 @@ _ENGLISH_SPELLING = re.compile(r"^(?:th|wh)|(?:ing|[^i]ed|ly|ness|ght|'s|n't)$")
 _MAYBE_ENGLISH_SPELLING = re.compile(
     r"th|sh|ght|ea[cdkmprt]|oo[klmt]|spoon|ee[dkpt]|(?:[aeo]y|[lrt]y|[eo]w|ck|tion|ment|[ae]nce|ure)s?$|'(?:d|ll|ve|re)$"
 )
-_ENGLISH_NOTATION = re.compile(r"\d(?:st|nd|rd|th| ?[AaPp]\.?[Mm])\b|[$£][\d,]+(?:\.\d\d)?(?![.,]?\d)")
+_ENGLISH_NOTATION = re.compile(r"\d(?:st|nd|rd|th| ?[AaPp]\.?[Mm])\b|[$£][\d,]+(?:\.\d\d)?(?![.,]?\d)| = ")
 # As against a name, a unit or an identifier, which belong to no language.
 _ORDINARY_WORD = re.compile(rf"(?<!\S)[a-zß-ÿ]{{3,}}(?![\w(])|^\W*[A-Z][{LATIN}]+ \d+ [A-Z][a-zß-ÿ]{{3}}")
 _FOREIGN_SPELLING = re.compile(

@@ -106,14 +106,15 @@ _NAMED_BEFORE = (
     r"|(?:选[择项]?|回复|输入|点击|[或和与第是]|(?<![认行])为|(?<!存)在|[参详]见|或者|对于|文献|步骤|答案)[:：]? ?)\Z"
 )
 _NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
+_SUM_AS_INDEX = re.compile(r"(?<=[A-Za-z])\[(\w+ ?[-+] ?\w+)\]")  # it gets round brackets, which are kept
 # After a command, all is formula up to the next dollar sign.
-_FORMULA = r"\$(?:\\[^$\n]*|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷!])*+"
+_FORMULA = r"\$(?:\\[^$\n]*|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷!≈≤≥])*+"
 # These are LaTeX even outside delimiters, where any other backslash may belong to a path.
 _COMMAND = r"\\(?:[dt]?frac|sqrt|text(?:bf|it|rm)?|math[a-z]{2,3}|boxed|sum|lim|alpha|beta|theta|sigma|lambda|[Dd]elta)"
 _POWER = r"<sup>[-+/\da-z]{0,8}<?/?s?u?p?>?"
-_LATEX_NAMES = "times cdot div pm le leq ge geq ne neq approx pi infty sqrt to rightarrow circ ldots dots lt gt"
-_LATEX_LAYOUT = "left right quad qquad space enspace thinspace displaystyle limits hline"
-_LATEX_SIGNS = dict(zip(_LATEX_NAMES.split(), "××÷±≤≤≥≥≠≠≈π∞√→→°……<>", strict=True))
+_LATEX_NAMES = "times cdot div pm le leq ge geq ne neq approx pi infty sqrt rightarrow circ ldots dots lt gt"
+_LATEX_LAYOUT = "left right quad qquad space enspace thinspace displaystyle limits hline lbrace rbrace"
+_LATEX_SIGNS = dict(zip(_LATEX_NAMES.split(), "××÷±≤≤≥≥≠≠≈π∞√→°……<>", strict=True))
 _LATEX_SIGNS |= dict.fromkeys([*" ,;", *_LATEX_LAYOUT.split()], " ")
 
 
@@ -302,7 +303,7 @@ class MarkupParser:
             if code == ticks or not code.endswith("`"):
                 return self._drop(len(ticks))
             self._drop(len(code), _SEAM)
-            return code.strip("`").replace(_SEAM, "")
+            return _SUM_AS_INDEX.sub(r"(\1)", code.strip("`").replace(_SEAM, ""))
         if mark == "&" and (entity := self._scan(r"&#?\w{0,32};?")).endswith(";"):
             self._take(len(entity))
             return Tidier().feed(f"<{html.unescape(entity)}>")[1:-1]
@@ -339,7 +340,7 @@ class MarkupParser:
         return self._drop(2) if is_stray else self._take(len(run))
 
     def _brackets(self) -> str:
-        label = self._scan(r"!?[\[【［](?:[^\[\]【】［］\n]|\n(?!\n)|\[[^\[\]\n]*+\]?){0,300}+[\]】］]?")
+        label = self._scan(r"!?[\[【［](?:\\\]|[^\[\]【】［］\n]|\n(?!\n)|\[[^\[\]\n]*+\]?){0,300}+[\]】］]?")
         inside, rest = label.lstrip("!")[1:-1], self._text[len(label) :]
         if label[-1] not in "]】］" or len(label) < 2:
             return self._take(1)
@@ -358,7 +359,8 @@ class MarkupParser:
             reference = self._scan(rf"(?s:.{{{len(label) + 1}}})[\w .-]{{0,40}}\]?")
             if reference.endswith("]"):
                 return self._drop(len(reference), inside)
-        return self._take(1)
+        is_sum = _SUM_AS_INDEX.fullmatch(self._before[-1:] + label, 1)
+        return self._drop(len(label), f"({inside})") if is_sum else self._take(1)
 
     def _is_citation(self, inside: str, end: int) -> bool:
         found = _CITATION.fullmatch(inside)
@@ -372,7 +374,7 @@ class MarkupParser:
         if is_assigned or re.search(_INDEXED, self._before, re.ASCII) or re.search(_LISTED, self._before):
             return False
         numbers = [int(number) for number in re.findall(r"\d+", inside)]
-        is_value = re.search(r"(?:[:：]|\b(?:gives|sort)) ?\Z", self._before, re.I)
+        is_value = re.search(r"(?:[:：\[]|\],|\b(?:gives|sort)) ?\Z", self._before, re.I)
         return not found["more"] or (numbers == sorted(set(numbers)) and not is_value)
 
     def _angle_brackets(self) -> str:
@@ -445,7 +447,7 @@ class MarkupParser:
         elif re.fullmatch(_COMMAND, opening) and not re.search(r"[:\\]\w*\Z", self._before, re.ASCII):
             formula = self._scan(r"\\[A-Za-z]+(?:\{(?:[^{}\n]|\{[^{}\n]*+\}?)*+\}?){0,2}")
             return self._drop(len(formula), parts_words=True) + _plain_formula(formula)
-        if opening == "\\n" and re.match(rf"[-\d\\{CJK}]", self._text[2:]):  # a line end that was escaped twice
+        if opening[:2] == "\\n" and re.match(rf"[-\d\\(A-Z{CJK}]", self._text[2:]):  # a line end that was escaped twice
             return self._drop(2) + " "
         if opening[1:] in _LATEX_SIGNS:
             return self._drop(len(opening)) + _LATEX_SIGNS[opening[1:]]
@@ -470,9 +472,11 @@ def _plain_formula(latex: str) -> str:
         if not re.search(r"frac|sqrt|\^", command):
             return " " if command in ("\\begin", "\\end") else f" {' '.join(parts)} "
         parts = [part if re.fullmatch(r"-?[\w.\\]+", part) else f"({part})" for part in map(str.strip, parts)]
-        return " " + "/".join(parts) if "frac" in command else f"{command} {' '.join(parts)}".replace("^ ", "^")
+        quotient = re.sub(r"^([1-9]\d?)÷(?=(?:[2-9]|[1-9]\d)$)", r"\1/", "÷".join(parts))  # small ones are fractions
+        return " " + quotient if "frac" in command else f"{command} {' '.join(parts)}".replace("^ ", "^")
 
     text = re.sub(r"\\\\", ", ", latex).replace("{,}", ",").replace(_SEAM, "")
+    text = re.sub(r"\\(sum|prod|int)_(\{[^{}]*\}|\w)\^(\{[^{}]*\}|\w)", r" \1 from \2 to \3 of ", text)
     for _ in range(6):  # from the innermost outwards
         text = re.sub(r"(\\\w?frac)\{([^{}]*)\}\{([^{}]*)\}", braces, text)
         text = re.sub(r"(\\(?!\w?frac)[A-Za-z]+|[\^_])\{([^{}]*)\}", braces, text)

@@ -257,10 +257,11 @@ _WORDS = _rows("""
     = == === | equals | 等于 | イコール ; ≠ != | is not equal to | 不等于 | ノットイコール
     < | less than | 小于 | 小なり       ; ≤ <= | less than or equal to | 小于等于 | 小なりイコール
     > | greater than | 大于 | 大なり    ; ≥ >= | greater than or equal to | 大于等于 | 大なりイコール
-    ± +/- | plus or minus | 正负 | プラスマイナス ; ≈ | approximately | 约等于 | ニアリーイコール
+    ± +/- | plus or minus | 正负 | プラスマイナス ; ≈ | is approximately | 约等于 | ニアリーイコール
     √ | the square root of | 根号 | ルート ; ∞ | infinity | 无穷大 | 無限大  ; ² | squared | 的平方 | の二乗
     ³ | cubed | 的立方 | の三乗         ; ✓ | yes | 是 | あり                ; ✗ | no | 否 | なし
-    ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落 ; dash | dash | 杠 | ハイフン ; . | point | 点 | 点
+    ↑ | up | 上升 | 上昇               ; ↓ | down | 下降 | 下落              ; . | point | 点 | 点
+    dash | dash | 杠 | ハイフン        ; pair | , | 杠 | 、                  ; ++ | plus plus | 加加 | プラスプラス
     ! | factorial | 的阶乘 | の階乗     ; % | modulo | 模 | モジュロ
     << | shifted left by | 左移 | 左シフト ; >> | shifted right by | 右移 | 右シフト
 """)
@@ -272,11 +273,11 @@ _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)
 _NAME = rf"(?:[{CJK}]{{1,5}}|(?:[A-Za-z]+ )?[\w$.,%]+)"
 _OPERAND = rf" ?(?:-?{_BARE}|[(（√π])"
 _VARIABLE = r"(?<![A-Za-z\d'])(?<!\S-)(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
-_QUANTITY = r"\b(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # as programs name them
+_QUANTITY = r"(?<![A-Za-z])(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # in programs
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculat(?:e|ing)|compute|solve|evaluate"
-    r"|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
+    r"|(?:result|calculation) of|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
 )
 _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
 # What a numbered heading starts with: the dash after its number only sets it apart.
@@ -285,6 +286,7 @@ LABEL = (
     r"|rules?|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
     r"|file number:? |(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
 )
+BOOK = "(?:[章音记书篇传]|[志记纪][上下]) ?"  # before a chapter and verse
 _MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
 _SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn| [mb]illion|[kKMBwx#])(?![A-Za-z])| ?{_MEASURE}"
 # A document's number, such as 2018-11, is no span of years.
@@ -295,7 +297,7 @@ DOCUMENT = (
 _SCORE_BEFORE = (
     r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
     r"(?: of| is| was| it| by| at)* )"
-    r"|(?:比分|比例尺?|比率?|[战戰打]成|[总總]分|(?<![所可])以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
+    r"|(?:比分|比例尺?|比率?|[战戰打]成|战绩|[总總]分|(?<![所可])以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
 )
 _SCORE_AFTER = (
     r" (?:ratio|odds|scale|win|victory|loss|defeat|lead|draw|vote|aspect|screen|format)|で[勝負敗引]|の[比割]"
@@ -308,7 +310,7 @@ _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号�
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
 _DATE_AFTER = (
     r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
-    r"|晚|at \d|是?..节(?![点省约])|に[行開予発])"
+    r"|晚|早[上晨]|凌晨|入住|退房|到[店的]|at \d|是?..节(?![点省约])|に[行開予発])"
 )
 _WEAK_DATE_BEFORE = (
     r"(?i:\b(?:through|before|after|closed|open|starts?|ends?|expires?"
@@ -354,6 +356,11 @@ def _after_equals(found: Match) -> bool:
     return bool(in_formula or follows(found, rf"=(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}"))
 
 
+def _in_formula(found: Match) -> bool:
+    """Whether the clause has already shown itself to be arithmetic."""
+    return bool(follows(found, r"(?:[≈×÷^]|[\w)] [=*+] |[\d)][*+][\d(]|(?<![A-Za-z]{2})=)[^;，。；]*"))
+
+
 def is_score(found: Match) -> bool:
     """For a match that is a whole `3:1`, or only its sign."""
     topic = r"(?i:\bratios?\b)|比例|比值|[之的]比(?![赛较])" + "|屏|显示器|(?i:screen|monitor)" * (found[0] == "16:10")
@@ -379,13 +386,14 @@ def _dash_meaning(found: Match) -> str | None:
         return "pause"
     if is_hyphen and _is_subtraction(found, bool(left)):
         return "minus"
-    if follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]") and precedes(found, r" ?[a-zN](?![ ']?[a-z])"):
+    has_start = follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]")
+    if has_start and precedes(found, r" ?(?:[a-zN](?![ ']?[a-z])|[A-Z]n\b|[A-Za-z]+[-+/ ]?\d)"):
         return "to"
     rises = left and right and left[3] in (None, right[4]) and _value(left[2]) < _value(right[3])
     is_pair = rises and (follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}") or precedes(found, r"\d+ [a-z]+s\b"))
     if left and right and (found[0] == "~" or not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
-    counter = follows(found, rf"[\d半] ?([{CJK}]{{1,4}}) ?")
+    counter = follows(found, rf"[\d半X] ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
         return "to"  # both ends count the same thing
     if (low := follows(found, r"\b(FY ?|[A-Z])(\d+) ?")) and (high := precedes(found, rf" ?{low[1]}(\d+)")):
@@ -401,10 +409,28 @@ def _dash_meaning(found: Match) -> str | None:
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
         return "frost"
-    is_unsure = follows(found, f"[{HAN}](?<![{_BEFORE_NEGATIVE}])")
-    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+(?:[%元万亿的]|,\d{3})"):
+    is_year = follows(found, "[A-Za-z] ") and precedes(found, r"20[0-2]\d\b")
+    is_unsure = is_year or follows(found, f"[{HAN}](?<![{_BEFORE_NEGATIVE}])")
+    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+(?:[%元万亿的至到~]|,\d{3})"):
         return "negative"
     return "" if follows(found, "[运歼轰直苏格旗风]") else "pause" if precedes(found, r"\d+[年月日]") else None  # 运-20
+
+
+# What stands before and after a dash that subtracts.
+_DIFFERENCES = (
+    (rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?", r" ?1(?![\w.,-]\w|\w| [a-z])"),  # one less than a count
+    (r"\w ?", r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)|[α-ω][)）]"),
+    (r"(?:[a-z][A-Z_]\w+|\b[a-z] \w) ", r" (?:[a-z]+[A-Z_.]\w|[b-z] \w\b)"),  # a program's names
+    (rf"\b(\w+) ?= ?\1|[/*×] ?[(（][{HAN}]+|满\d+元?", r"[1-9]"),
+    (r"\b(?:max|right|high|end) ?", r" ?(?:min|left|low|start) ?[+)]"),
+    (rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?", r" ?[a-y]\b"),  # the sentence has shown its letters to be quantities
+    (rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?", r" ?(?:[\d(]|[b-z]\b|\w+\()"),
+    (rf"(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?", r" ?(?:[\d(]|[b-z]\b|\w+\()"),
+    (r"\((?:[a-z]|\d+) ?", r" ?[a-z]\)"),
+    (_VARIABLE, r" ?[(（]\w ?[-+]"),
+    (rf"\d - {NUMBER} ", " "),
+    (r"\d ?", rf" {NUMBER} [-x] \d"),
+)
 
 
 def _is_subtraction(found: Match, after_number: bool) -> bool:
@@ -412,30 +438,16 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
     before_sum = follows(found, "[a-z]{2} ") and precedes(found, r" [\d.]+ = [\d.]+ [-+*/×] \d")
     if before_sum or (follows(found, r"= [\d.]+ [A-Za-z]{2,} |\w\w=\d+ ") and precedes(found, " [a-z]{3,} [a-z]")):
         return False  # it sets a sum apart from the words around it
-    if follows(found, rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?") and precedes(found, r" ?1(?![\w.,-]\w|\w| [a-z])"):
-        return True  # one less than a count
-    if follows(found, r"\w ?") and precedes(found, r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)"):
+    if any(precedes(found, after) and follows(found, before) for before, after in _DIFFERENCES):
         return True
-    if follows(found, r"[a-z][A-Z_]\w+ ") and precedes(found, r" [a-z]+[A-Z_.]\w"):
-        return True  # between two of a program's names
     in_name = follows(found, rf"{LABEL}(?:[\w-]+ and )?\d+[a-z]|\dG") or precedes(found, r"0\d")
     if in_name or (follows(found, " ") and not is_spaced and not after_number):
         return False
-    if follows(found, rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?") and precedes(found, r" ?[a-y]\b"):
-        return True  # the sentence has shown its letters to be quantities
     if follows(found, _VARIABLE) and precedes(found, r" ?\d{1,6}(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
-    algebra = rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?|(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?"
-    if follows(found, algebra) and precedes(found, r" ?(?:[\d(]|[b-z]\b|\w+\()"):
-        return True
     has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f" ?[{CJK}]")
-    if has_operand and in_sum(found):
-        return True
-    if follows(found, rf"[a-z]{{2}}\((?:{NUMBER}/)?{NUMBER}") and precedes(found, rf"{NUMBER}\)") and not _rises(found):
-        return True
-    if is_spaced and after_number and (follows(found, rf"\d - {NUMBER} ") or precedes(found, rf" {NUMBER} - \d")):
-        return True
-    if follows(found, r"满\d+元?") or (follows(found, r"\((?:[a-z]|\d+) ?") and precedes(found, r" ?[a-z]\)")):
+    is_argument = follows(found, rf"[a-z]{{2}}\((?:{NUMBER}/)?{NUMBER}") and precedes(found, rf"{NUMBER}\)")
+    if (has_operand and in_sum(found)) or (is_argument and not _rises(found)):
         return True
     # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
     is_range = follows(found, rf"= ?{NUMBER}") and _rises(found)
@@ -454,14 +466,18 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
         return "to"
     if is_score(found) and not (left[3] or right[4]):
         return "score"
-    if follows(found, rf"(?:\d-|{LABEL})\d+|[A-Za-z]-?[\d.]+|(?<![\d:./,])0\d") or precedes(found, r"\d+(?:-\w|室)"):
+    in_name = follows(found, rf"(?:\d-|{LABEL})\d+|[A-Za-z]-?[\d.]+|(?<![\d:./,])0\d") and not left[1]
+    if in_name or precedes(found, r"\d+(?:-\w|室)"):
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
     is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
     is_door = right[4] == "号" and _value(right[3]) < _value(left[2]) < 25  # days may run past the month's end
-    if is_document or is_door or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
+    is_quoted = follows(found, r"['\"]\d+") and precedes(found, r"\d+['\"](?! ?\w)")
+    if is_door or is_quoted or follows(found, r"record (?:is|was) \d+") or precedes(found, r"\d+ record\b"):
+        return "pair"
+    if is_document or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
         return "pause"
     units = [(unit or "").strip() for unit in (left[3], right[4])]
-    is_clock = follows(found, r"\d[:/]\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
+    is_clock = follows(found, r"(?:\d[:/]|20\d\d\.)\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
     low, high = _value(left[2]), _value(right[3])
     if right[1] and units[0] == units[1] and low > high > 0 and (left[1] or units[0].endswith(("illion", "元", "%"))):
         return "dash"  # a range would rise
@@ -470,15 +486,16 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
     if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
-    may_fall = left[1] or follows(found, r"-\d+ ?") or re.fullmatch(r"\d{8}", left[2] + right[3])  # as years BC do
+    may_fall = follows(found, r"-\d+ ?") or re.fullmatch(r"\d{8}", left[2] + right[3])  # as years BC do
     rises = may_fall or low < high
     is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
-    is_near = high <= (5 * low or 100) + 5 and precedes(found, rf" {NUMBER} ?(?:[a-z%°]|[{CJK}])")
+    is_near = high <= (5 * low or 100) + 5 and precedes(found, rf" {NUMBER} ?(?:[A-Za-z%°(]|[{CJK}])")
     is_shown = not right[1] or left[1] or is_named or is_near
     is_hours = follows(found, r"(?i:\b(?:open|hours|works?|from):? )\d+") and low <= 12
     if (is_one_kind and is_shown and (rises or units[0] != units[1] != "")) or is_hours:
         return "to"
-    return "dash" if right[1] and not (left[1] or right[2] or any(units)) else "pause"  # it may yet be a minus
+    may_be_minus = left[1] or (right[1] and not (right[2] or any(units)))
+    return "dash" if may_be_minus else "pair"
 
 
 def _joins_ends(found: Match) -> bool:
@@ -496,9 +513,8 @@ def _value(written: str) -> float:
 def month_and_day(found: Match) -> bool:
     """Whether `found`, with the groups of `7/14`, is a date."""
     month, day = int(found[1]), int(found[2])
-    if not (1 <= month <= 12 and 1 <= day <= 31) or precedes(found, r" of| cup|的[人学用]|[:/]|年期") or in_sum(found):
-        return False
-    if follows(found, r"\d[+*×][-+*×/.\d]*"):
+    is_other = precedes(found, r" of| cup|的[人学用]|[:/KG月]|年期") or follows(found, r"\d[+*×][-+*×/.\d]*")
+    if is_other or not (1 <= month <= 12 and 1 <= day <= 31) or in_sum(found):
         return False
     if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
         return True
@@ -511,36 +527,42 @@ def _is_common_fraction(top: int, bottom: int) -> bool:
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
-    if follows(found, r"[\d/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路岁级楼]|年期|mmHg)"):
+    if follows(found, r"[\w/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路岁级楼月K]|年期)"):
         return "⁄" in found[0]
     is_part = precedes(found, r" of\b|th") or (precedes(found, " ?[的の]") and math.gcd(top, bottom) == 1)
     is_part = is_part and not follows(found, "[A-Z]{3} ")  # two versions of a product
     if is_part or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
         return True
     may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
-    return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64, 100, 1000))
+    return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64) or (bottom % 100 == 0 and top % 50 > 0))
 
 
-# The forms of codes, and the topics that show them to be meant.
+# The forms of codes, and the topics that show them to be meant. Bits, a date and the best-known ports need none.
 _CODES = {
+    r"(?=(?:.*1){3})[01]{6,}(?<!000)|20[0-2]\d(?:0[1-9]|1[0-2])[0-3]\d|8080|3306|6379": "",
+    r"[01]{3,}": r"(?:二进制|掩码|binary)(?=\D{0,4}$)",
     r"(?=.*1.*1)[01]{3,}": r"二进制|[掩补原反]码|比特|[前后高低][四八两三\d ]{1,3}位|位[级运]|(?i:binary|\bbits?\b)",
     r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
     r"7[0-8]7": r"波音|Boeing|Airbus|(?i:aircraft|airline)",
     r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
+    r"1[2-9]\d{8}(?:\d{3})?": r"时间戳|(?i:timestamp|[ _]time\b)",
+    r"[1-9]\d?[01][1-79]": r"房间|住[在的]",
+    r"(?:60[0135]|688|30[01]|399)\d{3}(?<!00)": r"股|指数|涨停|业绩|[建加持]仓",
 }
+# A number names something as part of a path, as the value of such a key, or before its explanation.
+_KEY = r"/[A-Za-z][\w-]+/|(?:\bid|Id|ID|_id|(?:user|item|person)id|\bport|host|IP)['\"]? ?[:=] ?['\"]?"
 
 
-def is_code(found: Match, may_be_amount: bool) -> bool:
+def is_code(found: Match, may_be_amount: bool, shortest: int = 5) -> bool:
     """For digits that count nothing. A long run needs evidence to be an amount: digit by digit, one is understood."""
     digits = found[0]
-    is_binary = re.fullmatch(r"(?=(?:.*1){3})[01]{6,}(?<!000)", digits)
-    if is_binary or (re.fullmatch("[01]{3,}", digits) and follows(found, r"(?:二进制|掩码|binary)\D{0,4}")):
+    is_quoted = follows(found, "['\"“]") and precedes(found, "['\"”]")
+    is_named = is_quoted or follows(found, _KEY) or (not found.start() and precedes(found, r"(?<!\d{4}) - [A-Z]"))
+    is_named = is_named and re.fullmatch(r"(?!(?:1[5-9]|20)\d\d$)\d{3,}(?<!00)|\d{5,}(?<!000)", digits)
+    if is_named or any(re.fullmatch(form, digits) and is_about(found, topic) for form, topic in _CODES.items()):
         return True
-    is_quoted = len(digits) > 4 and follows(found, "['\"]") and precedes(found, "(?<!000)['\"]")
-    if is_quoted or any(re.fullmatch(form, digits) and is_about(found, topic) for form, topic in _CODES.items()):
-        return True
-    if may_be_amount or re.fullmatch(r"\d{,4}|\d{3,4}00|\d+000|\d{21,}", digits):
+    if may_be_amount or len(digits) < shortest or re.fullmatch(r"\d{3}0|\d{3,4}00|\d+000|\d{21,}", digits):
         return False
     is_alone = found.string.strip(".。") == digits
     sign = "[=+*×÷−<>≤≥≈~^%]" if len(digits) > 9 else "[-/x=+*×÷−<>≤≥≈~^%]"
@@ -555,7 +577,7 @@ def is_unit(found: Match, symbol: str) -> bool:
     in_equation = precedes(found, r" ?(?:[+=]|[-−] ?\d+[a-z]? ?=)") or follows(found, r"\+ ?|\d[a-z] ?= ?")
     is_variable = symbol.islower() and in_equation and not follows(found, r"\dm ?[*×x] ?")  # but 5m * 2m is an area
     is_network = symbol == "g" and precedes(found, "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]")
-    is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network
+    is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network or re.fullmatch(r"\d{3,}(?<!0)h", found[0])
     return not (len(symbol) == 1 and symbol.isalpha() and (is_name or (is_variable and " " not in found[0])))
 
 
@@ -571,7 +593,7 @@ def _dash(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(
     r"(?:\^|(?<=[\w)])\*\*|(?<=[\w)] )\*\*) ?"
-    r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b))"
+    r"(\((?:[-+−*/ ]{0,3}(?:\d++|[a-z]\b))++\)|[-−]?(?:\d+(?:\.\d+)?|[A-Za-z]\b|(?<=\d\^)[a-z]+\b))"
 )
 def _power(found: Match, say: Numerals) -> str | None:
     if not follows(found, rf"[\w)）α-ω{CJK}] ?") or (follows(found, "[a-z]{2} ") and found[0][1].isalpha()):
@@ -583,7 +605,8 @@ def _power(found: Match, say: Numerals) -> str | None:
     words = (
         word(signs[part], say) if part in signs else say.number(part) if part[0].isdigit() else part for part in parts
     )
-    return _POWER[say.language].format((" " if say.language == "en" else "").join(map(str.strip, words)))
+    power = (" " if say.language == "en" else "").join(map(str.strip, words))
+    return _POWER[say.language].format(f"({power})" if say.language == "en" and len(parts) > 2 else power)
 
 
 @SIGN_RULES.reads(r"[*#]")
@@ -597,63 +620,68 @@ def _key(found: Match, say: Numerals) -> str | None:
 @SIGN_RULES.reads(r"\*+")
 def _asterisk(found: Match, say: Numerals) -> str | None:
     left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
-    right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|{CURRENCY})")
+    right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|(?<= )(?:\.\.|…)|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
         has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
         is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"= [\w -]+[a-z] ")
         return word("×", say) if is_shown else None
-    if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d"):
+    if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d|\w\.\w{2,}\.|\w/"):
         return word("star", say)
     # At one edge of a word it marks a footnote, or emphasis that was never closed.
     ends_word = follows(found, r"\S") and not precedes(found, r"[^\s.,。，]|.\d")
     return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
 
 
-@SIGN_RULES.reads(rf"(?<=[\d米])x(?=\d)|(?<=[\d)%{FACTOR}比] )x(?= \$?\d)|×")
+@SIGN_RULES.reads(rf"(?<=[\d米])x(?=\d)|(?<=[\d)%{FACTOR}比] )x(?= [$(]?\d| [b-zM]\b)|(?<=[cmk]m )x(?= \d)|×")
 def _times(found: Match, say: Numerals) -> str | None:
     if found[0] == "x" and follows(found, r"(?<![\d.])0|[a-wyz]\d"):
         return None
-    is_size = follows(found, r"\d") and precedes(found, r"\d") and not (in_sum(found) or _after_equals(found))
-    return " by " if is_size and say.language == "en" else word("×", say)
+    is_size = follows(found, r"(?<![\d.])\d{1,4}(?:\.\d)?") and precedes(found, r"\d{1,4}(?!\d)") and not in_sum(found)
+    return " by " if is_size and say.language == "en" and not _after_equals(found) else word("×", say)
 
 
 @SIGN_RULES.reads(r"(?<=[\d)])//(?=\d)|(?<=[\d)] )//(?= \d)|/(?!/)")
 def _slash(found: Match, say: Numerals) -> str | None:
     left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, _OPERAND)
-    algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![ghlmstw])(?<!\.){_LETTER}(?<![A-MO-Z])[²³]?) ?"
+    algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![eghlmstw])(?<!\.){_LETTER}(?<![A-MO-Z])[²³]?) ?"
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
-    is_shown = comes_out or precedes(found, r" ?(?:[\d(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?[√π]|\(\d")
+    is_shown = comes_out or precedes(found, r" ?(?:[\d(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?(?:[√π]|\(\d)")
     is_sum = in_sum(found) or _after_equals(found)
     if follows(found, "[a-z]{2} ") and precedes(found, r"\d") and not is_sum:  # a subnet's size, or a path
         return word("slash", say)
     is_quotient = follows(found, r"=[^，。；]*[)）] ?") or (follows(found, "[)）]") and precedes(found, "[(（]"))
-    is_quotient = is_quotient or (left and precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\("))
-    if is_quotient or (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
+    is_quotient = is_quotient or (left and precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(|\d+\) ?[π(*×]"))
+    is_quotient = is_quotient or (follows(found, r"\([^()]*(?:\d-| - |\+)[^()]+\) ?") and precedes(found, r" ?\w"))
+    goes_on = (precedes(found, r"(?<=[^+] /) [\d($]") and _in_formula(found)) or follows(found, r"= ?\([-\d., ]*\d")
+    if is_quotient or goes_on or (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
     if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
         return None
     is_list = follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路岁级楼])")
-    return "、" if is_list and say.language != "en" else word("slash", say)
+    is_date = precedes(found, r"(?:\d\d?/)?(?:19|20)\d\d\b")
+    return "、" if is_list and not is_date and say.language != "en" else word("slash", say)
 
 
 @SIGN_RULES.reads(r"(?<=\d):(?=\d)|(?<=\d ):(?= \d)")
 def _colon(found: Match, say: Numerals) -> str:
-    is_verse = follows(found, r"(?:[A-Z][a-z]{2,} |[章音记书篇传#] ?)\d+")
-    is_usual = say.language != "en" or follows(found, r"\b(?:16|[134])") or precedes(found, r"1\b")
-    return word("score" if is_score(found) or in_sum(found) or (is_usual and not is_verse) else "pause", say)
+    is_verse = follows(found, rf"(?:[A-Z][a-z]{{2,}} |{BOOK}|#)\d+")
+    leads_in = follows(found, rf"[{HAN}] ?\d+") and precedes(found, r"\d+ ?[+*×] ?\d|0~")
+    is_usual = follows(found, r"\b(?:16|[134])" if say.language == "en" else r"\b\d{1,3} ?") or precedes(found, r"1\b")
+    is_ratio = is_score(found) or (not (leads_in or is_verse) and (in_sum(found) or is_usual))
+    return word("score" if is_ratio else "pause", say)
 
 
-@SIGN_RULES.reads(r"<<|>>")
+@SIGN_RULES.reads(r"<<|>>>?")
 def _shift(found: Match, say: Numerals) -> str | None:
     is_shift = follows(found, r"[\w)] ?") and precedes(found, r" ?(?:\d\d?|[a-z])\b| ?\(")
-    return word(found[0], say) if is_shift else None
+    return word(found[0][:2], say) if is_shift else None
 
 
 @SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
 def _comparison(found: Match, say: Numerals) -> str | None:
     has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|-\(|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
-    is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" \w")
+    is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" (?![\w-]+\.[a-z]{2,4}\b(?!\())\w")
     return word(found[0], say) if is_spaced or (has_operand and not follows(found, "[<>]|<[a-z]+")) else None
 
 
@@ -698,13 +726,8 @@ def _cross(found: Match, say: Numerals) -> str:
     return word("✗", say).rstrip() + colon * bool(precedes(found, r" ?[^ ,.!?;:)，。！？；：）]"))
 
 
-@SIGN_RULES.reads(r"\+\+")
-def _plus_plus(found: Match, say: Numerals) -> str:
-    return word("+", say).rstrip() + word("+", say)
-
-
-@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))")
-@SIGN_RULES.reads(r"\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
+@SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))|(?<=\) )%(?= \w)")
+@SIGN_RULES.reads(r"\+\+|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (in_sum(found) or _after_equals(found)):
         is_shown = follows(found, rf"[\d)）%{CJK}a-z]|\S |\d[A-Z]") or precedes(found, r" ?[\d(（]")
@@ -727,6 +750,7 @@ _ENDINGS = (
 )
 _PATH = r"(?:[/?#:][\w./?#:=&%+~@-]*[\w/])?"
 _HOST = r"[\w-]+(?:\.[\w-]+)"
+_HEX = r"[\dA-Fa-f]{2,4}"  # a group of an IPv6 or MAC address
 
 
 @ADDRESS_RULES.reads(
@@ -734,16 +758,14 @@ _HOST = r"[\w-]+(?:\.[\w-]+)"
     rf"|(www\.{_HOST}+{_PATH}|\w[\w-]*(?:\.[\w-]+)*\.(?:{_ENDINGS})\b{_PATH})/?"
     r"|10\.\d{4,5}/[\w./-]{5,}\w|0[xb][\dA-Fa-f]+\b)"  # a DOI, and a number in another base
 )
+@ADDRESS_RULES.reads(rf'(?:(?<![^ ("“])|(?<=[{CJK}])(?=\.(?:{_ENDINGS})\b))\.(?=[A-Za-z])')  # as in .env
+@ADDRESS_RULES.reads(rf"{WORD_START}(?:{_HEX}(?::{_HEX}){{4,7}}|(?=\w*\d){_HEX}(?::{_HEX}){{,6}}::\w{{1,4}}){WORD_END}")
+@ADDRESS_RULES.reads(r"(?<![vV])(?<!ersion )(?<!版本)\d{1,3}(?:\.(?:\d{1,3}|x\b)){3}(?::\d{2,5})?(?!\.?\d)")
 def _address(found: Match, say: Numerals) -> str:
     address = re.sub(r"%[\dA-F]{2}", " ", found[found.lastindex or 0]).rstrip("/")
     parts = re.findall(rf"[A-Za-z]+|\d+|{any_of(_ADDRESS_SIGNS)}", address)
     words = (part if part.isalpha() else say.digits(part) or _ADDRESS_SIGNS[part][say.language] for part in parts)
     return re.sub(r" (?=[^ -~])|(?<=[^ -~]) ", "", " ".join(words))
-
-
-@ADDRESS_RULES.reads(rf'(?:(?<![^ ("“])|(?<=[{CJK}])(?=\.(?:{_ENDINGS})\b))\.(?=[A-Za-z])')
-def _leading_dot(found: Match, say: Numerals) -> str:
-    return _ADDRESS_SIGNS["."][say.language]
 
 
 @ADDRESS_RULES.reads(rf"{WORD_START}(?:(?:a-[fz]|A-[FZ]|[01]-9){{2,4}}|a-z|A-Z){WORD_END}")
@@ -752,12 +774,7 @@ def _character_ranges(found: Match, say: Numerals) -> str:
     return word("pause", say).join(map(word("to", say).join, zip(ends[::2], ends[1::2], strict=True)))
 
 
-@ADDRESS_RULES.reads(r"\d{1,3}(?:\.\d{1,3}){3}(?::\d{2,5})?(?!\.?\d)")
-def _ip_address(found: Match, say: Numerals) -> str | None:
-    return None if follows(found, r"[vV]|(?:ersion|版本号?|バージョン) ?") else _address(found, say)
-
-
-@ADDRESS_RULES.reads(rf"{WORD_START}(\d(?:\.\d+)?)e(?!0)\+?(-?)(\d{{1,2}}){WORD_END}")
+@ADDRESS_RULES.reads(rf"{WORD_START}(\d(?:\.\d+)?)(?:e(?!0)|E(?=[-+]))\+?(-?)(\d{{1,2}}){WORD_END}")
 def _scientific(found: Match, say: Numerals) -> str:
     exponent = word("negative", say).lstrip() * bool(found[2]) + say.number(found[3])
     return say.number(found[1]) + word("×", say) + say.cardinal(10) + _POWER[say.language].format(exponent)
@@ -769,17 +786,17 @@ def _argument(found: Match, say: Numerals) -> str | None:
     return "dollar " if is_about(found, topic) else None
 
 
-@ADDRESS_RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}\*{2,}(?:\d{2,}|(?!\d))|(?<=[xX]{3}-)\d+")
+@ADDRESS_RULES.reads(r"\d*(?:\*{3,20}+[ -]?){1,4}\d{2,}|\d{3,}(?:\*{2,}|[xX]{3,})\d*|(?<=[xX]{3}-)\d+")
 def _masked_number(found: Match, say: Numerals) -> str:
     groups = [say.digits(group) for group in re.findall(r"\d+", found[0])]
     return "，".join(groups).replace("一", "幺") if say.language == "zh" else ", ".join(groups)
 
 
-# Dates, and the versions that look like them, as Chinese and Japanese both say them.
+# Dates, and the fractions and versions that look like them, as Chinese and Japanese both say them.
 DATE_RULES = Rules()
 
 
-@DATE_RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\.?\d)[日号]?")
+@DATE_RULES.reads(r"([12]\d{3})([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?:(?!\.?\d)|(?=\d\d:\d))[日号]?")
 @DATE_RULES.reads(r"((?:19|20)\d\d)([-/])(1[0-2]|0?[1-9])()(?![-/\d])月?")
 def _date(found: Match, say: Numerals) -> str | None:
     if holds_minus(found) or (not found[4] and in_sum(found)):
@@ -792,6 +809,12 @@ def _date(found: Match, say: Numerals) -> str | None:
 def _month_and_day(found: Match, say: Numerals) -> str | None:
     is_date = found[0][-1] == "日" or (month_and_day(found) and not precedes(found, "线"))
     return f"{say.number(found[1])}月{say.number(found[2])}日" if is_date else None
+
+
+@DATE_RULES.reads(r"(\d{1,4})[/⁄](\d{1,5})(?![/\d]|\.\d)")
+def _fraction(found: Match, say: Numerals) -> str | None:
+    words = say.number(found[2]) + ("分之" if say.language == "zh" else "分の") + say.number(found[1])
+    return words if is_fraction(found, int(found[1]), int(found[2])) else None
 
 
 @DATE_RULES.reads(r"\d+(?:\.\d+){2,}")

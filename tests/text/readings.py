@@ -343,7 +343,7 @@ Set it to 2e-5. → Set it to two times ten to the power of minus five.
 Growth = (New sales - Old sales) / Old sales → Growth equals (New sales minus Old sales) divided by Old sales
 Turnover = FY18 Net Revenue / Average stock → Turnover equals FY eighteen Net Revenue divided by Average stock
 Use (Final value - Cost) / Cost for 2 years. → Use (Final value minus Cost) divided by Cost for two years.
-It is (End / Start)^(1/n) - 1. → It is (End divided by Start) to the power of one divided by n minus one.
+It is (End / Start)^(1/n) - 1. → It is (End divided by Start) to the power of (one divided by n) minus one.
 Set the type=e2-small. → Set the type equals e two-small.
 ☒ Annual report for 2 years → Annual report for two years
 Test $(($1 % 2)) for zero. → Test $((dollar one modulo two)) for zero.
@@ -403,7 +403,7 @@ Then it is -2x - 5y. → Then it is minus two x minus five y.
 Go back to HEAD~2 now. → Go back to HEAD~two now.
 Stop the instance i-20481234. → Stop the instance i two zero four eight one two three four.
 Check that maxSize - items.length is 0. → Check that maxSize minus items.length is zero.
-地址是北街6-2号。 → 地址是北街六，二号。
+地址是北街6-2号。 → 地址是北街六杠二号。
 这是2/10年期的利差。 → 这是二斜杠十年期的利差。
 The area is AB * CD over 2. → The area is AB times CD over two.
 金额 = 单价 x 20%。 → 金额等于单价乘百分之二十。
@@ -450,6 +450,62 @@ Cost = price of 2-inch pipe * length → Cost equals price of two-inch pipe time
 *ST华南今天涨了3%。 → 星ST华南今天涨了百分之三。
 条件是 a > 0 && b > 0。 → 条件是 a 大于零且 b 大于零。
 今天买入3w股。 → 今天买入三万股。
+Fetch /orders/5821 from localhost:4173. → Fetch /orders/five eight two one from localhost:four one seven three.
+The string "4826" has userid=7315. → The string "four eight two six" has userid equals seven three one five.
+Start it with --port=4173. → Start it with --port equals four one seven three.
+755 - Only you may write. → seven five five - Only you may write.
+We got an HTTP 502 status. → We got an HTTP five zero two status.
+The hash is 9f412ab7c3. → The hash is nine f four one two ab seven c three.
+Ping fe80::1 now. → Ping fe eight zero colon colon one now.
+Use 10.20.x.x here. → Use one zero dot two zero dot x dot x here.
+The postcode is cb10th. → The postcode is cb one zero th.
+It is at 212 orchard road. → It is at two twelve orchard road.
+Take Biology 101, then rest. → Take Biology one oh one, then rest.
+Come at 945 pm. → Come at nine forty five PM.
+Her lap was 1:31.406. → Her lap was one thirty one point four zero six.
+They had a 4-12 record. → They had a four, twelve record.
+Sugar is C12H22O11. → Sugar is C twelve H twenty two O eleven.
+Now add the 315h to it. → Now add the three fifteen h to it.
+Try subtracting 1764 from it. → Try subtracting one thousand seven hundred and sixty four from it.
+Take 2^(k-1), not 2^k - 1. → Take two to the power of (k minus one), not two to the power of k minus one.
+Use cost[k + 1] or `row[n-2]`. → Use cost(k plus one) or row(n minus two).
+Try 8 - 3 x 2 first. → Try eight minus three times two first.
+It is 3 * (90 calls / 2 days). → It is three times (ninety calls divided by two days).
+The volume is (5/3)π. → The volume is (five divided by three)π.
+It was 95/60, or 17/400. → It was ninety five over sixty, or seventeen over four hundred.
+Try 12x50000 next. → Try twelve times fifty thousand next.
+It is 2.5E+3 now. → It is two point five times ten to the power of three now.
+We get $\\sum_{k=1}^{n} \\frac{ab}{7}$. → We get sum from k equals one to n of ab divided by seven.
+So it is ($90-$15). → So it is (ninety dollars dash fifteen dollars).
+Send line 2 > notes.txt now. → Send line two > notes dot txt now.
+Costs are in 000's. → Costs are in thousands.
+See [[4\\]](https://example.com/a) for it. → See four for it.
+我们被换到了隔壁6217，住在315的人很吵。 → 我们被换到了隔壁六二幺七，住在三幺五的人很吵。
+评分3172，温差是-1357。 → 评分三千一百七十二，温差是负一千三百五十七。
+这只股票跟着601888涨。 → 这只股票跟着六零幺八八八涨。
+导出20230401~20230402的记录。 → 导出二零二三零四零幺到二零二三零四零二的记录。
+时间戳是1700000123456。 → 时间戳是幺七零零零零零幺二三四五六。
+映射写成9090:9090。 → 映射写成九千零九十，九千零九十。
+他的手机是139xxxx2468。 → 他的手机是幺三九，二四六八。
+这一栏是'0-3'，那一栏是7-2。 → 这一栏是'零杠三'，那一栏是七杠二。
+客队战绩是1-4。 → 客队战绩是一比四。
+先算3加4：3+4=7。 → 先算三加四，三加四等于七。
+见列王纪上18:21。 → 见列王纪上十八，二十一。
+表里有800w记录，风扇功率40w。 → 表里有八百万记录，风扇功率四十w。
+这篇有12.5W的热度。 → 这篇有十二点五W的热度。
+24年公司扭亏，25年的经验很宝贵。 → 二四年公司扭亏，二十五年的经验很宝贵。
+我们4/5入住，它支持4/8K。 → 我们四月五日入住，它支持四斜杠八K。
+支持HTTP/2/3。 → 支持HTTP/二斜杠三。
+发表于2022-03-0809:15。 → 发表于二零二二年三月八日、九点十五分。
+任期2018.07 - 2021.06。 → 任期二零一八点零七到二零二一点零六。
+令left=left-1，长度是item_count-1。 → 令left等于left减一，长度是item count减一。
+均值是总分/(人数-2)。 → 均值是总分/(人数减二)。
+大小是2^depth。 → 大小是二的depth次方。
+这台卖5999，23年的积蓄花了1/3早已不剩。 → 这台卖五千九百九十九，二十三年的积蓄花了三分之一早已不剩。
+区间-40至85。 → 区间负四十至八十五。
+排名5=>2，从v1 -> v2。 → 排名五到二，从v一到v二。
+我们24/7在线，是4*酒店。 → 我们七乘二十四在线，是四星酒店。
+区间是[[1,3],[4,6]]。 → 区间是一,三; 四,六。
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
