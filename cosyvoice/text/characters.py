@@ -136,6 +136,7 @@ _SYMBOLS = _steps(
     (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
     (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
+    (r"\[([!-Z^-~\\]{,40}(?:a-z|A-Z|0-9)[!-Z^-~\\]{,40})\](?=[+*{\\])", lambda found: f"⟦{found[1]}⟧"),
     (r"(?<=\d)\], ?\[(?=\d+,)", "; "),
     (r"(?<=\d)(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
@@ -151,7 +152,7 @@ _SYMBOLS = _steps(
         r"\u20e3©®™•‼⁉〰〽㊗㊙ℹ]+",
         _picture,
     ),
-    (r"√(?! ?[A-Za-z\d(（{π])", "✓"),
+    (r"√(?! ?[A-Za-z\d(（{α-ω]|[-|])", "✓"),
     (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
     (r"[①-⑳❶-➓]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),

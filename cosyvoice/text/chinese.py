@@ -263,13 +263,12 @@ def _number(found: Match, say: Numerals) -> str:
     if _NAMES.fullmatch(written) and (precedes(found, _NAMED) or (touches_words and not is_amount)):
         return _code(written, say)
     in_name = size > 2 and follows(found, _IN_NAME) and not (written.endswith("00") or precedes(found, r"[KkWw]\+"))
-    is_status = re.fullmatch(r"[1-5](?!00)[01]\d", written) and precedes(found, " [A-Z][a-z]")
     reach = 12 if size < 10 else 3  # the longer the number, the nearer its evidence must be
     is_cued = follows(found, rf"(?:{_AMOUNT_TOPIC})[^，。；号码]{{,{reach}}}|[有了到至比分] ?|加上|减去")
-    is_cued = is_cued or (size == 4 and (follows(found, "[卖要售剩付赚挣亏名把将]|海拔") or precedes(found, "是|加起")))
-    may_be_amount = bool(is_cued or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以|(?:[和与]\d+)?相[加减乘]"))
+    is_hinted = size == 4 and (follows(found, "[卖要售剩付赚挣亏名把将]|海拔") or precedes(found, "是|加起"))
+    may_be_amount = bool(is_cued or is_hinted or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以|[和与\d]*相加"))
     is_free = not is_counted or follows(found, "[A-Z_@]|(?:RFC|JEP|ISO) ")
-    if is_free and (in_name or is_status or is_code(found, may_be_amount, 5 if is_amount else 4)):
+    if is_free and (in_name or is_code(found, may_be_amount, 5 if is_amount else 4)):
         return _code(written, say)
     is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]){_GAP}")
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")

@@ -37,7 +37,7 @@ _EVERYDAY = _words("""
     road round rule run sale salt save score second section select send server service size slice small star start state
     status stay stop store student sugar table task tax tbsp team tell term test text tip track train travel try tsp
     type unit update user value version view visit visitor volume vote walk water win women word work worker write
-    cos lim log sqrt implies const int kubectl echo sudo
+    cos lim log litre liter sqrt implies const int kubectl echo sudo
 """)
 # English, but also common words of other languages.
 MAYBE_ENGLISH = _words("a i in is of to on at for by we my me so no do an am as be was will all her over also us")

@@ -107,8 +107,9 @@ _NAMED_BEFORE = (
 )
 _NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
 _SUM_AS_INDEX = re.compile(r"(?<=[A-Za-z])\[(\w+ ?[-+] ?\w+)\]")  # it gets round brackets, which are kept
+_SHORT_NAME = r"(?:sin|cos|tan|exp|max|min|n?logn?|(?!or|to)[A-Za-z]{1,2})(?![A-Za-z])"
 # After a command, all is formula up to the next dollar sign.
-_FORMULA = r"\$(?:\\[^$\n]*|(?!or|to)[A-Za-z]{1,2}(?![A-Za-z])|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷!≈≤≥])*+"
+_FORMULA = rf"\$(?:\\[^$\n]*|{_SHORT_NAME}|\.(?!\s)|[-\d +*/=<>^_(){{}}\[\]|,'%×÷!≈≤≥])*+"
 # These are LaTeX even outside delimiters, where any other backslash may belong to a path.
 _COMMAND = r"\\(?:[dt]?frac|sqrt|text(?:bf|it|rm)?|math[a-z]{2,3}|boxed|sum|lim|alpha|beta|theta|sigma|lambda|[Dd]elta)"
 _POWER = r"<sup>[-+/\da-z]{0,8}<?/?s?u?p?>?"
@@ -320,7 +321,7 @@ class MarkupParser:
         after = self._text[len(run) :][:1]
         # Chinese puts no spaces around a product or the name of a key.
         is_sign = run == "*" and re.search(
-            rf"(?:\d(?:\w\w?| )\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{FACTOR}\dπ]|\0[号號键鍵])\Z",
+            rf"(?:\d(?:\w\w?| )\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{FACTOR}\dπ]|\0[号號键鍵]|[\d）]\0[\d（])\Z",
             f"{self._before}\0{after}",
         )
         opens = _Spoken(before + run + after, _MARKDOWN, {}, []).scanDelims(1, run[0] == "*").can_open

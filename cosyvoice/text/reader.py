@@ -157,7 +157,9 @@ def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[
             reading = None if language == OTHER else _RULES[language].read(text, start, Numerals(language))
         words, position = reading or (token[0], token.end())
         number = re.match(r"(?:\*{3}[* ]*)?(\d+)", text[start:position]) if reading else None
-        if number and last_number and (language != "en" or len(last_number + number[1]) > 2):  # "20 5" is not 25
+        # "20 5" is not 25, nor is 280一晚 281.
+        runs_on = last_number[-1:].isdigit() and words in "一二两三四五六七八九" and not reading
+        if runs_on or (number and last_number and (language != "en" or len(last_number + number[1]) > 2)):
             yield _Token(", " if language == "en" else "、", clean.ends[start - 1], False, True)
         if words.strip():
             last_number = text[start:position] if reading and re.search(r"\d%?$", text[start:position]) else ""

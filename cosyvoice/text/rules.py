@@ -226,8 +226,7 @@ UNITS = _table("""
     Mbps | megabit per second/megabits per second | 兆比特每秒 | メガビット毎秒
     Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
     KiB | kibibyte | KiB | キビバイト ; MiB | mebibyte | MiB | メビバイト
-    GiB | gibibyte | GiB | ギビバイト
-    px | pixel | 像素 | ピクセル
+    GiB | gibibyte | GiB | ギビバイト ; px | pixel | 像素 | ピクセル
     % | percent/percent | % | パーセント
     ‰ | per mille/per mille | ‰ | パーミル
     ¢ | cent | 美分 | セント
@@ -356,11 +355,6 @@ def _after_equals(found: Match) -> bool:
     return bool(in_formula or follows(found, rf"=(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}"))
 
 
-def _in_formula(found: Match) -> bool:
-    """Whether the clause has already shown itself to be arithmetic."""
-    return bool(follows(found, r"(?:[≈×÷^]|[\w)] [=*+] |[\d)][*+][\d(]|(?<![A-Za-z]{2})=)[^;，。；]*"))
-
-
 def is_score(found: Match) -> bool:
     """For a match that is a whole `3:1`, or only its sign."""
     topic = r"(?i:\bratios?\b)|比例|比值|[之的]比(?![赛较])" + "|屏|显示器|(?i:screen|monitor)" * (found[0] == "16:10")
@@ -404,7 +398,7 @@ def _dash_meaning(found: Match) -> str | None:
         return "to" if _joins_ends(found) else None
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
         return "" if right and not right[1] and is_hyphen else None
-    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, "[=<>] ?"))
+    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*"))
     if not (negates_term or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
@@ -445,9 +439,9 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return False
     if follows(found, _VARIABLE) and precedes(found, r" ?\d{1,6}(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
-    has_operand = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|\w ") or precedes(found, f" ?[{CJK}]")
+    is_term = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|[\w{HAN}] ") or precedes(found, f" ?[{CJK}]")
     is_argument = follows(found, rf"[a-z]{{2}}\((?:{NUMBER}/)?{NUMBER}") and precedes(found, rf"{NUMBER}\)")
-    if (has_operand and in_sum(found)) or (is_argument and not _rises(found)):
+    if (is_term and in_sum(found)) or (is_argument and not _rises(found)):
         return True
     # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
     is_range = follows(found, rf"= ?{NUMBER}") and _rises(found)
@@ -543,6 +537,8 @@ _CODES = {
     r"[01]{3,}": r"(?:二进制|掩码|binary)(?=\D{0,4}$)",
     r"(?=.*1.*1)[01]{3,}": r"二进制|[掩补原反]码|比特|[前后高低][四八两三\d ]{1,3}位|位[级运]|(?i:binary|\bbits?\b)",
     r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
+    r"[2-5]0[1-9]": r"Gateway|Not |Forbidden|Unauth|Bad |Unavail|Created|Accepted|Moved|No Content",
+    r"1[01]": r"(?<![!-'*-~])0[01][,，、 ]",  # two bits, among others
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
     r"7[0-8]7": r"波音|Boeing|Airbus|(?i:aircraft|airline)",
     r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
@@ -632,9 +628,10 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     return " " if ends_word or (not follows(found, r"\S") and precedes(found, rf"[A-Za-z{CJK}]")) else None
 
 
-@SIGN_RULES.reads(rf"(?<=[\d米])x(?=\d)|(?<=[\d)%{FACTOR}比] )x(?= [$(]?\d| [b-zM]\b)|(?<=[cmk]m )x(?= \d)|×")
+@SIGN_RULES.reads(r"(?<=[\d米])x(?=\d)|(?<= )x(?= [$(]?\d| [b-zM]\b| height| width)|×")
 def _times(found: Match, say: Numerals) -> str | None:
-    if found[0] == "x" and follows(found, r"(?<![\d.])0|[a-wyz]\d"):
+    factor = rf"\S|(?:[\d)%{FACTOR}比]|\d ?(?:[a-z]{{3,}}s|[cmk]m|[{HAN}]{{1,4}})|base|length|width) "
+    if found[0] == "x" and (follows(found, r"(?<![\d.])0|[a-wyz]\d") or not follows(found, factor)):
         return None
     is_size = follows(found, r"(?<![\d.])\d{1,4}(?:\.\d)?") and precedes(found, r"\d{1,4}(?!\d)") and not in_sum(found)
     return " by " if is_size and say.language == "en" and not _after_equals(found) else word("×", say)
@@ -653,7 +650,8 @@ def _slash(found: Match, say: Numerals) -> str | None:
     is_quotient = follows(found, r"=[^，。；]*[)）] ?") or (follows(found, "[)）]") and precedes(found, "[(（]"))
     is_quotient = is_quotient or (left and precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(|\d+\) ?[π(*×]"))
     is_quotient = is_quotient or (follows(found, r"\([^()]*(?:\d-| - |\+)[^()]+\) ?") and precedes(found, r" ?\w"))
-    goes_on = (precedes(found, r"(?<=[^+] /) [\d($]") and _in_formula(found)) or follows(found, r"= ?\([-\d., ]*\d")
+    in_formula = follows(found, r"(?:[=≈×÷^]|[\w)] [*+] )[^;，。；]*[^+] |= ?\([-\d., ]*\d")
+    goes_on = precedes(found, r" ?[\d($]" if in_formula else r" [\d$][\w. ]+\) ?[x*×=] | \d+ [a-z]+s per ")
     if is_quotient or goes_on or (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
         return word("÷", say)
     if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
@@ -742,7 +740,9 @@ ADDRESS_RULES = Rules()
 _ADDRESS_SIGNS = _rows("""
     . | dot | 点 | ドット    ; / | slash | 斜杠 | スラッシュ ; @ | at | at | アット ; - | dash | 杠 | ハイフン
     : | colon | 冒号 | コロン ; = | equals | 等于 | イコール  ; + | plus | 加 | プラス
-    _ | underscore | 下划线 | アンダーバー
+    _ | underscore | 下划线 | アンダーバー ; % | percent | 百分号 | パーセント ; * | star | 星号 | 米印
+    ⟦ ( { | open | 左括号 | 開き括弧 ; ⟧ ) } | close | 右括号 | 閉じ括弧 ; , | comma | 逗号 | カンマ
+    ^ | caret | 脱字符 | キャレット ; $ | dollar | 美元符 | ドル ; \\ | backslash | 反斜杠 | バックスラッシュ
 """)
 _ENDINGS = (
     "com|org|net|edu|gov|info|io|ai|dev|app|co|cn|jp|uk|de|fr|eu|ca|au|tv|xyz"
@@ -754,13 +754,14 @@ _HEX = r"[\dA-Fa-f]{2,4}"  # a group of an IPv6 or MAC address
 
 
 @ADDRESS_RULES.reads(
-    rf"{WORD_START}(?:(?:https?|ftp)://({_HOST}*{_PATH})/?|(?:mailto:)?([\w.+-]+@{_HOST}+)"
+    rf"{WORD_START}(?:(?:https?|ftp)://({_HOST}*{_PATH})/?|(?:mailto:)?(\w[\w.%+-]*@{_HOST}+)"
     rf"|(www\.{_HOST}+{_PATH}|\w[\w-]*(?:\.[\w-]+)*\.(?:{_ENDINGS})\b{_PATH})/?"
     r"|10\.\d{4,5}/[\w./-]{5,}\w|0[xb][\dA-Fa-f]+\b)"  # a DOI, and a number in another base
 )
 @ADDRESS_RULES.reads(rf'(?:(?<![^ ("“])|(?<=[{CJK}])(?=\.(?:{_ENDINGS})\b))\.(?=[A-Za-z])')  # as in .env
 @ADDRESS_RULES.reads(rf"{WORD_START}(?:{_HEX}(?::{_HEX}){{4,7}}|(?=\w*\d){_HEX}(?::{_HEX}){{,6}}::\w{{1,4}}){WORD_END}")
 @ADDRESS_RULES.reads(r"(?<![vV])(?<!ersion )(?<!版本)\d{1,3}(?:\.(?:\d{1,3}|x\b)){3}(?::\d{2,5})?(?!\.?\d)")
+@ADDRESS_RULES.reads(r"[!-~]{,20}⟦[!-~⟦⟧]*(?<![.,:'\x22])")  # a regular expression
 def _address(found: Match, say: Numerals) -> str:
     address = re.sub(r"%[\dA-F]{2}", " ", found[found.lastindex or 0]).rstrip("/")
     parts = re.findall(rf"[A-Za-z]+|\d+|{any_of(_ADDRESS_SIGNS)}", address)

@@ -502,6 +502,17 @@ See [[4\\]](https://example.com/a) for it. → See four for it.
 均值是总分/(人数-2)。 → 均值是总分/(人数减二)。
 大小是2^depth。 → 大小是二的depth次方。
 这台卖5999，23年的积蓄花了1/3早已不剩。 → 这台卖五千九百九十九，二十三年的积蓄花了三分之一早已不剩。
+算（1/2）*（1/3）+（1/4）*（1/5）。 → 算（二分之一）乘（三分之一）加（四分之一）乘（五分之一）。
+标间280一晚，水2.5一瓶。 → 标间两百八十、一晚，水二点五、一瓶。
+So y = (-c + √|k|). → So y equals ( minus c plus the square root of |k|).
+Match `^[a-z.]+$` here. → Match caret open a dash z dot close plus dollar here.
+用`[0-9]{2}`匹配。 → 用左括号零杠九右括号左括号二右括号匹配。
+We know $sin(2) < 1$ holds. → We know sin(two) less than one holds.
+Pay (6 days / 2 weeks) x 3. → Pay (six days divided by two weeks) times three.
+The pairs are 00, 01, 10 and 11. → The pairs are zero zero, zero one, one zero and one one.
+It shows 503 Service Unavailable. → It shows five zero three Service Unavailable.
+Buy 4 boxes x 6 eggs. → Buy four boxes times six eggs.
+That is 30 eggs / 6 eggs per box. → That is thirty eggs divided by six eggs per box.
 区间-40至85。 → 区间负四十至八十五。
 排名5=>2，从v1 -> v2。 → 排名五到二，从v一到v二。
 我们24/7在线，是4*酒店。 → 我们七乘二十四在线，是四星酒店。
