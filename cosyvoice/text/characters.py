@@ -146,6 +146,7 @@ _SYMBOLS = _steps(
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
     (r":\+1:", "✅"),
+    (r"→|->", lambda found: "⟶" if re.search(r"\d\S{,8} \+ ", found.string[: found.start()][-48:]) else found[0]),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|[-—]+>|=>", ", "),
     (
         r"[\u2190-\u21ff\u2300-\u23ff\u2500-\u2775\u2794-\u27bf\u2900-\u297f\u2b00-\u2bff\U0001f000-\U0001faff"

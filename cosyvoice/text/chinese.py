@@ -268,7 +268,8 @@ def _number(found: Match, say: Numerals) -> str:
     is_hinted = size == 4 and (follows(found, "[卖要售剩付赚挣亏名把将]|海拔") or precedes(found, "是|加起"))
     may_be_amount = bool(is_cued or is_hinted or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以|[和与\d]*相加"))
     is_free = not is_counted or follows(found, "[A-Z_@]|(?:RFC|JEP|ISO) ")
-    if is_free and (in_name or is_code(found, may_be_amount, 5 if is_amount else 4)):
+    shortest = 5 if is_amount else 3 if precedes(found, rf"(?<=0[1-9])(?!号)[{HAN}]") else 4  # as a room, 501
+    if is_free and (in_name or is_code(found, may_be_amount, shortest)):
         return _code(written, say)
     is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]){_GAP}")
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")

@@ -429,7 +429,7 @@ def _number(found: Match, say: Numerals) -> str:
     if not written.isdigit():
         return say.number(written.replace(" ", ""))
     size = len(written)
-    in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
+    in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|\b[HVX]\.|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
     is_amount = _is_amount(found) or precedes(found, _COUNTED)
     is_zip = size == 5 and follows(found, r"\b[A-Z]{2},? ")
     may_be_amount = bool(follows(found, rf"{_AMOUNT_TOPIC}[^,;]*" if size < 10 else r"\bsum of (?:\d+ and )?"))

@@ -207,12 +207,10 @@ UNITS = _table("""
     MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ
     GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
     V | volt | 伏 | ボルト ; kV | kilovolt | 千伏 | キロボルト
-    mA | milliamp | 毫安 | ミリアンペア
-    mAh | milliamp hour | 毫安时 | ミリアンペアアワー
+    mA | milliamp | 毫安 | ミリアンペア ; mAh | milliamp hour | 毫安时 | ミリアンペアアワー
     W | watt | 瓦 | ワット ; kW KW kw | kilowatt | 千瓦 | キロワット
     MW | megawatt | 兆瓦 | メガワット ; GW | gigawatt | 吉瓦 | ギガワット
-    Wh | watt hour | 瓦时 | ワット時
-    kWh kwh | kilowatt hour | 千瓦时 | キロワット時
+    Wh | watt hour | 瓦时 | ワット時 ; kWh kwh | kilowatt hour | 千瓦时 | キロワット時
     Ω | ohm | 欧姆 | オーム ; hp | horsepower/horsepower | 马力 | 馬力
     cal | calorie | 卡路里 | カロリー
     kcal | kilocalorie | 千卡 | キロカロリー ; kJ | kilojoule | 千焦 | キロジュール
@@ -227,8 +225,7 @@ UNITS = _table("""
     Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
     KiB | kibibyte | KiB | キビバイト ; MiB | mebibyte | MiB | メビバイト
     GiB | gibibyte | GiB | ギビバイト ; px | pixel | 像素 | ピクセル
-    % | percent/percent | % | パーセント
-    ‰ | per mille/per mille | ‰ | パーミル
+    % | percent/percent | % | パーセント ; ‰ | per mille/per mille | ‰ | パーミル
     ¢ | cent | 美分 | セント
 """)
 CURRENCIES = _table("""
@@ -249,7 +246,7 @@ OPERATORS = "-–−+*/×÷^=<>"
 
 _WORDS = _rows("""
     minus | minus | 减 | 引く          ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
-    to | to | 到 | から                ; score | to | 比 | 対                ; about | about | 约 | 約
+    to ⟶ | to | 到 | から              ; score | to | 比 | 対                ; about | about | 约 | 約
     pause | , | ， | 、                ; link |   | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
     star | star | 星号 | 米印          ; hash | hash | 井号 | シャープ        ; blank | blank | 空格 | 空欄
     + | plus | 加 | プラス             ; × | times | 乘 | かける             ; ÷ | divided by | 除以 | 割る
@@ -276,7 +273,7 @@ _QUANTITY = r"(?<![A-Za-z])(?:length|len|size|count|sum|total|index|width|height
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculat(?:e|ing)|compute|solve|evaluate"
-    r"|(?:result|calculation) of|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
+    r"|(?:result|calculation) (?:of|for)|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
 )
 _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
 # What a numbered heading starts with: the dash after its number only sets it apart.
@@ -619,7 +616,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|(?<= )(?:\.\.|…)|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
         has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
-        is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"= [\w -]+[a-z] ")
+        is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"(?:= [\w -]+|\d )[a-z]+ ")
         return word("×", say) if is_shown else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d|\w\.\w{2,}\.|\w/"):
         return word("star", say)
@@ -645,7 +642,8 @@ def _slash(found: Match, say: Numerals) -> str | None:
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_shown = comes_out or precedes(found, r" ?(?:[\d(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?(?:[√π]|\(\d)")
     is_sum = in_sum(found) or _after_equals(found)
-    if follows(found, "[a-z]{2} ") and precedes(found, r"\d") and not is_sum:  # a subnet's size, or a path
+    is_named = follows(found, r"\b(?:and|or|the) ") and precedes(found, " ")
+    if is_named or (follows(found, "[a-z]{2} ") and precedes(found, r"\d") and not is_sum):  # or a subnet's size
         return word("slash", say)
     is_quotient = follows(found, r"=[^，。；]*[)）] ?") or (follows(found, "[)）]") and precedes(found, "[(（]"))
     is_quotient = is_quotient or (left and precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(|\d+\) ?[π(*×]"))
@@ -725,7 +723,7 @@ def _cross(found: Match, say: Numerals) -> str:
 
 
 @SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))|(?<=\) )%(?= \w)")
-@SIGN_RULES.reads(r"\+\+|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓]")
+@SIGN_RULES.reads(r"\+\+|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓⟶]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "+" and say.language != "en" and not (in_sum(found) or _after_equals(found)):
         is_shown = follows(found, rf"[\d)）%{CJK}a-z]|\S |\d[A-Z]") or precedes(found, r" ?[\d(（]")

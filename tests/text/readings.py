@@ -513,6 +513,12 @@ The pairs are 00, 01, 10 and 11. → The pairs are zero zero, zero one, one zero
 It shows 503 Service Unavailable. → It shows five zero three Service Unavailable.
 Buy 4 boxes x 6 eggs. → Buy four boxes times six eggs.
 That is 30 eggs / 6 eggs per box. → That is thirty eggs divided by six eggs per box.
+So 2H2 + O2 -> water. → So two H two plus O two to water.
+It is 8 bags * Rs. 20. → It is eight bags times Rs. twenty.
+Show the calculation for 9000-58. → Show the calculation for nine thousand minus fifty eight.
+Renew the X.509 keys. → Renew the X.five oh nine keys.
+Escape the `/` sign. → Escape the slash sign.
+好像307没人。 → 好像三零七没人。
 区间-40至85。 → 区间负四十至八十五。
 排名5=>2，从v1 -> v2。 → 排名五到二，从v一到v二。
 我们24/7在线，是4*酒店。 → 我们七乘二十四在线，是四星酒店。
