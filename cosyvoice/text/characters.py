@@ -32,7 +32,7 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _UNFINISHED_COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]{0,32})?\Z")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in CJK_PUNCTUATION}
 _LOOKALIKES = _FULL_WIDTH | {
-    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒―〜｡､ʼ∗➕➖✖➗", "¥£₩---—~。、'*+−×÷", strict=True)
+    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒―〜｡､ʼ∗∶˜➕➖✖➗", "¥£₩---—~。、'*:~+−×÷", strict=True)
 }
 
 
@@ -136,21 +136,24 @@ _SYMBOLS = _steps(
     (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
     (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
+    (r"\[([!-Z^-~\\]{,40}(?:a-z|A-Z|0-9)[!-Z^-~\\]{,40})\](?=[+*{\\])", lambda found: f"⟦{found[1]}⟧"),
+    (r"(?<=\d)\], ?\[(?=\d+,)", "; "),
     (r"(?<=\d)(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
-    (r"(?<=[\d%]) ?(?:→|[-—]>) ?(?=\$?\d)", "~"),
+    (r"(?<=[\d%]) ?(?:→|[-—=]>) ?(?=\$?\d|[A-Za-z]+[-/]?\d)", "~"),
     # A loss, as accounts write it.
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
     (r":\+1:", "✅"),
+    (r"→|->", lambda found: "⟶" if re.search(r"\d\S{,8} \+ ", found.string[: found.start()][-48:]) else found[0]),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|[-—]+>|=>", ", "),
     (
         r"[\u2190-\u21ff\u2300-\u23ff\u2500-\u2775\u2794-\u27bf\u2900-\u297f\u2b00-\u2bff\U0001f000-\U0001faff"
         r"\u20e3©®™•‼⁉〰〽㊗㊙ℹ]+",
         _picture,
     ),
-    (r"√(?! ?[A-Za-z\d(（{π])", "✓"),
+    (r"√(?! ?[A-Za-z\d(（{α-ω]|[-|])", "✓"),
     (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
     (r"[①-⑳❶-➓]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),
