@@ -21,7 +21,7 @@ from cosyvoice._assets import DEFAULT_VOICE_AUDIO, DEFAULT_VOICE_TRANSCRIPT
 from cosyvoice.audio.decode import Clip, read_audio
 from cosyvoice.listener import whisper
 from cosyvoice.listener.compare import comparable_words, differences
-from cosyvoice.listener.listener import Listener, to_end
+from cosyvoice.listener.listener import Listener, Verdict, to_end
 from cosyvoice.listener.scoring import bundled_sentences
 from cosyvoice.listener.whisper import Whisper, monotonic_path
 from cosyvoice.text import Segment
@@ -89,7 +89,7 @@ def verdicts(monkeypatch):
     def check(_, clip, segment, language):
         yield
         clips.append(clip.samples)
-        return [Difference("word", "")] * missing.pop(0)
+        return Verdict([Difference("word", "")] * missing.pop(0), clip, None)
 
     monkeypatch.setattr(Listener, "load", lambda _: None)
     monkeypatch.setattr(Listener, "check", check)
@@ -121,11 +121,11 @@ def test_verify_changes_nothing_that_is_sound_and_warns_of_what_is_not(demo, ver
 def test_a_stream_goes_by_while_the_listener_loads_and_works(demo, monkeypatch):
     loading, loaded, listening, done = (threading.Event() for _ in range(4))
 
-    def check(*_):
+    def check(_, clip, *__):
         listening.set()
         while not done.wait(0.001):
             yield
-        return []
+        return Verdict([], clip, None)
 
     monkeypatch.setattr(Listener, "load", lambda _: (loading.set(), loaded.wait(60)))
     monkeypatch.setattr(Listener, "check", check)
@@ -222,6 +222,19 @@ class TestWithWhisper:
         for seed, fault in enumerate(FAULTS):
             [segment] = with_fault(tts, text, "linda", fault, seed).segments
             assert (segment.tries, segment.differences) == (2, ()), fault
+
+    def test_checked_speech_is_timed_without_encoding_it_again(self, tts, monkeypatch):
+        text, encode, lengths = "The next train leaves from platform 9 in twelve minutes.", Whisper.encode, []
+        plain = tts.speak(text, timestamps=True, seed=0)
+        monkeypatch.setattr(
+            Whisper,
+            "encode",
+            lambda self, samples, *a, **k: lengths.append(len(samples)) or encode(self, samples, *a, **k),
+        )
+        checked = tts.speak(text, verify=True, timestamps=True, seed=0)
+        assert (checked.words, lengths.count(max(lengths))) == (plain.words, 1)
+        fitted = tts.speak(text, verify=True, timestamps=True, seed=0, duration=2 * plain.duration)
+        assert fitted.words[-1].start == pytest.approx(2 * plain.words[-1].start, abs=0.3)
 
     def test_a_transcript_is_written_or_checked(self, tts):
         assert comparable_words(tts.clone(DEFAULT_VOICE_AUDIO, transcribe=True).transcript) == comparable_words(SAID)

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from cosyvoice import CosyVoiceWarning, Difference
-from cosyvoice.listener.listener import Listener
+from cosyvoice.listener.listener import Listener, Verdict
 
 SECRET = "zebra"
 LATER = "2\n00:00:01,200 --> 00:00:03,000\nHello."
@@ -15,9 +15,9 @@ LATER = "2\n00:00:01,200 --> 00:00:03,000\nHello."
 def mishearing(monkeypatch):
     """In place of Whisper."""
 
-    def check(*_):
+    def check(_, clip, *__):
         yield
-        return [Difference(SECRET, f"{SECRET}s")]
+        return Verdict([Difference(SECRET, f"{SECRET}s")], clip, None)
 
     def choose_prompt(_, clip):
         yield

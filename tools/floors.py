@@ -52,7 +52,7 @@ def measure_rates() -> Rates:
     def products_per_second(product: Product, rows: int, width: int, layers: int) -> float:
         x = (writer := Writer()).input("x", np.float32, 2)
         for _ in range(layers):
-            x = product(x, torch.rand(width, width) / width)
+            x = product(x, torch.rand(width, width) / width, None)
         session, inputs = open_program(writer.finish([x])), {"x": np.ones((rows, width), np.float32)}
         return rows * width * width * layers / seconds(lambda: session(inputs))
 
@@ -92,15 +92,14 @@ def stages(tts: Any, runner: Runner, rates: Rates, history: int) -> Iterable[tup
     tasks = [ChunkTask([1] * stop, torch.zeros(0, 0), speaker, 0, stop, pages, history)]
     encoded = runner.encode(tasks, cache=cache, chunked=True)
     frames, quantized = BRANCHES * config.chunk_frames, _weights(estimator.int8_parts()) * int8
-    attention = frames * stop * FRAMES_PER_TOKEN * estimator.kv_width * estimator.layers
-    floor = 2 * (
-        (frames * (_weights([estimator]) - quantized) + attention) / rates.float32 + frames * quantized / rates.int8
-    )
+    unpacked = Runner(tts._family.token2wav(1, False))
+    attention = stop * FRAMES_PER_TOKEN * unpacked.flow.estimator.kv_width * estimator.layers
+    quantized += attention // 2 * (estimator.kv_dtype == torch.int8)  # its scores
+    floor = 2 * frames * ((_weights([estimator]) + attention - quantized) / rates.float32 + quantized / rates.int8)
     yield "Estimator, a step of one chunk", seconds(lambda: runner.solve(encoded, cache=cache, chunked=True)), floor
 
     vocoder, mel = runner.vocoder, torch.full((config.chunk_frames, config.mel_bins), -4.0).numpy()
     piece = vocoder.plan(runner.vocode([vocoder.plan(vocoder.blank_state(0), mel)])[0][1], mel)
-    unpacked = Runner(tts._family.token2wav(1, False))
     unpacked.vocode([piece])
     with FlopCounterMode(display=False) as counter:
         unpacked.vocode([piece])

@@ -108,7 +108,7 @@ class Channel:
 
 
 Piece = tuple[Speech | None, Samples]  # a pause has no speech
-TimeWords = Callable[[Clip, Segment, float], Awaitable[list[TimedWord]]]
+TimeWords = Callable[[Clip, Speech, float], Awaitable[list[TimedWord]]]
 
 _WAITING_SECONDS = 0.02  # of a stream's segment wait for its words; the rest can be played meanwhile
 
@@ -154,8 +154,9 @@ class Delivery:
                 await self._put(samples[:early], segment)
                 samples = samples[early:]
             clip, self._sent = Clip(np.concatenate(self._sent), self._rate), []
-            words = tuple(await self._time_words(clip, segment, start))
-        timed = TimedSegment(segment.text, segment.source, start, end, reason, words, speech.differences, speech.tries)
+            words = tuple(await self._time_words(clip, speech, start))
+        differences = tuple(speech.verdict.differences) if speech.verdict else None
+        timed = TimedSegment(segment.text, segment.source, start, end, reason, words, differences, speech.tries)
         await self._put(samples, segment, reason, timed)
 
     async def _put(

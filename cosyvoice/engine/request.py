@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from cosyvoice.listener.compare import Difference
-from cosyvoice.listener.listener import TimedWord
+from cosyvoice.listener.listener import TimedWord, Verdict
 from cosyvoice.llm.base import Urgency
 from cosyvoice.llm.generation import FinishReason, SpeechTokens
 from cosyvoice.models.base import LmPrompt
@@ -89,7 +89,7 @@ class Speech:
     spoken: int  # how far it has gone to the vocoder
     computed: int = 0  # how far the flow has been for it
     tokens: SpeechTokens = field(default_factory=SpeechTokens)
-    differences: tuple[Difference, ...] | None = None
+    verdict: Verdict | None = None  # on the best try
     tries: int = 1
     has_ended: bool = False  # its last samples have been cut to size
 

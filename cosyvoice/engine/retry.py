@@ -12,7 +12,8 @@ from cosyvoice.audio.silence import Gaps
 from cosyvoice.engine.delivery import Piece, pieces
 from cosyvoice.engine.request import SPEEDS, Speech
 from cosyvoice.errors import InputError
-from cosyvoice.listener.compare import Difference, size
+from cosyvoice.listener.compare import size
+from cosyvoice.listener.listener import Verdict
 from cosyvoice.llm.generation import SpeechTokens
 from cosyvoice.models.base import FRAMES_PER_TOKEN, ChunkGeometry, Samples
 from cosyvoice.text import Segment
@@ -25,12 +26,11 @@ _MOST_FITS = 3
 @dataclass(frozen=True)
 class _Try:
     tokens: SpeechTokens
-    samples: Samples
-    differences: tuple[Difference, ...]
+    verdict: Verdict
 
     @property
     def faults(self) -> tuple[bool, int]:
-        return self.tokens.finish_reason == "length", size(self.differences)
+        return self.tokens.finish_reason == "length", size(self.verdict.differences)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Retries:
     geometry: ChunkGeometry
     render: Callable[[Speech, float], Awaitable[Samples]]  # its tokens, at a speed
     redraw: Callable[[Speech, int], Awaitable[SpeechTokens]]  # for a further try, numbered from 1
-    check: Callable[[Clip, Segment], Awaitable[list[Difference]]]
+    check: Callable[[Clip, Segment], Awaitable[Verdict]]
 
     async def verify(self, speech: Speech, speed: float) -> Samples:
         """Leave `speech` with the tokens of the best try, or the first of equals, and give their audio."""
@@ -48,11 +48,11 @@ class Retries:
             if tries:
                 speech.tokens = await self.redraw(speech, len(tries))
             samples = await self.render(speech, heard_speed)
-            found = await self.check(Clip(samples, self.geometry.sample_rate), speech.segment)
-            tries.append(_Try(speech.tokens, samples, tuple(found)))
+            verdict = await self.check(Clip(samples, self.geometry.sample_rate), speech.segment)
+            tries.append(_Try(speech.tokens, verdict))
         best = min(tries, key=lambda one: one.faults)
-        speech.tokens, speech.differences, speech.tries = best.tokens, best.differences, len(tries)
-        return best.samples if heard_speed == speed else await self.render(speech, speed)
+        speech.tokens, speech.verdict, speech.tries = best.tokens, best.verdict, len(tries)
+        return best.verdict.clip.samples if heard_speed == speed else await self.render(speech, speed)
 
     async def fitted(self, speeches: Sequence[Speech], seconds: float) -> list[Piece]:
         """Exactly that long. Pauses keep their lengths, and take in silence that is known only once it is made."""

@@ -26,8 +26,7 @@ from cosyvoice.engine.status import Meters
 from cosyvoice.engine.text_feed import Feeder
 from cosyvoice.engine.workers import Workers
 from cosyvoice.errors import EngineError
-from cosyvoice.listener.compare import Difference
-from cosyvoice.listener.listener import Listener, TimedWord
+from cosyvoice.listener.listener import Listener, TimedWord, Verdict
 from cosyvoice.llm.base import LanguageModel
 from cosyvoice.llm.generation import MIN_SPEECH_PER_TEXT, Generation, SpeechTokens
 from cosyvoice.models.base import (
@@ -339,11 +338,13 @@ class RequestTask:
             self._unspoken.popleft()
 
 
-async def _check(parts: Parts, request: Request, clip: Clip, segment: Segment) -> list[Difference]:
+async def _check(parts: Parts, request: Request, clip: Clip, segment: Segment) -> Verdict:
     steps = partial(parts.listener.check, clip, segment, request.language)
-    return await parts.workers.run_alone("listener", lambda _: steps(), request.playhead.urgency)
+    verdict = await parts.workers.run_alone("listener", lambda _: steps(), request.playhead.urgency)
+    # A duration keeps every segment until the end, and then makes other audio of it.
+    return verdict if request.timestamps and request.duration is None else verdict._replace(encoded=None)
 
 
-async def _time_words(parts: Parts, request: Request, clip: Clip, segment: Segment, offset: float) -> list[TimedWord]:
-    steps = partial(parts.listener.time_words, clip, segment, request.language, offset)
+async def _time_words(parts: Parts, request: Request, clip: Clip, speech: Speech, offset: float) -> list[TimedWord]:
+    steps = partial(parts.listener.time_words, clip, speech.segment, request.language, offset, speech.verdict)
     return await parts.workers.run_alone("listener", lambda _: steps(), request.playhead.urgency)

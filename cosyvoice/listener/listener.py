@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import groupby
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -52,6 +53,12 @@ class TimedWord:
     spaced: bool = True
 
 
+class Verdict(NamedTuple):
+    differences: list[Difference]
+    clip: Clip
+    encoded: Encoded | None  # of that clip, so that timing its words need not encode it again
+
+
 class Listener:
     def __init__(self, model: str, device: torch.device) -> None:
         """`model` is Whisper's hub id or folder. Nothing is loaded until `load`."""
@@ -92,24 +99,27 @@ class Listener:
             )
         return clip, heard
 
-    def check(self, clip: Clip, segment: Segment, language: str | None) -> Steps[list[Difference]]:
+    def check(self, clip: Clip, segment: Segment, language: str | None) -> Steps[Verdict]:
         samples, language = _at_rate(clip), _language_of(segment, language)
         heard, encoded = yield from self._hear(samples, language, example=_VERBATIM.get(language or "", ""))
         if found := differences(segment.text, heard):
-            return found
+            return Verdict(found, clip, encoded)
         # Whisper tidies away a repeat or a false start. It leaves a word with time to spare, which is heard alone.
         words = [word.text for word in written_words([Word(segment.text, segment.text)])]
         spans = yield from align(self._whisper, samples, words, language, encoded)
-        if not (suspect := _most_drawn_out(words, spans)):
-            return []
-        text, start, end = suspect
-        heard, _ = yield from self._hear(samples[round(start * RATE) : round(end * RATE)], language)
-        return [one for one in differences(text, heard) if len(one.heard.split()) > len(one.expected.split())]
+        if suspect := _most_drawn_out(words, spans):
+            text, start, end = suspect
+            heard, _ = yield from self._hear(samples[round(start * RATE) : round(end * RATE)], language)
+            found = [one for one in differences(text, heard) if len(one.heard.split()) > len(one.expected.split())]
+        return Verdict(found, clip, encoded)
 
-    def time_words(self, clip: Clip, segment: Segment, language: str | None, offset: float) -> Steps[list[TimedWord]]:
+    def time_words(
+        self, clip: Clip, segment: Segment, language: str | None, offset: float, verdict: Verdict | None = None
+    ) -> Steps[list[TimedWord]]:
         words = written_words(segment.words or [Word(segment.text, segment.source)])
         spoken, language = [word.text for word in words], _language_of(segment, language)
-        spans = yield from align(self._whisper, _at_rate(clip), spoken, language)
+        encoded = verdict.encoded if verdict and np.array_equal(verdict.clip.samples, clip.samples) else None
+        spans = yield from align(self._whisper, _at_rate(clip), spoken, language, encoded)
         times = [(round(offset + span.start, 3), round(offset + span.end, 3)) for span in spans]
         return [
             TimedWord(" ".join(word.source.split()), start, end, _is_spaced(words, index))

@@ -86,7 +86,7 @@ class History:
         if not self.masks:
             return x
         past_start, past_end = self.places(x, timing.rate)
-        return torch.where((past_start >= timing.delay) & (past_end < timing.delay + timing.extra), x, 0)
+        return x * ((past_start >= timing.delay) & (past_end < timing.delay + timing.extra))  # quicker than `where`
 
     def next_state(self) -> Tensor:
         return torch.cat(self.kept, dim=1)

@@ -126,6 +126,7 @@ class Value:
     name: str
     rank: int
     width: int  # the size of its last axis, where that is fixed
+    has_peaks: bool = False  # as inside a trained MLP, where a few rows are hundreds of times the others
     dtype = torch.float32
 
     def op(
@@ -249,6 +250,10 @@ def largest_int8() -> int:
 
 def int8_by_tensor(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
     """Weights have a scale for each output, and inputs one in all. On many rows, it is twice as fast as by groups."""
+    if x.has_peaks:  # so each row gets a scale of its own
+        peaks = x.op("Abs").op("ReduceMax", [-1]) + 1e-20
+        product = int8_by_tensor(x.op("Div", peaks), weight, None) * peaks
+        return product if bias is None else product + bias
     scales = weight.abs().amax(dim=1).clamp(min=1e-20) / largest_int8()
     steps = (weight / scales[:, None]).round().to(torch.int8)
     return x.op("DynamicQuantizeMatMul", x.writer.weight(steps.T), scales, None, bias, width=len(weight))
@@ -306,7 +311,7 @@ def mish(x: Value, inplace: bool = False) -> Value:
 
 _FUNCTIONS: dict[object, Callable[..., Value]] = {
     F.mish: mish,
-    F.gelu: lambda x, approximate="none": x.op("Gelu", approximate=approximate),
+    F.gelu: lambda x, approximate="none": replace(x.op("Gelu", approximate=approximate), has_peaks=True),
     F.silu: lambda x, inplace=False: x.op("QuickGelu", alpha=1.0),
     torch.cat: cat,
     torch.zeros_like: lambda x: x * 0.0,
