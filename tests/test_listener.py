@@ -298,6 +298,11 @@ class TestWithWhisper:
         status, _, errors = cli("say", "Hello.", "--verify", "--whisper", tiny_whisper, model="demo")
         assert (status != 0, problem in errors) == (True, True), errors
 
+    def test_loading_it_prints_nothing(self, tiny_whisper, capfd):
+        capfd.readouterr()
+        Whisper(str(tiny_whisper), torch.device("cpu"))
+        assert capfd.readouterr() == ("", "")
+
     def test_a_whisper_without_generation_settings_still_knows_its_languages(self, tiny_whisper):
         named = json.loads((tiny_whisper / "generation_config.json").read_text())["lang_to_id"]
         remove(tiny_whisper, "generation_config.json")

@@ -140,7 +140,7 @@ class TextToSpeech:
             voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
             lm_file: The LM's weights in the folder, in place of "llm.pt": CosyVoice3 has "llm.rl.pt" too.
             trim_prompt: Drop under a second from the front of a stream's prompt, for the soonest first audio.
-            whisper: The listener's hub id or folder. It is loaded when `transcribe`, `verify` or `timestamps` is used.
+            whisper: Whisper's hub id or folder. It is loaded when `transcribe`, `verify` or `timestamps` is used.
 
         Raises:
             InputError: An argument cannot be used.
@@ -236,7 +236,7 @@ class TextToSpeech:
         Args:
             audio: 0.3 to 30 s of speech: a path, bytes, a binary file, or `(samples, rate)`.
             transcript: Exactly what it says, so that the manner of speaking carries too. A wrong one makes words leak.
-            transcribe: Have the listener write the transcript, or warn if the one given does not match. The recording
+            transcribe: Have Whisper write the transcript, or warn if the one given does not match. The recording
                 may then be of any length: from one over 30 s, a clean stretch and the words heard in it are taken.
 
         Returns:
@@ -293,7 +293,7 @@ class TextToSpeech:
         Raises:
             InputError: An argument cannot be used, or `duration` is beyond what `speed` allows.
             BusyError: `max_requests` are open already.
-            EngineError: The engine failed or was closed, or the listener is not installed.
+            EngineError: The engine failed or was closed, or Whisper is not installed.
         """
         options = SpeechOptions.of(locals())
         return self._join(self._read(self._request(text, voice, options, streaming=False, retry=True), volume))

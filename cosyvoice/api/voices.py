@@ -64,7 +64,7 @@ class Voices:
     Args:
         model_dir: A folder, a hub id, or "demo". By default the published model, fetched once.
         voices_dir: Where saved voices live. By default `$COSYVOICE_VOICES`, or else the user's data folder.
-        whisper: The listener's hub id or folder, for `transcribe=True`.
+        whisper: Whisper's hub id or folder, for `transcribe=True`.
 
     Attributes:
         saved: The `VoiceStore` of that folder, for this model's generation.
@@ -122,7 +122,7 @@ class Voices:
         if given.strip() and (found := differences(given, heard, in_part=is_long)):
             warnings.warn(
                 f"The transcript does not match the {clip.seconds:.1f} s that were heard, in {len(found)} place(s). A "
-                "wrong one makes words leak or go missing. Leave it out to get the listener's.",
+                "wrong one makes words leak or go missing. Leave it out to get Whisper's.",
                 CosyVoiceWarning,
                 stacklevel=3,
             )

@@ -107,7 +107,7 @@ def _add_voices_parser(commands: Any) -> None:
     add.add_argument("name")
     add.add_argument("audio", help="0.3 to 30 s of speech")
     add.add_argument("--transcript", help="what the recording says")
-    add.add_argument("--transcribe", action="store_true", help="have the listener write or check that; any length")
+    add.add_argument("--transcribe", action="store_true", help="have Whisper write or check that; any length")
     add_whisper_flag(add)
     action("list", "list the saved voices or, with --model, all that it can use", _list_voices)
     action("remove", "delete a saved voice", _remove_voice).add_argument("name")

@@ -20,9 +20,7 @@ def add_model_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_whisper_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--whisper", default=DEFAULT_WHISPER, help="the listener's hub id or folder (default: %(default)s)"
-    )
+    parser.add_argument("--whisper", default=DEFAULT_WHISPER, help="Whisper's hub id or folder (default: %(default)s)")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

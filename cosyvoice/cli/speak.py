@@ -54,7 +54,7 @@ def add_parsers(commands: Any) -> None:
         add = parser.add_argument
         add("--voice", help="a voice's name, or a recording to clone")
         add("--transcript", help="what that recording says")
-        add("--transcribe", action="store_true", help="have the listener write or check that")
+        add("--transcribe", action="store_true", help="have Whisper write or check that")
         add("--speaker", action="append", default=[], metavar="NAME=VOICE", help="a part's voice; may be repeated")
         add("--instruction", help='how to speak, such as "Cheerfully"')
         add("--speed", type=float, default=1.0, help="0.25 to 4")

@@ -80,7 +80,7 @@ class Listener:
     @property
     def _whisper(self) -> Whisper:
         if (whisper := self._loaded) is None:
-            raise EngineError("The listener has been closed.")
+            raise EngineError("Whisper has been closed with its model.")
         return whisper
 
     def transcribe(self, clip: Clip, language: str | None = None) -> Steps[str]:

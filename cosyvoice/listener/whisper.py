@@ -216,13 +216,18 @@ def _find(name: str, load: Callable[[Path], T]) -> T:
 def _load(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
     """The processor and the model. Left alone, transformers makes up an empty tokenizer, and random weights."""
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
+    from transformers.utils import logging
 
     processor = WhisperProcessor.from_pretrained(folder)
     # From the H100 on, PyTorch's fused attention is cuDNN's, which plans anew for each length, and so for each token.
     attention = "sdpa" if device.type == "cpu" else "eager"
-    model, report = WhisperForConditionalGeneration.from_pretrained(
-        folder, dtype=dtype, attn_implementation=attention, output_loading_info=True
-    )
+    usual = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        model, report = WhisperForConditionalGeneration.from_pretrained(
+            folder, dtype=dtype, attn_implementation=attention, output_loading_info=True
+        )
+    finally:
+        logging.set_tqdm_hook(usual)
     if report["missing_keys"]:
         raise ValueError(f"its weights lack `{min(report['missing_keys'])}`.")
     vocabulary, config = processor.tokenizer.get_vocab(), model.config

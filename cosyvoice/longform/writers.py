@@ -300,7 +300,8 @@ class _Track:
                 yield (one := _moved(one, (begin - first) / rate - getattr(audio, "start", 0), *bounds))
                 if one.finish_reason == "length" or one.differences:
                     cause = "differs from its text" if one.differences else "was cut at the length limit"
-                    _warn(f"{item.place}: The speech may be wrong at {_clock(one.start)}: it {cause}. Try --retake.")
+                    place, remedy = (f"{item.place}: ", "--retake") if item.file else ("", "another seed")
+                    _warn(f"{place}The speech may be wrong at {_clock(one.start)}: it {cause}. Try {remedy}.")
         self.flush(self.position + max(len(self._ahead), round(pause * rate)))
 
     def append(self, file: Path, gap: float, chapter: str | None) -> float:

@@ -137,7 +137,7 @@ class SpeechOptions(BaseModel):
     voice: Name | VoiceId = DEFAULT_VOICE
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a base64 data URL.")
     ref_text: str | None = Field(default=None, description="What `ref_audio` says.")
-    transcribe: bool = Field(default=False, description="Have the listener write `ref_text`.")
+    transcribe: bool = Field(default=False, description="Have Whisper write `ref_text`.")
     instructions: str | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)

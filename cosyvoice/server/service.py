@@ -75,7 +75,7 @@ class BulkWork:
 class ServedVoices:
     def __init__(self, tts: CosyVoice2, aliases: Mapping[str, str]) -> None:
         self._tts, self._voices, self._aliases = tts, tts.voices, aliases
-        # Pools of their own, so that uploads delay no stream, and the listener's long work delays no plain clone.
+        # Pools of their own, so that uploads delay no stream, and Whisper's long work delays no plain clone.
         self._cloning = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-clone")
         self._transcribing = ThreadPoolExecutor(_CLONES_AT_ONCE, "cosyvoice-transcribe")
         self._clones: dict[tuple[bytes, str | None, bool], Voice] = {}  # least recently used first
