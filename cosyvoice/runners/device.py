@@ -138,9 +138,8 @@ class HostCache(PagedCache):
     def _allocate(self, page_shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
         if not math.prod(shape := (1 + self.pages, *page_shape)):
             return super()._allocate(page_shape, dtype, like)
+        # Not in huge pages: a virtual machine may have returned those to its host, which makes a first write slow.
         memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # which makes the first write several times as fast
         self._mappings.append((memory, torch.frombuffer(memory, dtype=dtype).view(shape)))
         return self._mappings[-1][1]
 
