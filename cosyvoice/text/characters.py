@@ -137,11 +137,13 @@ _SYMBOLS = _steps(
     (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
     (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
     (r"\[([!-Z^-~\\]{,40}(?:a-z|A-Z|0-9)[!-Z^-~\\]{,40})\](?=[+*{\\])", lambda found: f"⟦{found[1]}⟧"),
+    (r"\[(\^[-\w]{1,20})\]", lambda found: f"⟦{found[1]}⟧"),  # classes in a regular expression
     (r"(?<=\d)\], ?\[(?=\d+,)", "; "),
-    (r"(?<=\d)(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
+    (r"(?<![\d%])(-[\d.,]{1,20}[%万亿元]{,2})-(?=-\d)", lambda found: f"{found[1]}~"),  # both ends are negative
+    (r"(?<=[\d%元])(?:--|——|~~)(?=\d)", lambda found: found[0][0].replace("—", "-")),
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
-    (r"(?<=[\d%]) ?(?:→|[-—=]>) ?(?=\$?\d|[A-Za-z]+[-/]?\d)", "~"),
+    (r"(?<=[\d%]) ?(?:→|[-—=]>) ?(?=\$?\d|[A-Za-z]+[-/]?\d)(?!\w+ ?=)", "~"),
     # A loss, as accounts write it.
     (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
     (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),

@@ -24,9 +24,11 @@ from cosyvoice.text.rules import (
     in_sum,
     is_about,
     is_code,
+    is_elapsed,
     is_score,
     is_unit,
     precedes,
+    whole_list,
 )
 
 RULES = Rules(ADDRESS_RULES)
@@ -36,7 +38,7 @@ _GAP = f"[ {STAND_IN}]*"
 _MEASURE_WORD = (
     r"(?:[个個位名只隻条條张張本件次天周週岁歲人辆輛台臺部家种種双雙对對份杯瓶碗块塊元毛角斤吨噸米克升倍遍场場趟首篇页頁封"
     r"间間座栋棟把根支枝颗顆粒片套箱包袋盒匹头頭棵朵门項项道节節段句点點秒组組批艘架枚笔筆款类類轮輪圈步口声勺票亩"
-    r"行核例户字股起宗象像度百千万萬亿億]|年(?![级級])|分(?!别)|小[时時]|公[里斤顷]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
+    r"行核例户字股起宗象像度晚夜百千万萬亿億]|年(?![级級])|分(?!别)|小[时時]|公[里斤顷分升]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
 )
 _COUNTED = rf"{_GAP}(?:[多余餘帕瓦伏焦赫]|{_MEASURE_WORD}|{UNIT}{WORD_END}|(?i:byte|bit|token|times))"
 _CODE_CUE = (
@@ -48,16 +50,17 @@ _CODE_CUE = (
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
-    r"|\([a-z]\)|展[台位]|[国省县]道|医院|端口|客服|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)"
-    r"|艺术区|创意园|部队|事件|研究所|浏览器|邮箱|处理器|显卡|主板|权限|状态码|牌照|条款|调查|客机|大厦|措施|巴士"
-    r"|的?(?:彩?屏|键盘|电池|外[观壳]|功能|性能|机身|输入法|接?口|系列|芯片)|(?<=[0268]0)[Pp]\b|(?<=\d{4})(?<!0)房(?![价费租]))"
+    r"|\([a-z]\)|[国省县]道|端口|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)|部队|条款|系列|显卡|(?<=[2468]0)[Pp]\b)"
 )
+# What is counted takes a measure word, so a number straight before a noun names it: 798艺术区, 985高校.
+_NOUN = rf" ?(?![一的了就和与或及是也都还而则到至时后之以几号路楼层等加减来才呢吧啊吗在对比为中里内上下被])[{HAN}]"
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额=+×*÷−/]|票房|收入|等于|\d ?-|\B-$)[:： ]*"
-_AMOUNT_AFTER = r" ?[-+*×÷=/~乘除]|左右|以[上下内]|的[价房]"
+_AMOUNT_AFTER = r" ?(?:[+*×÷=乘除增涨降跌]|/(?![A-Z])|[-~到至] ?\d|左右|以[上下内]|的价|相加|加起)"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 _MAYBE_LONG_CUE = r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?"
-_AMOUNT_TOPIC = "[共约达价额数量值费薪率积和差乘除]|人口|票房|收入|利润|资[产金]|成本|长度|大[小盘]|结果|答案|等于|超过"
+_AMOUNT_WORD = "人口|票房|收入|利润|资[产金]|成本|长度|大[小盘]|结果|答案|等于|超过"
+_AMOUNT_TOPIC = f"[共约达价额数量值费薪率积和差乘除花卖售剩付]|{_AMOUNT_WORD}"
 # A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.
 _LETTER_TOPICS = {
     "m": "(?<!时)[长宽高深厚距径走跑处远]|海拔|[面体]积|[×*]|(?<![.a-z])x",
@@ -69,10 +72,7 @@ _LETTER_TOPICS = {
 _STORAGE_TOPIC = "[内显缓运闪]存|存储|[硬磁]盘|流量|带宽|文件|像素"
 # Hotlines, shopping days, status codes and school lists, which are names unless something is counted.
 _NAMES = re.compile(r"618|985|211|996|315|360|798|40[34]|429|443|50[23]|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
-_NAMED = (
-    "大[促学]|购物|的?活动|当天|集团|公司|[高院名]校|年中|晚会|工程|期间|毕业|本[科硕]|硕士|[或和、/]者?(?:211|985)"
-)
-_IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z][-.]|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]|#|(?:用户|订单|工单|试卷) ?"
+_IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z](?:-|\. ?)|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]|#|(?:用户|订单|工单|试卷) ?"
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
@@ -134,9 +134,8 @@ def _year(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)|(?:19\d0|20[12]0)(?=s\b)")
-@RULES.reads(
-    r"(?<!了)[5-9]\d(?= ?年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))|(?<=是)[6-9]\d(?=年的[，。啊])"
-)
+@RULES.reads(r"(?<!了)[5-9]\d(?= ?年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))")
+@RULES.reads(r"(?<=是)[6-9]\d(?=年的[，。啊])")
 @RULES.reads(
     r"(?<![了第近约来])(?<![了第近约来] )(?<!来\d\d[-~])\d\d(?= ?财年| ?年的? ?(?:(?:\d+-)?"
     r"[\d一二三四五六七八九十]{1,2} ?月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年|年?[底末]|年?初(?!心)"
@@ -160,12 +159,14 @@ def _duration(found: Match, say: Numerals) -> str | None:
     return "".join(_count(str(int(part)), say) + name for part, name in zip(found.groups(), names, strict=True) if part)
 
 
-@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)分?(?: ?([AaPp])[Mm]\b)?")
+@RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?:分|点(?![击评菜餐单开]))?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
     if is_score(found) or follows(found, BOOK):
         return None
     if found[2] == "00" and follows(found, r"(?<!\d)\+|(?:UTC|GMT)-|\d\d:\d\d\+"):  # a time zone
         return _count(str(int(found[1])), say) + "小时"
+    if is_elapsed(found) and found[0][-1].isdigit():
+        return "、".join((say.digits if part[0] == "0" else say.number)(part) for part in found[0].split(":"))
     hours, minutes, seconds, half_day = found.groups()
     words = {"a": "上午", "p": "下午", "": ""}[(half_day or "").lower()] + _count(str(int(hours)), say) + "点"
     if int(minutes) or int(seconds or 0):
@@ -174,10 +175,8 @@ def _time(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(r"(?:\+86[ -]?)?1[3-9]\d[ -]?\d{4}[ -]?\d{4}(?!\d)|\+\d{1,3}(?:[ -]\d{2,8}){2,4}(?!\d)")
-@RULES.reads(
-    r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?)\d{3,4}[- ]?\d{4}(?:-\d+)?|\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}"
-    r"|[48]00 ?(?!\d{3} ?0000)\d{3} ?\d{4}(?!\d)"
-)
+@RULES.reads(r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?)\d{3,4}[- ]?\d{4}(?:-\d+)?")
+@RULES.reads(r"\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}|[48]00 ?(?!\d{3} ?0000)\d{3} ?\d{4}(?!\d)")
 def _telephone(found: Match, say: Numerals) -> str | None:
     is_amount = precedes(found, r"[元人]") or follows(found, r"(?:[共达额值]|票房|收入|[^号]量)[到为是]?[:： ]*")
     if (found[0].isdigit() and is_amount) or holds_minus(found):
@@ -188,8 +187,7 @@ def _telephone(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"(?:\d+(?:-\d+){2,}|\d{3,}(?:[- ]\d{3,})*)(?![.,]?\d)")
 def _cued_code(found: Match, say: Numerals) -> str | None:
     is_cued = follows(found, _CODE_CUE) and not precedes(found, _COUNTED)
-    is_share = len(found[0]) == 6 and follows(found, f"[{HAN}A-Z][(（]") and precedes(found, "(?<!000)[)），]")
-    is_named = is_share or (precedes(found, _CODE_NAME) and not follows(found, r"\d[x×*]"))
+    is_named = precedes(found, _CODE_NAME) and not follows(found, r"\d[x×*]")
     return _telephone(found, say) if is_cued or is_named else None
 
 
@@ -224,8 +222,7 @@ def _percentage(found: Match, say: Numerals) -> str | None:
 def _short_scale(found: Match, say: Numerals) -> str | None:
     counted = r" ?(?:[多元块人次条行色股]|[个字](?![字节])|[像象]素|[QT]PS)|的?(?:播放|粉|点赞|阅读|用户|存款|[年月]薪)"
     is_money = follows(found, r"(?:[薪奖]|工资|收入|预算|存款|粉丝|阅读|播放|转账|首付|[赚花价])[^，。]{0,12}")
-    is_slang = found[2] == "w" and not is_about(found, "[功充电灯瓦耗]|输出|音箱|[Ww]att")
-    is_amount = is_money or is_slang or precedes(found, rf"\+(?! ?\w)|亿|{counted}")
+    is_amount = is_money or precedes(found, rf"\+(?! ?\w)|亿|{counted}")
     if not is_amount or follows(found, "[A-Za-z]") or precedes(found, "的?(?:快充|功率|屏|显示|视频)"):
         return None
     return _count(found[1], say) + ("万" if found[2] in "wW" else "千" if len(found[1]) == 1 else "K")
@@ -247,6 +244,22 @@ RULES.replace(rf"(?<=\b[BCOP])2(?=[BCOPG]{WORD_END})", " to ")  # as in B2B
 RULES.replace(r"(?:24/7|7/24)(?![/.]?\d)", "七乘二十四")
 
 
+def _is_name(found: Match, digits: str) -> bool:
+    """Whether `digits`, in the list `found`, name something, as against measuring it."""
+    if precedes(found, _COUNTED) and not follows(found, "[A-Z_@]|(?:RFC|JEP|ISO) "):
+        return False
+    if len(digits) > 2 and follows(found, _IN_NAME) and not (digits.endswith("00") or precedes(found, r"[KkWw]\+")):
+        return True
+    reach = 12 if len(digits) < 10 else 3  # the longer the number, the nearer its evidence must be
+    is_cued = follows(found, rf"(?:{_AMOUNT_TOPIC})[^，。；号码]{{,{reach}}}")
+    is_reached = follows(found, r"(?:[了到至比分第]|[高低][是为]|加上|减去) ?|\B-")
+    is_amount = bool(is_cued or is_reached or precedes(found, _AMOUNT_AFTER))
+    if _NAMES.fullmatch(digits) and (precedes(found, _NOUN) or (follows(found, f"[{HAN}] ?") and not is_amount)):
+        return True
+    is_room = precedes(found, rf"(?<=0[1-9])(?!号)[{HAN}]")  # such as 501
+    return is_code(found, is_amount, 3 if is_room or precedes(found, _NOUN) else 4)
+
+
 @RULES.reads(rf"{NUMBER}|(?<=['\"=])\.\d+")
 def _number(found: Match, say: Numerals) -> str:
     written = found[0]
@@ -257,19 +270,7 @@ def _number(found: Match, say: Numerals) -> str:
         if size == 2 and precedes(found, " ?[月日号號点點时時]"):
             return say.number(written)
         return say.digits(written) if size == 2 else _code(written, say)
-    is_counted = precedes(found, _COUNTED)
-    is_amount = is_counted or follows(found, _AMOUNT_CUE) or precedes(found, _AMOUNT_AFTER)
-    touches_words = follows(found, f"[{HAN}][ 、]?") or precedes(found, f"[ 、]?[{HAN}]")
-    if _NAMES.fullmatch(written) and (precedes(found, _NAMED) or (touches_words and not is_amount)):
-        return _code(written, say)
-    in_name = size > 2 and follows(found, _IN_NAME) and not (written.endswith("00") or precedes(found, r"[KkWw]\+"))
-    reach = 12 if size < 10 else 3  # the longer the number, the nearer its evidence must be
-    is_cued = follows(found, rf"(?:{_AMOUNT_TOPIC})[^，。；号码]{{,{reach}}}|[有了到至比分] ?|加上|减去")
-    is_hinted = size == 4 and (follows(found, "[卖要售剩付赚挣亏名把将]|海拔") or precedes(found, "是|加起"))
-    may_be_amount = bool(is_cued or is_hinted or precedes(found, r"左右|以[上下内]|[到至]\d| ?[乘除]以|[和与\d]*相加"))
-    is_free = not is_counted or follows(found, "[A-Z_@]|(?:RFC|JEP|ISO) ")
-    shortest = 5 if is_amount else 3 if precedes(found, rf"(?<=0[1-9])(?!号)[{HAN}]") else 4  # as a room, 501
-    if is_free and (in_name or is_code(found, may_be_amount, shortest)):
+    if (size > 2 or written in ("10", "11")) and _is_name(whole_list(found), written):
         return _code(written, say)
     is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]){_GAP}")
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
@@ -279,10 +280,11 @@ def _number(found: Match, say: Numerals) -> str:
 RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元)(?=[日月晚桶]|盎司|kg\b|{_MEASURE_WORD})", "每")
 RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港]元))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
-RULES.replace(r"(?<=\d)/s\b", "每秒")
+RULES.replace(r"(?<=[\db])/s\b", "每秒")
 RULES.replace(r"/(?=\d+ ?mmHg)", "，")
 RULES.replace(r"(?<=19\d0|20[12]0)s\b", "年代")
 RULES.replace(r"\*(?=ST[^ -~])|(?<=\b[2-5])\*(?=级|的?(?:酒店|宾馆))", "星")  # a share's warning, a hotel's class
+RULES.replace(r"(?:(?<=\b2)|(?<=\b20))[x×](?=\d\d?年)", "X")  # a textbook's year, 20×8年
 RULES.replace("&&", "且")
 RULES.replace(r"°C", "摄氏度")
 RULES.include(SIGN_RULES)

@@ -23,12 +23,14 @@ from cosyvoice.text.rules import (
     holds_minus,
     in_sum,
     is_code,
+    is_elapsed,
     is_fraction,
     is_score,
     is_unit,
     month_and_day,
     precedes,
     version,
+    whole_list,
 )
 
 RULES = Rules(ADDRESS_RULES)
@@ -107,7 +109,7 @@ def _day_after_month(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(rf"(?!1000)(?:(1\d|20)|{WORD_START}['’])?(\d0)['’]?s{WORD_END}")
 def _decade(found: Match, say: Numerals) -> str | None:
-    cue = r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|low(?:er)?|upper|high|\d0s(?:,| and| or| to)?)[ -])"
+    cue = r"(?i:\b(?:the|his|her|their|my|your|our|early|mid|late|low(?:er)?|upper|high|\d+0s(?:,| and| or| to)?)[ -])"
     is_bare = found[0][0].isdigit() and not found[1]
     is_usual = found[2] in ("70", "80", "90") and not follows(found, r"\b(?:wait\w*|took|takes|in|after|for|every|of) ")
     if is_bare and not (is_usual or follows(found, cue) or precedes(found, " (?:music|hit|song|movie|style|band|kid)")):
@@ -139,8 +141,8 @@ def _time_with_seconds(found: Match, say: Numerals) -> str:
 def _time(found: Match, say: Numerals) -> str | None:
     if not found[3] and is_score(found) and not follows(found, " (?:at|by) "):
         return None
-    if found[0] == "0:00":  # more often the start of a recording than midnight
-        return "zero"
+    if not found[3] and is_elapsed(found):
+        return f"{say.number(found[1])} {_pair(int(found[2]), say) or 'oh oh'}"
     return _clock(int(found[1]), int(found[2] or 0), found[3], say) + keep_final_stop(found)
 
 
@@ -232,8 +234,8 @@ _NOUN = (
     r"|have|will|would|can|you|he|she|it|we|they|each|back|more|less|plus|paid|spent|left|due|[a-z]{2,}ed)\b)[a-z]"
 )
 _AMOUNT_CUE = (
-    r"(?i:\b(?:price|total|population|number|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
-    r"|\b(?:revenue|sales|profit|budget|area|volume|product|result)(?: is| was| were|:)|\b(?:reached|grossed|holds)"
+    r"(?i:\b(?:price|total|population|score|count|answer|sum|balance|amount|order)(?: is| was| of|:)?"
+    r"|\b(?:revenue|sales|profit|budget|area|volume|product|result|number)(?: is| was| were|:)|\b(?:reached|holds)"
     r"|\b(?:costs?|pay|paid|owe|equals|about|over|than|only|scored|(?:subtract|add)(?:ing)?|minus|plus|equal)"
     r"|(?<!id)(?<!port)(?<!year)=|[+×]) ?"
 )
@@ -241,10 +243,8 @@ _AMOUNT_TOPIC = (
     r"(?i:\b(?:price|total|population|sum|balance|amount|revenue|sales|profit|income|salary|budget|area|volume|size|length"
     r"|value|result|answer|average|limit|max\w*|difference|cost|asset|number of|square|divi\w+|multipl\w+)s?\b)"
 )
-_MEASURED = (
-    r" (?:people|men|women|children|feet|square|cubic"
-    r"|(?:year|day|hour|minute|second|mile|meter|dollar|time|step|word)s)\b"
-)
+_UNIT_NAME = any_of(unit.many for unit in UNITS.values())
+_MEASURED = rf" (?:people|men|women|children|square|cubic|days|dollars|times|steps|words|{_UNIT_NAME})\b"
 # A letter that touches a number is a unit only after the first of these, or before the second.
 _LETTER_CUES = {
     "m": (
@@ -277,7 +277,7 @@ _UNIT_END = rf"{WORD_END}(?![-'’&][A-Za-z])"
 
 
 @RULES.reads(r"(?:\+\d{1,3}[ .-]?|1[ .-])?(?:\(\d{2,4}\) ?\d{3,4}[ .-]?\d{4}|\d{3}([ .-])\d{3,4}\1\d{4})(?![\d-])")
-@RULES.reads(r"1-8\d\d(?=-[A-Z]{3})|\+\d{1,3}(?:[ -]\d{1,5}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
+@RULES.reads(r"1-8\d\d(?=-[A-Z]{3})|\+\d{1,3}(?:[ -]\d{1,8}){2,5}(?!\d)|\+\d{8,15}|0\d{2,4}(?:[ -]\d{3,6}){1,2}(?!\d)")
 @RULES.reads(
     r"1[38]00 \d{2,3} \d{3,4}(?!\d)|"
     r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}(?:-(?!\d\d00)| (?=0))\d{4}(?!\d)"
@@ -302,12 +302,14 @@ def _code(found: Match, say: Numerals) -> str | None:
 _PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
 
 
-@RULES.reads(rf"{_PRICE} ?([-–]) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}(?: (?:dollars|USD)\b)?")
+@RULES.reads(rf"{_PRICE} ?([-–]|to|and) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}(?: (?:dollars|USD)\b)?")
 def _price_range(found: Match, say: Numerals) -> str | None:
-    symbol, amount, scale, _, upper, upper_scale, per = found.groups()
-    if dash_at(found, 4) != "to":
+    symbol, low, scale, joint, high, high_scale, per = found.groups()
+    shares_scale = high_scale and not scale  # between $2 and $3 million
+    if not (shares_scale if joint.isalpha() else dash_at(found, 4) == "to"):
         return None
-    return f"{_scaled(amount, scale, say)} to {_scaled(upper, upper_scale, say)} {CURRENCIES[symbol].many}{_per(per)}"
+    amounts = f"{_scaled(low, scale, say)} {'and' if joint == 'and' else 'to'} {_scaled(high, high_scale, say)}"
+    return f"{amounts} {CURRENCIES[symbol].many}{_per(per)}"
 
 
 @RULES.reads(rf"{_PRICE}{_PER}(?: (?:dollars|USD)\b)?")
@@ -317,9 +319,9 @@ def _money(found: Match, say: Numerals) -> str:
     whole, _, decimals = amount.partition(".")
     subunit = _SUBUNITS.get(name.one.split()[-1])
     is_attribute = _is_attribute(found) or precedes(found, r" (?:bill|note|coin|fee|voucher|coupon|gift|loan|fine)s?\b")
-    if scale or (decimals and (len(decimals) > 2 or not subunit)):
+    if scale or (decimals and (len(decimals) != 2 or not subunit)):
         return f"{_scaled(amount, scale, say)} {name.one if is_attribute else name.many}{_per(per)}"
-    cents = int(decimals.ljust(2, "0"))
+    cents = int(decimals or 0)
     parts = []
     if whole.strip("0") or not cents:
         parts.append(f"{say.number(whole or '0')} {name.one if whole == '1' or is_attribute else name.many}")
@@ -348,9 +350,10 @@ def _ordinal(found: Match, say: Numerals) -> str | None:
 def _fraction(found: Match, say: Numerals) -> str | None:
     top, bottom = int(found[2]), int(found[4])
     is_rating = follows(found, r"(?i:scor\w+|rat\w+|got|gave it|give it|page|step)(?: of| is| it| this| a)*:? ")
+    is_mark = (top == bottom == 5) or (1 < top <= bottom and bottom in (10, 100))  # "out of" suits a fraction too
     if found[0] in ("24/7", "50/50", "20/20", "9/11"):
         return f"{say.cardinal(top)} {say.cardinal(bottom)}"
-    if not found[1] and (is_rating or (top == bottom and bottom in (5, 10, 100) and not in_sum(found))):
+    if not found[1] and (is_rating or (is_mark and not (in_sum(found) or precedes(found, " of ")))):
         return f"{say.cardinal(top)} out of {say.cardinal(bottom)}"
     is_ratio = top > max(bottom, 31) and not (found[1] or in_sum(found) or follows(found, r"[/=] ?|[A-Z]\w* ?"))
     if not (is_ratio or is_fraction(found, top, bottom)) or (found[1] and (top >= bottom or holds_minus(found))):
@@ -430,27 +433,26 @@ def _number(found: Match, say: Numerals) -> str:
         return say.number(written.replace(" ", ""))
     size = len(written)
     in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|\b[HVX]\.|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
-    is_amount = _is_amount(found) or precedes(found, _COUNTED)
-    is_zip = size == 5 and follows(found, r"\b[A-Z]{2},? ")
-    may_be_amount = bool(follows(found, rf"{_AMOUNT_TOPIC}[^,;]*" if size < 10 else r"\bsum of (?:\d+ and )?"))
+    listed = whole_list(found) if size > 2 else found
+    is_amount = _is_amount(listed) or precedes(listed, _COUNTED)
+    may_be_amount = size > 3 and bool(follows(listed, rf"{_AMOUNT_TOPIC}[^,;]*" if size < 10 else r"\bsum of .{,20}"))
     is_compound = size < 3 and follows(found, r"(?<!\w)[\dCHNOPS]*") and precedes(found, r"[\dCHNOPS]*\b")  # C6H12O6
     is_serial = not is_compound and (follows(found, r"\d[A-Z]+") or precedes(found, r"[A-Z]+\d|(?:[a-f]+\d+){2}"))
     is_tail = size > 2 and follows(found, r"[A-Za-z]_|\d[a-f]+|:\d\d\.") and not 1990 < int(written[:5]) < 2040
     is_serial = is_serial or (follows(found, r"\b[A-Za-z]{2}") and precedes(found, r"[A-Za-z]{2}\b"))  # a postcode
     is_padded = re.match(r"0\d", written) or (in_name and re.fullmatch(r"[13-9]00[1-9]|\d{5,}", written))
-    if is_padded or is_serial or is_tail or (not is_amount and (is_zip or is_code(found, may_be_amount))):
+    if is_padded or is_serial or is_tail or (not is_amount and is_code(listed, may_be_amount)):
         return say.digits(written)
     if size in (3, 4):
-        is_place = follows(found, r"\bat |(?:address|location) is ") and precedes(found, " [A-Z][a-z]")
         name = r"\b[A-Z]{2,} |[\w,] [A-Z][a-z]+ |\b[A-Za-z]\." + r"|\b[A-Z][\w-]{2,} " * (written == "101")
+        is_place = follows(found, r"\bat |(?:address|location) is ") and precedes(found, " [A-Z][a-z]")
         is_named = is_place or follows(found, name) or precedes(found, r"\([a-z]\)")
         is_label = is_named and not (is_amount or written.endswith("00") or precedes(found, " [a-z]*illion"))
-        is_house = precedes(
-            found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}| [a-z]{{5,}} (?:street|road)\b(?! \w+s\b)"
-        )
+        is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}| [a-z]{{5,}} (?:street|road)\b")
         if is_house or is_label or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):
             return year(int(written), say)
-        return _year(found, say) or say.number(written)
+        is_unsure = not (is_amount or precedes(listed, _NOUN)) and is_code(listed, may_be_amount, 4)  # pairs suit both
+        return _year(found, say) or (year(int(written), say) if is_unsure else say.number(written))
     return say.number(written)
 
 
@@ -481,16 +483,13 @@ def _year(found: Match, say: Numerals) -> str | None:
 
 RULES.replace(r"(?<=\d)x(?= (?:[a-z]+er|more|less|as|the|an?|per|daily|weekly|zoom|speed\w*|increase)\b)", " times ")
 RULES.include(SIGN_RULES)
-for _pattern, _words in (
-    (r"#(?= ?\d| of | is )|(?<=[Rr]ef)#", " number "),
-    (r"(?<=\b[A-G])#", " sharp "),
-    (r"#", " hash "),
-    (r"&&?", " and "),
-    (r"@", " at "),
-    (r"%", " percent"),
-    (r"°", " degrees "),
-    (r"§", " section "),
-    (r"\\(?=\w)", " backslash "),
-    (r"(?<=[\w)])\^(?=[-(\w])", " to the power of "),
-):
-    RULES.replace(_pattern, _words)
+RULES.replace(r"#(?= ?\d| of | is )|(?<=[Rr]ef)#", " number ")
+RULES.replace(r"(?<=\b[A-G])#", " sharp ")
+RULES.replace(r"#", " hash ")
+RULES.replace(r"&&?", " and ")
+RULES.replace(r"@", " at ")
+RULES.replace(r"%", " percent")
+RULES.replace(r"°", " degrees ")
+RULES.replace(r"§", " section ")
+RULES.replace(r"\\(?=\w)", " backslash ")
+RULES.replace(r"(?<=[\w)])\^(?=[-(\w])", " to the power of ")

@@ -93,9 +93,10 @@ _CITATION = re.compile(
     r"|(?P<numbers>[1-9]\d{0,2}(?P<more>(?: ?[-–,，] ?[1-9]\d{0,2})+)?)"
 )
 # After these, numbers in brackets are an index, a list or a key.
-_INDEXED = r"(?:(?<![\w'’])[a-z]|_\w+|\]|(?:[^ -~] |[，。])[A-Z]|\b(?:arr|array|list|nums|args|argv|items|dp|fd))\Z"
+_INDEXED = r"(?:(?<![\w'’])[a-z]\d?|_\w+|\]|(?:[^ -~] |[，。])[A-Z]|\b(?:arr|array|list|nums|args|argv|items|dp|fd))\Z"
+_IN_CODE = r"(?:\b[a-z]+[A-Z]\w*|(?:[^ -~] ?|=.*|\w\(.*|\S[.,])\b[a-z]\w*)\Z"  # any name, after a sign of code
 _LISTED = (
-    r"(?i:[=+*×∈(]|\b(?:press|option|returns?|array|list|vector|interval|range|for example,?|e\.g\.,?|like)"
+    r"(?i:[=+*×∈(]|\b(?:press|option|returns?|array|list|\w*set|vector|interval|range|for example,?|e\.g\.,?|like)"
     r"|数组|列表|区间|按|[例比譬]如[，,:：]?|返回|给定) ?\Z|(?:\A|\n) ?\Z"
 )
 # After the first of these, or before the second, a number in brackets is part of the sentence.
@@ -109,10 +110,10 @@ _NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
 _SUM_AS_INDEX = re.compile(r"(?<=[A-Za-z])\[(\w+ ?[-+] ?\w+)\]")  # it gets round brackets, which are kept
 _SHORT_NAME = r"(?:sin|cos|tan|exp|max|min|n?logn?|(?!or|to)[A-Za-z]{1,2})(?![A-Za-z])"
 # After a command, all is formula up to the next dollar sign.
-_FORMULA = rf"\$(?:\\[^$\n]*|{_SHORT_NAME}|\.(?!\s)|[-\d +*/=<>^_(){{}}\[\]|,'%×÷!≈≤≥])*+"
+_FORMULA = rf"\$(?:\\[^$\n]*|{_SHORT_NAME}|\.(?!\s)|[-\d +*/=<>^_(){{}}\[\]|,'%×÷!≈≤≥√π])*+"
 # These are LaTeX even outside delimiters, where any other backslash may belong to a path.
 _COMMAND = r"\\(?:[dt]?frac|sqrt|text(?:bf|it|rm)?|math[a-z]{2,3}|boxed|sum|lim|alpha|beta|theta|sigma|lambda|[Dd]elta)"
-_POWER = r"<sup>[-+/\da-z]{0,8}<?/?s?u?p?>?"
+_POWER = r"<sup>[-+/\w(,)]{0,16}<?/?s?u?p?>?"
 _LATEX_NAMES = "times cdot div pm le leq ge geq ne neq approx pi infty sqrt rightarrow circ ldots dots lt gt"
 _LATEX_LAYOUT = "left right quad qquad space enspace thinspace displaystyle limits hline lbrace rbrace"
 _LATEX_SIGNS = dict(zip(_LATEX_NAMES.split(), "××÷±≤≤≥≥≠≠≈π∞√→°……<>", strict=True))
@@ -129,7 +130,7 @@ class _Spoken(StateInline):
     def scanDelims(self, start: int, canSplitWord: bool) -> Scanned:
         size = len(self.src[start:]) - len(self.src[start:].lstrip(self.src[start]))
         before, after = self.src[start - 1], self.src[start + size : start + size + 1] or " "
-        joins = bool(re.fullmatch(r"[A-Za-z\d)][A-Za-z\d(]", before + after))
+        joins = bool(re.fullmatch(r"[A-Za-z\d)][A-Za-z\d(]|%[\d(]", before + after))
         splits_word = size > 1 and canSplitWord
         can_open = not after.isspace() and (not joins or (splits_word and (before + after).isalpha()))
         can_open = can_open and not re.fullmatch(r"[A-Za-z\d][.,;:!?)]", before + after)
@@ -372,7 +373,7 @@ class MarkupParser:
         if is_named or re.search(_NAMED_BEFORE, self._before):
             return False
         is_assigned = "=" in after and re.search(r"\b[a-z]\w*\Z", self._before)
-        if is_assigned or re.search(_INDEXED, self._before, re.ASCII) or re.search(_LISTED, self._before):
+        if is_assigned or re.search(f"{_INDEXED}|{_IN_CODE}", self._before, re.A) or re.search(_LISTED, self._before):
             return False
         numbers = [int(number) for number in re.findall(r"\d+", inside)]
         is_value = re.search(r"(?:[:：\[]|\],|\b(?:gives|sort)) ?\Z", self._before, re.I)
@@ -410,14 +411,14 @@ class MarkupParser:
             return self._drop(power.end()) + power[1].translate(str.maketrans("-0123456789n", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ"))
         if tag == "<sup>" and self._scan("<sup>(?:<a?)?").endswith("a"):  # a link to a footnote
             return self._hide(tag, "</sup>")
-        is_base = re.search(r"(?:\d|(?<![A-Za-z])[A-Za-z]|\))\Z", self._before)
-        if tag == "<sup>" and is_base and (power := re.fullmatch(r"<sup>([e-z][-+/\d]*)</sup>", self._scan(_POWER))):
+        is_power = tag == "<sup>" and re.search(r"(?:\d|(?<![A-Za-z])[A-Za-z]|\))\Z", self._before)
+        if is_power and (power := re.fullmatch(r"<sup>(?!st|nd|rd|th)(.+)</sup>", self._scan(_POWER))):
             return self._drop(power.end()) + f"^({power[1]})"
         is_known = (name in _BLOCKS or _INLINE.fullmatch(name)) and not element.attributes
         wraps_words = re.fullmatch(r"\n?\0\n|[\s.。]?\0\w", f"{self._before[-1:]}\0{self._text[len(tag) :][:1]}")
         if opens and not (has_values or is_known or (wraps_words and not element.attributes)):
             return self._take(1)  # a placeholder, a type's parameter, or `a<b and c>d`
-        self._drop(len(tag), parts_words=name in ("s", "img") or not _INLINE.fullmatch(name))
+        self._drop(len(tag), parts_words=name in ("s", "img", "sub") or not _INLINE.fullmatch(name))
         if name == "break":
             self._pause = None if tag[1] == "/" else element.attributes
             return " "
@@ -476,7 +477,7 @@ def _plain_formula(latex: str) -> str:
         quotient = re.sub(r"^([1-9]\d?)÷(?=(?:[2-9]|[1-9]\d)$)", r"\1/", "÷".join(parts))  # small ones are fractions
         return " " + quotient if "frac" in command else f"{command} {' '.join(parts)}".replace("^ ", "^")
 
-    text = re.sub(r"\\\\", ", ", latex).replace("{,}", ",").replace(_SEAM, "")
+    text = re.sub(r"\\\\", ", ", latex).replace("{,}", ",").replace("\\pmod", " mod ").replace(_SEAM, "")
     text = re.sub(r"\\(sum|prod|int)_(\{[^{}]*\}|\w)\^(\{[^{}]*\}|\w)", r" \1 from \2 to \3 of ", text)
     for _ in range(6):  # from the innermost outwards
         text = re.sub(r"(\\\w?frac)\{([^{}]*)\}\{([^{}]*)\}", braces, text)

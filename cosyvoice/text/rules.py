@@ -18,13 +18,12 @@ _DIGITS = {
     "ja": ("ゼロ", *"一二三四五六七八九"),
 }
 _SCALES = {
-    "en": ("", " thousand", " million", " billion", " trillion"),
+    "en": ("", " thousand", " million", " billion", " trillion", " quadrillion", " quintillion"),
     "zh": ("", "万", "亿", "万亿"),
     "ja": ("", "万", "億", "兆"),
 }
 _POINT = {"en": " point ", "zh": "点", "ja": "点"}
 _POWER = {"en": " to the power of {}", "zh": "的{}次方", "ja": "の{}乗"}
-_MOST_DIGITS = 15
 _TEENS = ("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _ORDINALS = {"one": "first", "two": "second", "three": "third", "five": "fifth", "eight": "eighth", "nine": "ninth"}
@@ -45,7 +44,8 @@ class Numerals:
     def number(self, written: str) -> str:
         """A whole or decimal number, with or without commas."""
         whole, _, decimals = written.replace(",", "").partition(".")
-        words = self.digits(whole) if len(whole) > _MOST_DIGITS else self.cardinal(int(whole)) if whole else ""
+        is_long = len(whole) > (21 if self.language == "en" and "," in written else 15)  # for the scale words
+        words = self.digits(whole) if is_long else self.cardinal(int(whole)) if whole else ""
         return (words + _POINT[self.language] + self.digits(decimals)).strip() if decimals else words
 
     def cardinal(self, value: int) -> str:
@@ -132,9 +132,9 @@ def any_of(choices: Iterable[str]) -> str:
     return "(?:" + "|".join(map(re.escape, sorted(choices, key=len, reverse=True))) + ")"
 
 
-def follows(found: Match, pattern: str) -> Match | None:
+def follows(found: Match, pattern: str, reach: int = 48) -> Match | None:
     """Whether the text before the match ends in `pattern`."""
-    return _compiled(f"(?:{pattern})$").search(found.string, max(found.start() - 48, 0), found.start())
+    return _compiled(f"(?:{pattern})$").search(found.string, max(found.start() - reach, 0), found.start())
 
 
 def precedes(found: Match, pattern: str) -> Match | None:
@@ -144,8 +144,17 @@ def precedes(found: Match, pattern: str) -> Match | None:
 
 def is_about(found: Match, topic: str) -> bool:
     """Whether a word of the topic comes earlier in the sentence, or within the next three words."""
-    gap = rf"(?:、\d+)* ?(?:[{CJK}]{{,4}}|(?:\w+ ){{,2}})"
+    gap = rf" ?(?:[{CJK}]{{,4}}|(?:\w+ ){{,2}})"
     return bool(follows(found, f"(?:{topic}).*") or precedes(found, f"{gap}(?:{topic})"))
+
+
+def whole_list(found: Match) -> Match:
+    """The list or range of equally long numbers that this one is in. They share the words around it, and a reading."""
+    member = rf"(?<![\w.])(?!0)\d{{{min(len(found[0]), 20)}}}(?!\.?\d)"
+    mark, joint = " ?[、,，/~] ?", "(?:,? (?:and|or|to) | ?[-和与或及到至] ?)"
+    first = follows(found, f"(?:{member}(?:{mark}|{joint}))++", 120) or found
+    last = precedes(found, f"(?:{mark}{member})*(?:{joint}{member})?") or found
+    return _compiled(".*").match(found.string, first.start(), last.end()) or found
 
 
 @functools.cache
@@ -275,6 +284,9 @@ _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculat(?:e|ing)|compute|solve|evaluate"
     r"|(?:result|calculation) (?:of|for)|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
 )
+# From one of these to the end of the clause, a sign between spaces is an operator, whatever words it joins.
+_FORMULA_START = r"= |[≈÷^]|[*×] \(|[(（][^()]+ [-+] [^()]+[)）]|公式[:：]|(?:formula|calculated|defined) as:?"
+_OPEN_FORMULA = rf"(?:{_FORMULA_START})(?:(?! (?:is|are|was|so|but) )[^,;:，。；：]|(?<=\d),\d)* "
 _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的差|的结果|は(?:いくつ|\d+です)"
 # What a numbered heading starts with: the dash after its number only sets it apart.
 LABEL = (
@@ -285,22 +297,18 @@ LABEL = (
 BOOK = "(?:[章音记书篇传]|[志记纪][上下]) ?"  # before a chapter and verse
 _MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
 _SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn| [mb]illion|[kKMBwx#])(?![A-Za-z])| ?{_MEASURE}"
-# A document's number, such as 2018-11, is no span of years.
-DOCUMENT = (
-    r"\b(?:(?!FY|CY|AD|NBA|NFL|NHL)[A-Z]{3,4}\)?|Nos?\.|Resolution|Update|Order|Notice|Ordinance|Bill|Ruling|Bulletin"
-    r"|Circular|Policy|Regulation|Directive|Case|Invoice|Form|Proc\.|Topic|Subtopic|Standard|Decision|Memo\w*) "
-)
+# After a name, 2018-19 may be a document's number. A pause in it suits a span of years too.
+DOCUMENT = r"\b(?!In |From |During |FY )[A-Z][\w.)]* "
 _SCORE_BEFORE = (
     r"(?i:\b(?:ratio|odds|scale|score|won|wins?|lost|lead|led|drew|tied|voted?|beat \w+|margin|mix\w*|dilut\w+)"
-    r"(?: of| is| was| it| by| at)* )"
-    r"|(?:比分|比例尺?|比率?|[战戰打]成|战绩|[总總]分|(?<![所可])以|按照?|スコア|割合|試合)[是为為はがを:： ]*"
+    r"(?: of| is| was| it| by| at)* )|(?:比分|[战戰打]成|战绩|スコア|割合|試合)[是为為はがを:： ]*"
 )
 _SCORE_AFTER = (
     r" (?:ratio|odds|scale|win|victory|loss|defeat|lead|draw|vote|aspect|screen|format)|で[勝負敗引]|の[比割]"
     r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
     r"|稀释|[混配调勾])"
 )
-_BEFORE_NEGATIVE = "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报让使令果置"
+_BEFORE_NEGATIVE = "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报让使令果置的打含"
 _KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
 _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
@@ -308,15 +316,8 @@ _DATE_AFTER = (
     r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
     r"|晚|早[上晨]|凌晨|入住|退房|到[店的]|at \d|是?..节(?![点省约])|に[行開予発])"
 )
-_WEAK_DATE_BEFORE = (
-    r"(?i:\b(?:through|before|after|closed|open|starts?|ends?|expires?"
-    r"|(?:mov|postpon|(?:re)?schedul|extend|ship|deliver|arriv|pay|submit|book|valid)\w*(?: \w+)? (?:by|from|to|for)) )"
-    r"|(?:(?<![等当大小高低多少近])于|(?<![得达占简])到|[在从至间])[:： ]?|\d/\d+ ?[-–~] ?"
-)
-_FRACTION_BEFORE = (
-    r"(?i:\b(?:simplif|reduces|fraction|probabilit|chance|answer|result|equal|multipl|divid|share|comes? to)\D{0,24})"
-    r"|(?:概率|化简|约分|分数|结果|答案|比例)\D{0,4}|(?:[的占约約の=得]|[等当]于|[得达]到) ?"
-)
+_WEAK_DATE_BEFORE = r"(?i:(?:through|before|after|closed|\b(?:start|end|expire)s?|(?:mov|schedul)ed \w+) )|[在从至] ?"
+_FRACTION_BEFORE = r"(?:(?i:simplif|reduces|probabil|answer|equal|multipl|概率)\D{0,24}|[的占约約の=得]|[等当]于) ?"
 
 
 def word(meaning: str, say: Numerals) -> str:
@@ -338,9 +339,7 @@ def in_sum(found: Match) -> bool:
         return True
     if follows(found, r"[(（][^()（）]+") and precedes(found, rf" ?{_NAME}[)）] ?[/*×^] ?[\w(（${CJK}]"):
         return True
-    # In a formula of words: `Growth = (New value - Old value) / Old value`.
-    formula = r"(?:= (?:[^,;:，。；：]|(?<=\d),\d)+|\^ ?[(（][^()]+[)）]|[(（][^()]+ [-+] [^()]+[)）]) "
-    if found[0] in "-/" and follows(found, formula) and precedes(found, rf" [A-Z\d$(（{HAN}]"):
+    if found[0] in "-–/*x" and precedes(found, " ") and follows(found, _OPEN_FORMULA, 120) and not _rises(found):
         return True
     is_wordy = found[0] == "*" or precedes(found, f" |[{CJK}]")
     return bool(is_wordy and precedes(found, rf"(?:{_WORDY_TERM}[-–/+*×])*{_WORDY_TERM}(?:{_EQUALS})|{_TERM}is -?\d"))
@@ -354,16 +353,22 @@ def _after_equals(found: Match) -> bool:
 
 def is_score(found: Match) -> bool:
     """For a match that is a whole `3:1`, or only its sign."""
-    topic = r"(?i:\bratios?\b)|比例|比值|[之的]比(?![赛较])" + "|屏|显示器|(?i:screen|monitor)" * (found[0] == "16:10")
-    is_ratio = ":" in found[0] and is_about(found, topic) and not follows(found, "[午晚早至到在于以] ?")
+    topic = r"(?i:\bratios?\b)|比[例值率]|[之的]比(?![赛较])" + "|屏|显示器|screen|monitor" * (found[0] == "16:10")
+    in_topic = is_about(found, topic) and not follows(found, "[午晚早至到在于以] ?")
+    is_ratio = ":" in found[0] and (in_topic or follows(found, r"(?:比|总分|(?<![所可])以|按照?)[是为 ]*\d*"))
     return bool(is_ratio or follows(found, rf"(?:{_SCORE_BEFORE})\d*") or precedes(found, rf"\d*(?:{_SCORE_AFTER})"))
+
+
+def is_elapsed(found: Match) -> bool:
+    """Whether a time counts from zero with no sign of a day. Only its numbers are said, which suits midnight too."""
+    is_zero = re.match("0?0:", found[0]) or follows(found, r"(?<![\d:])0?0:[\d:]+ ?[-–~] ?")
+    is_day = precedes(found, r" ?[-–~至到] ?(?:0?[6-9]|[12]\d):") or re.match(r"(?:0?[6-9]|[12]\d):", found[0])
+    return bool(is_zero) and not (is_day or follows(found, r"(?:[晨晚夜天日号午间]|\d[-/]\d+|[12]\d:\d\d| at ).{,9}"))
 
 
 def dash_at(found: Match, group: int) -> str | None:
     """The meaning of the dash in a longer match."""
-    dash = re.compile(".").match(found.string, found.start(group))
-    assert dash
-    return _dash_meaning(dash)
+    return _dash_meaning(_compiled(".").match(found.string, found.start(group)) or found)
 
 
 def _dash_meaning(found: Match) -> str | None:
@@ -377,12 +382,12 @@ def _dash_meaning(found: Match) -> str | None:
         return "pause"
     if is_hyphen and _is_subtraction(found, bool(left)):
         return "minus"
-    has_start = follows(found, r"\d ?" if found[0] == "~" else "[在从] ?[01]")
-    if has_start and precedes(found, r" ?(?:[a-zN](?![ ']?[a-z])|[A-Z]n\b|[A-Za-z]+[-+/ ]?\d)"):
+    is_open_range = follows(found, r"\d(?:\.x)?" + " " * bool(precedes(found, " "))) and precedes(found, r" ?[\w+]")
+    if (found[0] == "~" and (is_open_range or (left and right))) or (follows(found, "[在从] ?[01]") and not right):
         return "to"
     rises = left and right and left[3] in (None, right[4]) and _value(left[2]) < _value(right[3])
     is_pair = rises and (follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}") or precedes(found, r"\d+ [a-z]+s\b"))
-    if left and right and (found[0] == "~" or not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
+    if left and right and (not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
     counter = follows(found, rf"[\d半X] ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
@@ -394,31 +399,33 @@ def _dash_meaning(found: Match) -> str | None:
     if found[0] == "~":
         return "to" if _joins_ends(found) else None
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
+        if is_hyphen and left and precedes(found, r"[a-z]\b"):
+            return "dash"  # 1-n may be a range or a difference
         return "" if right and not right[1] and is_hyphen else None
     negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*"))
     if not (negates_term or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
         return "frost"
-    is_year = follows(found, "[A-Za-z] ") and precedes(found, r"20[0-2]\d\b")
-    is_unsure = is_year or follows(found, f"[{HAN}](?<![{_BEFORE_NEGATIVE}])")
-    if not is_unsure or in_sum(found) or precedes(found, r"\d*\.\d|\d+(?:[%元万亿的至到~]|,\d{3})"):
+    if follows(found, f"[A-Za-z] |[{HAN}] ?") and precedes(found, r"20[0-2]\d\b|\d+ ?[年月日]") and not in_sum(found):
+        return "pause"  # before a date
+    is_signed = follows(found, f"(?<![{HAN}])|[{_BEFORE_NEGATIVE}]") or not right or right[4]
+    if is_signed or precedes(found, r"\d+(?:[.,]\d|[的至到~])") or in_sum(found):
         return "negative"
-    return "" if follows(found, "[运歼轰直苏格旗风]") else "pause" if precedes(found, r"\d+[年月日]") else None  # 运-20
+    return "" if follows(found, "[运歼轰直铀钚碳]") else "dash"  # as in 歼-20; 杠 suits any other name, and a sign too
 
 
 # What stands before and after a dash that subtracts.
 _DIFFERENCES = (
     (rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?", r" ?1(?![\w.,-]\w|\w| [a-z])"),  # one less than a count
     (r"\w ?", r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)|[α-ω][)）]"),
-    (r"(?:[a-z][A-Z_]\w+|\b[a-z] \w) ", r" (?:[a-z]+[A-Z_.]\w|[b-z] \w\b)"),  # a program's names
+    (r"(?:[a-z][A-Z_]\w+|(?<!')\b[a-z]\d?(?: \w)?) ", r" (?:[a-z]+[A-Z_.]\w|[b-z]\d?\b)"),  # a program's names
     (rf"\b(\w+) ?= ?\1|[/*×] ?[(（][{HAN}]+|满\d+元?", r"[1-9]"),
     (r"\b(?:max|right|high|end) ?", r" ?(?:min|left|low|start) ?[+)]"),
     (rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?", r" ?[a-y]\b"),  # the sentence has shown its letters to be quantities
     (rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?", r" ?(?:[\d(]|[b-z]\b|\w+\()"),
     (rf"(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?", r" ?(?:[\d(]|[b-z]\b|\w+\()"),
-    (r"\((?:[a-z]|\d+) ?", r" ?[a-z]\)"),
-    (_VARIABLE, r" ?[(（]\w ?[-+]"),
+    (r"[(|](?:[a-z]|\d+) ?", r" ?[a-z][)|]"),
     (rf"\d - {NUMBER} ", " "),
     (r"\d ?", rf" {NUMBER} [-x] \d"),
 )
@@ -427,8 +434,9 @@ _DIFFERENCES = (
 def _is_subtraction(found: Match, after_number: bool) -> bool:
     is_spaced = bool(precedes(found, " "))
     before_sum = follows(found, "[a-z]{2} ") and precedes(found, r" [\d.]+ = [\d.]+ [-+*/×] \d")
-    if before_sum or (follows(found, r"= [\d.]+ [A-Za-z]{2,} |\w\w=\d+ ") and precedes(found, " [a-z]{3,} [a-z]")):
-        return False  # it sets a sum apart from the words around it
+    after_sum = follows(found, r"= [\d.]+ [A-Za-z]{2,} |\w\w=\d+ ") and precedes(found, " [a-z]{3,} [a-z]")
+    if before_sum or after_sum or precedes(found, r" (?:an?|the|that|which|so|it|this|and|but) [a-z]|\d+\([a-z]\)"):
+        return False  # it sets a sum apart from the words around it, or is in a law's number
     if any(precedes(found, after) and follows(found, before) for before, after in _DIFFERENCES):
         return True
     in_name = follows(found, rf"{LABEL}(?:[\w-]+ and )?\d+[a-z]|\dG") or precedes(found, r"0\d")
@@ -437,24 +445,17 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
     if follows(found, _VARIABLE) and precedes(found, r" ?\d{1,6}(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
     is_term = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|[\w{HAN}] ") or precedes(found, f" ?[{CJK}]")
-    is_argument = follows(found, rf"[a-z]{{2}}\((?:{NUMBER}/)?{NUMBER}") and precedes(found, rf"{NUMBER}\)")
-    if (is_term and in_sum(found)) or (is_argument and not _rises(found)):
-        return True
-    # "pH = 6-7" is a range, and "x = 5 - the answer" an aside.
-    is_range = follows(found, rf"= ?{NUMBER}") and _rises(found)
-    is_aside = precedes(found, r" (?:an?|the|that|which|so|it|this|and|but) [a-z]")
+    is_range = follows(found, rf"= ?\$?{NUMBER}") and _rises(found)  # pH = 6-7
     is_compound = (follows(found, "[A-Za-z]{2}") or precedes(found, r"[a-z]{3,}\b(?!\()")) and not is_spaced
-    return _after_equals(found) and not (is_range or is_aside or is_compound)
+    return bool(is_term and in_sum(found)) or (_after_equals(found) and not (is_range or is_compound))
 
 
 def _rises(found: Match) -> bool:
-    low, high = follows(found, NUMBER), precedes(found, NUMBER)
-    return bool(low and high and _value(low[0]) < _value(high[0]))
+    low, high = follows(found, rf"({NUMBER}) ?"), precedes(found, rf" ?\$?({NUMBER})")
+    return bool(found[0] in "-–" and low and high and _value(low[1]) < _value(high[1]))
 
 
 def _between_numbers(found: Match, left: Match, right: Match) -> str:
-    if found[0] == "~":
-        return "to"
     if is_score(found) and not (left[3] or right[4]):
         return "score"
     in_name = follows(found, rf"(?:\d-|{LABEL})\d+|[A-Za-z]-?[\d.]+|(?<![\d:./,])0\d") and not left[1]
@@ -462,19 +463,16 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
     is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
     is_door = right[4] == "号" and _value(right[3]) < _value(left[2]) < 25  # days may run past the month's end
-    is_quoted = follows(found, r"['\"]\d+") and precedes(found, r"\d+['\"](?! ?\w)")
-    if is_door or is_quoted or follows(found, r"record (?:is|was) \d+") or precedes(found, r"\d+ record\b"):
+    is_record = follows(found, r"record (?:is|was) \d+") or precedes(found, r"\d+(?: record\b|['\"](?! ?\w))")
+    if is_document or is_door or is_record or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
         return "pair"
-    if is_document or precedes(found, r"\d ?(?:(?:查找)?树|背包|规划|分布|损失|矩阵)"):
-        return "pause"
     units = [(unit or "").strip() for unit in (left[3], right[4])]
     is_clock = follows(found, r"(?:\d[:/]|20\d\d\.)\d+\D{0,6}") or precedes(found, r" ?\d+(?::\d| ?[ap]\.?m)")
     low, high = _value(left[2]), _value(right[3])
     if right[1] and units[0] == units[1] and low > high > 0 and (left[1] or units[0].endswith(("illion", "元", "%"))):
         return "dash"  # a range would rise
-    if units[0] != units[1] and {*units} <= UNITS.keys() - {"%"} and not right[1]:  # 100ms-1s
-        return "to"
-    if is_clock or (units[0] and (units[0] == units[1] or not units[0].isascii() or units[0][0] in "aApPsnrt")):
+    has_own_units = all(units) and (units[0] == units[1] or not right[1])  # as in 100ms-1s
+    if is_clock or has_own_units or re.match("[^ -~]|[aApPsnrt]", units[0]):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
     may_fall = follows(found, r"-\d+ ?") or re.fullmatch(r"\d{8}", left[2] + right[3])  # as years BC do
@@ -509,23 +507,24 @@ def month_and_day(found: Match) -> bool:
         return False
     if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
         return True
-    is_suggested = follows(found, _WEAK_DATE_BEFORE) or precedes(found, r" ?[-–~] ?\d+/\d")
+    is_suggested = follows(found, rf"{_WEAK_DATE_BEFORE}|\d/\d+ ?[-–~] ?") or precedes(found, r" ?[-–~] ?\d+/\d")
     return bool(is_suggested) and not (_is_common_fraction(month, day) or follows(found, _FRACTION_BEFORE))
 
 
 def _is_common_fraction(top: int, bottom: int) -> bool:
-    return top < bottom and bottom in (2, 3, 4, 5, 8, 10, 16) and math.gcd(top, bottom) == 1
+    return top < bottom and bottom in (2, 3, 4, 5, 8, 10, 16, 100, 1000) and math.gcd(top, bottom) == 1
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
-    if follows(found, r"[\w/]/|[A-Za-z]{2}") or not 0 < top < bottom or precedes(found, " ?(?:[号路岁级楼月K]|年期)"):
+    is_labels = follows(found, r"[\w/]/|[A-Za-z]{2}|第") or precedes(found, " ?(?:[号路岁级楼月K]|年期)")
+    if is_labels or not 0 < top < bottom:
         return "⁄" in found[0]
     is_part = precedes(found, r" of\b|th") or (precedes(found, " ?[的の]") and math.gcd(top, bottom) == 1)
     is_part = is_part and not follows(found, "[A-Z]{3} ")  # two versions of a product
     if is_part or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
         return True
-    may_be_date = bottom < 32 and follows(found, r"(?i:\b(?:by|from|to|for) )") and not _is_common_fraction(top, bottom)
-    return not may_be_date and (bottom <= 10 or bottom in (12, 16, 32, 64) or (bottom % 100 == 0 and top % 50 > 0))
+    # With no cue, only the fractions of everyday use are not as likely to be dates or marks.
+    return _is_common_fraction(top, bottom) or (top == 1 and bottom < 10) or (bottom in (32, 64) and top % 2 == 1)
 
 
 # The forms of codes, and the topics that show them to be meant. Bits, a date and the best-known ports need none.
@@ -538,29 +537,32 @@ _CODES = {
     r"1[01]": r"(?<![!-'*-~])0[01][,，、 ]",  # two bits, among others
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
     r"7[0-8]7": r"波音|Boeing|Airbus|(?i:aircraft|airline)",
-    r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
     r"1[2-9]\d{8}(?:\d{3})?": r"时间戳|(?i:timestamp|[ _]time\b)",
-    r"[1-9]\d?[01][1-79]": r"房间|住[在的]",
+    r"\d{6,}": r"(?:[编代号]码|[编序单账]号|(?<!the )(?<!a )number)(?=[^,，。]{0,3}$)",
+    r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
     r"(?:60[0135]|688|30[01]|399)\d{3}(?<!00)": r"股|指数|涨停|业绩|[建加持]仓",
 }
+# Round in tens, or as a computer counts: 1024 and 65535.
+_ROUND = "|".join([r"\d{2,3}0|\d{3,4}00|\d+000|\d{21,}", *(f"{2**power}|{2**power - 1}" for power in range(7, 65))])
 # A number names something as part of a path, as the value of such a key, or before its explanation.
-_KEY = r"/[A-Za-z][\w-]+/|(?:\bid|Id|ID|_id|(?:user|item|person)id|\bport|host|IP)['\"]? ?[:=] ?['\"]?"
+_KEY = r"/[A-Za-z][\w-]+/|[a-z]:|\b[A-Z]\.[A-Z]\. ?|(?:(?:\b|_|user|person)id|Id|ID|\bport|host|IP)['\"]? ?[:=] ?['\"]?"
 
 
 def is_code(found: Match, may_be_amount: bool, shortest: int = 5) -> bool:
-    """For digits that count nothing. A long run needs evidence to be an amount: digit by digit, one is understood."""
-    digits = found[0]
+    """For a whole list that counts nothing. An amount needs evidence, since it is understood digit by digit too."""
+    members = re.findall(r"\d+", found[0])
     is_quoted = follows(found, "['\"“]") and precedes(found, "['\"”]")
     is_named = is_quoted or follows(found, _KEY) or (not found.start() and precedes(found, r"(?<!\d{4}) - [A-Z]"))
-    is_named = is_named and re.fullmatch(r"(?!(?:1[5-9]|20)\d\d$)\d{3,}(?<!00)|\d{5,}(?<!000)", digits)
-    if is_named or any(re.fullmatch(form, digits) and is_about(found, topic) for form, topic in _CODES.items()):
+    if is_named and re.fullmatch(r"(?!(?:1[5-9]|20)\d\d$|\d00$)\d{3,}(?<!000)", members[0]):
         return True
-    if may_be_amount or len(digits) < shortest or re.fullmatch(r"\d{3}0|\d{3,4}00|\d+000|\d{21,}", digits):
+    if any(re.fullmatch(form, members[0]) and is_about(found, topic) for form, topic in _CODES.items()):
+        return not precedes(found, " [=+*×] ")
+    is_plain = len(members[0]) < shortest or all(map(_compiled(_ROUND).fullmatch, members))
+    if may_be_amount or is_plain or re.search("[-~到至]|to", found[0]):
         return False
-    is_alone = found.string.strip(".。") == digits
-    sign = "[=+*×÷−<>≤≥≈~^%]" if len(digits) > 9 else "[-/x=+*×÷−<>≤≥≈~^%]"
+    sign = "[=+*×÷−<>≤≥≈~^%]" if len(members[0]) > 9 else "[-/x=+*×÷−<>≤≥≈~^%]"
     is_term = follows(found, rf"(?:[\d) ]{sign}|[=<>]) ?\(?") or precedes(found, rf"\)? ?(?:[=%]|{sign} ?[\d(])")
-    return not (is_alone or is_term or int(digits).bit_count() == 1 or int(digits) & (int(digits) + 1) == 0)  # 2ⁿ, 2ⁿ-1
+    return not (is_term or found.string.strip(".。") == members[0])
 
 
 def is_unit(found: Match, symbol: str) -> bool:
@@ -595,9 +597,7 @@ def _power(found: Match, say: Numerals) -> str | None:
         return word("²" if found[1] == "2" else "³", say)
     parts = re.findall(r"[\d.]+|\S", re.sub("^[-−]", "~", found[1].strip("()")))
     signs = {"-": "minus", "−": "minus", "+": "+", "*": "×", "/": "÷", "~": "negative"}
-    words = (
-        word(signs[part], say) if part in signs else say.number(part) if part[0].isdigit() else part for part in parts
-    )
+    words = [word(signs[one], say) if one in signs else say.number(one) if one[0].isdigit() else one for one in parts]
     power = (" " if say.language == "en" else "").join(map(str.strip, words))
     return _POWER[say.language].format(f"({power})" if say.language == "en" and len(parts) > 2 else power)
 
@@ -616,7 +616,7 @@ def _asterisk(found: Match, say: Numerals) -> str | None:
     right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|(?<= )(?:\.\.|…)|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
         has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
-        is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"(?:= [\w -]+|\d )[a-z]+ ")
+        is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"\d [a-z]+ ")
         return word("×", say) if is_shown else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d|\w\.\w{2,}\.|\w/"):
         return word("star", say)
@@ -636,23 +636,20 @@ def _times(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"(?<=[\d)])//(?=\d)|(?<=[\d)] )//(?= \d)|/(?!/)")
 def _slash(found: Match, say: Numerals) -> str | None:
-    left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?"), precedes(found, _OPERAND)
+    """It divides only where its terms show that. Otherwise it is named beside a number, and left between words."""
+    left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?(?<!size )"), precedes(found, _OPERAND)
     algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![eghlmstw])(?<!\.){_LETTER}(?<![A-MO-Z])[²³]?) ?"
+    is_algebra = precedes(found, r" ?(?:\d(?![A-Z])|[(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?(?:[√π]|\(\d)")
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
-    is_shown = comes_out or precedes(found, r" ?(?:[\d(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?(?:[√π]|\(\d)")
-    is_sum = in_sum(found) or _after_equals(found)
-    is_named = follows(found, r"\b(?:and|or|the) ") and precedes(found, " ")
-    if is_named or (follows(found, "[a-z]{2} ") and precedes(found, r"\d") and not is_sum):  # or a subnet's size
-        return word("slash", say)
-    is_quotient = follows(found, r"=[^，。；]*[)）] ?") or (follows(found, "[)）]") and precedes(found, "[(（]"))
-    is_quotient = is_quotient or (left and precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(|\d+\) ?[π(*×]"))
-    is_quotient = is_quotient or (follows(found, r"\([^()]*(?:\d-| - |\+)[^()]+\) ?") and precedes(found, r" ?\w"))
-    in_formula = follows(found, r"(?:[=≈×÷^]|[\w)] [*+] )[^;，。；]*[^+] |= ?\([-\d., ]*\d")
-    goes_on = precedes(found, r" ?[\d($]" if in_formula else r" [\d$][\w. ]+\) ?[x*×=] | \d+ [a-z]+s per ")
-    if is_quotient or goes_on or (left and right and (is_shown or is_sum)) or (is_sum and precedes(found, " ")):
+    is_sum = in_sum(found) or _after_equals(found) or precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(")
+    after_term = follows(found, r"(?:=[^，。；]*|\([^()]*(?:\d-| - |\+)[^()]+)[)）] ?")
+    is_quotient = comes_out or after_term or (follows(found, "[)）] ?") and precedes(found, " ?[(（]"))
+    if is_quotient or (is_sum and (right or precedes(found, r" |\w+\("))) or (left and right and is_algebra):
         return word("÷", say)
-    if not (follows(found, r"(?:[\d%]|illion) ?") and precedes(found, r" ?\$?\d")):
+    after_number = follows(found, rf"(?<![\w./])(?:{NUMBER}%?|[a-z]illion) ?") and precedes(found, r" ?[a-z(（]")
+    before_number = precedes(found, r" ?\$?\d") and follows(found, rf"(?:[\d%)）{HAN}]|(?<![\w./])[a-z]{{2,}}) ?")
+    if not (before_number or after_number or (follows(found, r"\b(?:and|or|the) ") and precedes(found, " "))):
         return None
     is_list = follows(found, r"\d/[\d.]+") or precedes(found, r"[\d.]+(?:/\d| ?[号路岁级楼])")
     is_date = precedes(found, r"(?:\d\d?/)?(?:19|20)\d\d\b")
@@ -676,8 +673,9 @@ def _shift(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
 def _comparison(found: Match, say: Numerals) -> str | None:
-    has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|-\(|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
-    is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, r" (?![\w-]+\.[a-z]{2,4}\b(?!\())\w")
+    has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|-\(|\|\w|[α-ω]|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
+    is_name = precedes(found, r" [\w-]+\.[a-z]{2,4}\b(?!\()")  # of a file that output is sent to
+    is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, rf" [\w(（{HAN}]") and not is_name
     return word(found[0], say) if is_spaced or (has_operand and not follows(found, "[<>]|<[a-z]+")) else None
 
 
@@ -725,9 +723,6 @@ def _cross(found: Match, say: Numerals) -> str:
 @SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))|(?<=\) )%(?= \w)")
 @SIGN_RULES.reads(r"\+\+|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓⟶]")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
-    if found[0] == "+" and say.language != "en" and not (in_sum(found) or _after_equals(found)):
-        is_shown = follows(found, rf"[\d)）%{CJK}a-z]|\S |\d[A-Z]") or precedes(found, r" ?[\d(（]")
-        return word("+", say) if is_shown else None
     if found[0] == "==" and follows(found, f"[{CJK}，。；]") and precedes(found, f"[{CJK}，。；！]"):
         return " "  # a highlight
     return word("minus" if found[0] == "−" else found[0], say)

@@ -265,13 +265,13 @@ The $25 you paid is gone. → The twenty five dollars you paid is gone.
 Pay with my 7447 card. → Pay with my seven four four seven card.
 Return queue[-1] or size - 1. → Return queue minus one or size minus one.
 The mask is 1011011, or 1 << 6. → The mask is one zero one one zero one one, or one shifted left by six.
-2-3树和0-1背包，元素在0-n 之间。 → 二，三树和零，一背包，元素在零到n 之间。
+2-3树和0-1背包，元素在0-n 之间。 → 二杠三树和零杠一背包，元素在零到n 之间。
 去798艺术区看H.264的展览。 → 去七九八艺术区看H.二六四的展览。
 结果是 y1z2 - z1x2，即 sum/2。 → 结果是 y一z二减 z一x二，即 sum除以二。
 共有10<sup>k</sup>个，M[1][0]是1。 → 共有十的k次方个，M 一、零是一。
 在0 ~ x 之间，掩码为1010，返回404 Not Found。 → 在零到 x 之间，掩码为幺零幺零，返回四零四 Not Found。
 离心率是\\frac{c}{2}，逆是P^{-1}。 → 离心率是c除以二，逆是P的负一次方。
-就是1+1/4-3/8-5/12。 → 就是一加四分之一减八分之三减十二分之五。
+就是1+1/4-3/8-5/12。 → 就是一加四分之一减八分之三减五除以十二。
 V=1/3 *16π*6，即400米/(2+3)。 → V等于三分之一乘十六π乘六，即四百米除以(二加三)。
 复飞波音737，撤销214牌照。 → 复飞波音七三七，撤销二幺四牌照。
 得 y = x^4/4! - x。 → 得 y 等于 x的四次方除以四的阶乘减 x。
@@ -350,9 +350,9 @@ Test $(($1 % 2)) for zero. → Test $((dollar one modulo two)) for zero.
 增长率 = (今年收入 - 去年收入) / 去年收入 → 增长率等于 (今年收入减去年收入) 除以去年收入
 终值 = 本金 * (1 + 利率)^年数 → 终值等于本金乘 (一加利率)乘方年数
 5月9日 - 5月2日 = 7天。 → 五月九日减五月二日等于七天。
-调用calc(8.75-8.25)和calc(10-4)。 → 调用calc(八点七五减八点二五)和calc(十减四)。
+调用calc(8.75-8.25)和calc(10-4)。 → 调用calc(八点七五杠八点二五)和calc(十杠四)。
 装了2×4G-1600的内存。 → 装了二乘四G 一千六百的内存。
-这款760的屏幕很好，有1394接口。 → 这款七六零的屏幕很好，有幺三九四接口。
+这款电脑有1394接口。 → 这款电脑有幺三九四接口。
 他是 88 年生人，19 年 6 月毕业。 → 他是八八年生人，一九年六月毕业。
 项目将于24-26年投产，22年3-9月停工。 → 项目将于二四到二六年投产，二二年三到九月停工。
 适合3/4岁的孩子，单价12元/kg。 → 适合三、四岁的孩子，单价十二元每kg。
@@ -471,8 +471,8 @@ Take 2^(k-1), not 2^k - 1. → Take two to the power of (k minus one), not two t
 Use cost[k + 1] or `row[n-2]`. → Use cost(k plus one) or row(n minus two).
 Try 8 - 3 x 2 first. → Try eight minus three times two first.
 It is 3 * (90 calls / 2 days). → It is three times (ninety calls divided by two days).
-The volume is (5/3)π. → The volume is (five divided by three)π.
-It was 95/60, or 17/400. → It was ninety five over sixty, or seventeen over four hundred.
+The volume is (5/3)π. → The volume is (five slash three)π.
+It was 95/60, or 17/400. → It was ninety five over sixty, or seventeen slash four hundred.
 Try 12x50000 next. → Try twelve times fifty thousand next.
 It is 2.5E+3 now. → It is two point five times ten to the power of three now.
 We get $\\sum_{k=1}^{n} \\frac{ab}{7}$. → We get sum from k equals one to n of ab divided by seven.
@@ -491,7 +491,7 @@ See [[4\\]](https://example.com/a) for it. → See four for it.
 客队战绩是1-4。 → 客队战绩是一比四。
 先算3加4：3+4=7。 → 先算三加四，三加四等于七。
 见列王纪上18:21。 → 见列王纪上十八，二十一。
-表里有800w记录，风扇功率40w。 → 表里有八百万记录，风扇功率四十w。
+表里有800w记录，风扇功率40w。 → 表里有八百w记录，风扇功率四十w。
 这篇有12.5W的热度。 → 这篇有十二点五W的热度。
 24年公司扭亏，25年的经验很宝贵。 → 二四年公司扭亏，二十五年的经验很宝贵。
 我们4/5入住，它支持4/8K。 → 我们四月五日入住，它支持四斜杠八K。
@@ -508,11 +508,11 @@ So y = (-c + √|k|). → So y equals ( minus c plus the square root of |k|).
 Match `^[a-z.]+$` here. → Match caret open a dash z dot close plus dollar here.
 用`[0-9]{2}`匹配。 → 用左括号零杠九右括号左括号二右括号匹配。
 We know $sin(2) < 1$ holds. → We know sin(two) less than one holds.
-Pay (6 days / 2 weeks) x 3. → Pay (six days divided by two weeks) times three.
+Pay (6 days / 2 weeks) x 3. → Pay (six days slash two weeks) times three.
 The pairs are 00, 01, 10 and 11. → The pairs are zero zero, zero one, one zero and one one.
 It shows 503 Service Unavailable. → It shows five zero three Service Unavailable.
 Buy 4 boxes x 6 eggs. → Buy four boxes times six eggs.
-That is 30 eggs / 6 eggs per box. → That is thirty eggs divided by six eggs per box.
+That is 30 eggs / 6 eggs per box. → That is thirty eggs slash six eggs per box.
 So 2H2 + O2 -> water. → So two H two plus O two to water.
 It is 8 bags * Rs. 20. → It is eight bags times Rs. twenty.
 Show the calculation for 9000-58. → Show the calculation for nine thousand minus fifty eight.
@@ -525,7 +525,44 @@ Escape the `/` sign. → Escape the slash sign.
 区间是[[1,3],[4,6]]。 → 区间是一,三; 四,六。
 """)
 
-READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES
+# With no cue, a reading that suits every meaning.
+DEFAULTS = _pairs("""
+Print rowData[2] and f(names[3]) twice. → Print rowData two and f(names three) twice.
+The sky is blue[1]. Water (a liquid) is wet[2]. → The sky is blue. Water (a liquid) is wet.
+Keep the subset [3, 7] for now. → Keep the subset three, seven for now.
+Net pay = gross pay - taxes / months worked → Net pay equals gross pay minus taxes divided by months worked
+So x = 5 and the plan is simple - Keep going. → So x equals five and the plan is simple - Keep going.
+So x + 1 = 3 -> 2x = 4. → So x plus one equals three, two x equals four.
+Total = $40-$90. → Total equals forty to ninety dollars.
+满分是10，我只能打-20。 → 满分是十，我只能打负二十。
+样品-3已经送检。 → 样品杠三已经送检。
+增速在-5%--3%之间。 → 增速在负百分之五到负百分之三之间。
+当0<|t-2|<δ时成立。 → 当零小于|t减二|小于δ时成立。
+这是一棵B+树，共3层。 → 这是一棵B加树，共三层。
+每次增加1/size，范围是0~limit。 → 每次增加一斜杠size，范围是零到limit。
+结果是40%*50% + 10%*20%。 → 结果是百分之四十乘百分之五十加百分之十乘百分之二十。
+共有2<sup>b</sup>种，记作a<sub>n-1</sub>。 → 共有二的b次方种，记作a n减一。
+用[^0-9]匹配。 → 用左括号脱字符零杠九右括号匹配。
+Connect to db:5400 now. → Connect to db:five four zero zero now.
+The workers use 7420 and 7421. → The workers use seventy four twenty and seventy four twenty one.
+It has license number 381204. → It has license number three eight one two zero four.
+缺席的有3107、3112和3120。 → 缺席的有三幺零七、三幺幺二和三幺二零。
+依次是1299、1399和1499元。 → 依次是一千二百九十九、一千三百九十九和一千四百九十九元。
+端口范围是20001~21000。 → 端口范围是二零零零幺到二幺零零零。
+他们在751园区办展。 → 他们在七五幺园区办展。
+它能以0-60公里的时速行驶。 → 它能以零到六十公里的时速行驶。
+片段0:45-1:10很精彩。 → 片段零、四十五到一、十很精彩。
+夜班是0:00-8:00，凌晨0:30休息。 → 夜班是零点到八点，凌晨零点三十分休息。
+The intro (0:20 - 2:00) is slow. → The intro (zero twenty to two oh oh) is slow.
+那天是5/6，请看第3/10页。 → 那天是五斜杠六，请看第三斜杠十页。
+Plot: 7/10 → Plot: seven out of ten
+公司于20×6年成立。 → 公司于二十X六年成立。
+We expect $40 to $45 million. → We expect forty to forty five million dollars.
+It lies between $1.1 and $1.3 billion. → It lies between one point one and one point three billion dollars.
+It weighs 2,500,000,000,000,000 tons. → It weighs two quadrillion five hundred trillion tons.
+""")
+
+READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES + DEFAULTS
 
 UNCHANGED = """
 May I sit? March on. Wed or not, Sat is fine, sun or no sun.
