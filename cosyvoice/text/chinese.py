@@ -55,7 +55,7 @@ _CODE_NAME = (
 # What is counted takes a measure word, so a number straight before a noun names it: 798艺术区, 985高校.
 _NOUN = rf" ?(?![一的了就和与或及是也都还而则到至时后之以几号路楼层等加减来才呢吧啊吗在对比为中里内上下被])[{HAN}]"
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额=+×*÷−/]|票房|收入|等于|\d ?-|\B-$)[:： ]*"
-_AMOUNT_AFTER = r" ?(?:[+*×÷=乘除增涨降跌]|/(?![A-Z])|[-~到至] ?\d|左右|以[上下内]|的价|相加|加起)"
+_AMOUNT_AFTER = r" ?(?:[+*×÷=乘除增涨降跌]|/(?![A-Z])|(?<!\d{10})[-~到至] ?\d|左右|以[上下内]|的价|相加|加起)"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 _MAYBE_LONG_CUE = r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?"
@@ -193,7 +193,7 @@ def _cued_code(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"\d{1,3}(?:，\d{3})+(?:\.\d+)?(?!\d)")
 def _wide_thousands(found: Match, say: Numerals) -> str | None:
-    is_amount = found[0].index("，") < 3 and precedes(found, _MEASURE_WORD) and follows(found, "[共约达价有为]")
+    is_amount = found[0].index("，") < 3 and precedes(found, _MEASURE_WORD) and follows(found, "[共约达价有为过]")
     return say.number(found[0].replace("，", "")) if is_amount or "，0" in found[0] else None
 
 

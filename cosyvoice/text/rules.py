@@ -540,7 +540,7 @@ _CODES = {
     r"1[2-9]\d{8}(?:\d{3})?": r"时间戳|(?i:timestamp|[ _]time\b)",
     r"\d{6,}": r"(?:[编代号]码|[编序单账]号|(?<!the )(?<!a )number)(?=[^,，。]{0,3}$)",
     r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
-    r"(?:60[0135]|688|30[01]|399)\d{3}(?<!00)": r"股|指数|涨停|业绩|[建加持]仓",
+    r"(?:60[0135]|688|30[01]|399)\d{3}(?<!000)": r"股|指数|涨停|业绩|[建加持]仓|[(（]$",
 }
 # Round in tens, or as a computer counts: 1024 and 65535.
 _ROUND = "|".join([r"\d{2,3}0|\d{3,4}00|\d+000|\d{21,}", *(f"{2**power}|{2**power - 1}" for power in range(7, 65))])
@@ -555,7 +555,7 @@ def is_code(found: Match, may_be_amount: bool, shortest: int = 5) -> bool:
     is_named = is_quoted or follows(found, _KEY) or (not found.start() and precedes(found, r"(?<!\d{4}) - [A-Z]"))
     if is_named and re.fullmatch(r"(?!(?:1[5-9]|20)\d\d$|\d00$)\d{3,}(?<!000)", members[0]):
         return True
-    if any(re.fullmatch(form, members[0]) and is_about(found, topic) for form, topic in _CODES.items()):
+    if any(re.fullmatch(form, one) and is_about(found, topic) for one in members[:2] for form, topic in _CODES.items()):
         return not precedes(found, " [=+*×] ")
     is_plain = len(members[0]) < shortest or all(map(_compiled(_ROUND).fullmatch, members))
     if may_be_amount or is_plain or re.search("[-~到至]|to", found[0]):

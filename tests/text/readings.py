@@ -560,6 +560,11 @@ Plot: 7/10 → Plot: seven out of ten
 We expect $40 to $45 million. → We expect forty to forty five million dollars.
 It lies between $1.1 and $1.3 billion. → It lies between one point one and one point three billion dollars.
 It weighs 2,500,000,000,000,000 tons. → It weighs two quadrillion five hundred trillion tons.
+某某股份(601800)今日发布公告。 → 某某股份(六零幺八零零)今日发布公告。
+这家公司（300200）明天复牌。 → 这家公司（三零零二零零）明天复牌。
+最后一条消息是1712345678901-3。 → 最后一条消息是幺七幺二三四五六七八九零幺杠三。
+常见的状态码有200、302、403。 → 常见的状态码有二零零、三零二、四零三。
+本次回购不超过12，345，678股。 → 本次回购不超过一千二百三十四万五千六百七十八股。
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES + DEFAULTS
