@@ -11,8 +11,8 @@ to either can be under 1. A seeded model must be `--endless`; it speaks noise, s
 times. All runs on the CPU, with a cache and a voices folder of its own. It needs the `test` extra, and fetches Whisper.
 
 Without `--only`, the slowest repeats are left out; `--only all` has them too. They are the formats through a command,
-the listener and the formats outside Python on any but the first model's small input, and the listener on a later
-model's large input.
+Whisper's features and the formats outside Python on any but the first model's small input, and Whisper's features on a
+later model's large input.
 """
 
 import argparse
