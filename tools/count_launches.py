@@ -148,7 +148,7 @@ class CountedTriton(TritonOps):
 def hollow(size: str) -> Iterator[Family]:
     """A model whose weights are all one zero."""
 
-    def build(_: WeightFile, network: Callable[[Weights], object]) -> object:
+    def build(_: WeightFile, network: Callable[[Weights], object], **__: bool) -> object:
         return network(Weights(lambda name, shape: torch.zeros(()).expand(shape)))
 
     with (
