@@ -40,7 +40,6 @@ from cosyvoice.voices.voice import Voice
 
 Chunks = Generator[Chunk, None, None]
 _MAX_VOLUME = 2
-_LIMITER_KNEE = 0.9  # a louder sample is bent towards 1, which distorts less than cutting it off
 _LEXICONS_KEPT = 32
 
 
@@ -296,7 +295,7 @@ class TextToSpeech:
             EngineError: The engine failed or was closed, or Whisper is not installed.
         """
         options = SpeechOptions.of(locals())
-        return self._join(self._read(self._request(text, voice, options, streaming=False, retry=True), volume))
+        return self._join(self._read(self._request(text, voice, options, streaming=False, retry=True)))
 
     def speak_segments(
         self,
@@ -323,7 +322,7 @@ class TextToSpeech:
             A generator with a `Chunk` for each segment, of a sentence or a few. Closing it stops the work.
         """
         options = SpeechOptions.of(locals())
-        return self._read(self._request(text, voice, options, streaming=False, retry=True), volume)
+        return self._read(self._request(text, voice, options, streaming=False, retry=True))
 
     def sentences(
         self, text: str | Iterable[str], voice: Voice | str | None = None, **options: Any
@@ -340,7 +339,7 @@ class TextToSpeech:
         """Speak one that `sentences` gave. The other arguments, and the errors, are those of `speak`."""
         asked = SpeechOptions(**options)
         request = self._request(sentence.preamble, voice, asked, streaming=False, retry=True)
-        return self._join(self._read(replace(request, segments=lambda _: iter([sentence._segment])), asked.volume))
+        return self._join(self._read(replace(request, segments=lambda _: iter([sentence._segment]))))
 
     def speak_many(
         self,
@@ -453,7 +452,7 @@ class TextToSpeech:
             EngineError: The engine failed, or was closed.
         """
         options, encoder = SpeechOptions.of(locals()), self._encoder(format, sample_rate)
-        chunks = self._read(self._request(text, voice, options, streaming=True), volume)
+        chunks = self._read(self._request(text, voice, options, streaming=True))
         return _encoded(chunks, encoder) if encoder else chunks
 
     async def astream(
@@ -490,7 +489,7 @@ class TextToSpeech:
             encoder = self._encoder(format, sample_rate)
             return self._request(text, voice, options, streaming=True)
 
-        async with aclosing(self._aread(text, prepare, volume)) as chunks:
+        async with aclosing(self._aread(text, prepare)) as chunks:
             async for chunk in chunks:
                 if encoder:
                     encode = partial(encoder.encode, chunk.samples)
@@ -505,10 +504,7 @@ class TextToSpeech:
         return None if format is None else StreamEncoder(format, self.sample_rate, sample_rate)
 
     async def _aread(
-        self,
-        text: str | Iterable[str] | AsyncIterable[str],
-        prepare: Callable[[str | Iterable[str]], Request],
-        volume: float = 1.0,
+        self, text: str | Iterable[str] | AsyncIterable[str], prepare: Callable[[str | Iterable[str]], Request]
     ) -> AsyncGenerator[Chunk, None]:
         """`prepare` runs off the loop."""
         with ExitStack() as held:
@@ -517,7 +513,7 @@ class TextToSpeech:
             channel = self._engine.open(await off_loop(partial(prepare, text)))
             held.callback(channel.abort)
             while (output := await channel.aget()) is not None:
-                yield self._chunk(output, volume)
+                yield self._chunk(output)
 
     def _request(
         self,
@@ -554,11 +550,12 @@ class TextToSpeech:
             verify=options.verify,
             timestamps=options.timestamps,
             language=options.language,
+            volume=options.volume,
         )
 
-    def _read(self, request: Request, volume: float = 1.0) -> Chunks:
+    def _read(self, request: Request) -> Chunks:
         """The request starts at the first `next`, so a generator that is never read costs nothing."""
-        yield from self._drain(self._engine.open(request), volume)
+        yield from self._drain(self._engine.open(request))
 
     def _speak_each(
         self, texts: Iterable[str], voice: Voice | str | None, options: SpeechOptions
@@ -572,10 +569,10 @@ class TextToSpeech:
             try:
                 for request in requests:
                     if len(started) == self._engine.options.lm_slots:
-                        yield self._join(self._drain(started.popleft(), options.volume))
+                        yield self._join(self._drain(started.popleft()))
                     started.append(self._engine.open(request, is_admitted=True))
                 while started:
-                    yield self._join(self._drain(started.popleft(), options.volume))
+                    yield self._join(self._drain(started.popleft()))
             finally:
                 for channel in started:
                     channel.abort()
@@ -588,14 +585,14 @@ class TextToSpeech:
         cut = any(part.finish_reason == "length" for part in parts)
         return Audio(samples, self.sample_rate, "length" if cut else "stop", segments=segments)
 
-    def _drain(self, channel: Channel, volume: float = 1.0) -> Chunks:
+    def _drain(self, channel: Channel) -> Chunks:
         try:
             while (output := channel.get()) is not None:
-                yield self._chunk(output, volume)
+                yield self._chunk(output)
         finally:
             channel.abort()
 
-    def _chunk(self, output: Output, volume: float) -> Chunk:
+    def _chunk(self, output: Output) -> Chunk:
         (samples, offset, segment, reason, timed), rate = output, self.sample_rate
         # Warnings end up in logs, so they tell a segment by its time and never quote it.
         speech = f"Speech for the segment that ends at {(offset + len(samples)) / rate:.1f} s"
@@ -610,18 +607,7 @@ class TextToSpeech:
                 "place(s). The segment's `differences` has the words."
             )
         texts: dict[str, Any] = {"text": segment.text, "source_text": segment.source}
-        samples = _scaled(samples, volume)
         return Chunk(samples, rate, reason, start=offset / rate, segments=(timed,) if timed else (), **texts)
-
-
-def _scaled(samples: np.ndarray, volume: float) -> np.ndarray:
-    if volume == 1:
-        return samples
-    samples, room = samples * np.float32(volume), 1 - _LIMITER_KNEE
-    if volume > 1:
-        loud = samples[is_loud := np.abs(samples) > _LIMITER_KNEE]
-        samples[is_loud] = np.sign(loud) * (_LIMITER_KNEE + room * np.tanh((np.abs(loud) - _LIMITER_KNEE) / room))
-    return samples
 
 
 def _encoded(chunks: Chunks, encoder: StreamEncoder) -> Chunks:

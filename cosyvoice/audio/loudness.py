@@ -1,4 +1,4 @@
-"""Bringing speech to a loudness, as ITU-R BS.1770 measures it."""
+"""Making speech louder or softer: by a factor, or to a loudness as ITU-R BS.1770 measures it."""
 
 from contextlib import suppress
 from fractions import Fraction
@@ -10,6 +10,18 @@ from cosyvoice.audio import signals_deferred
 _K_WEIGHTING = (("highshelf", "f=1500:g=4:t=q:w=0.7071"), ("highpass", "f=38:t=q:w=0.5"))
 _LIMITER = ("alimiter", "limit=0.84:level=false:latency=true")  # -1.5 dBFS, which leaves a lossy codec room
 _LEAST_POWER, _MOST_GAIN_DB = 1e-7, 30  # silence and faint noise are not turned up to the level of speech
+_LIMITER_KNEE = 0.9  # a louder sample is bent towards 1, which distorts less than cutting it off
+
+
+def with_volume(samples: np.ndarray, volume: float) -> np.ndarray:
+    """Sample by sample, so the chunks of a stream need no state between them."""
+    if volume == 1:
+        return samples
+    samples, room = samples * np.float32(volume), 1 - _LIMITER_KNEE
+    if volume > 1:
+        loud = samples[is_loud := np.abs(samples) > _LIMITER_KNEE]
+        samples[is_loud] = np.sign(loud) * (_LIMITER_KNEE + room * np.tanh((np.abs(loud) - _LIMITER_KNEE) / room))
+    return samples
 
 
 def with_loudness(samples: np.ndarray, rate: int, lufs: float) -> np.ndarray:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cosyvoice.audio.decode import Clip
+from cosyvoice.audio.loudness import with_volume
 from cosyvoice.audio.silence import Gaps
-from cosyvoice.engine.request import Playhead, Speech, TimedSegment
+from cosyvoice.engine.request import Request, Speech, TimedSegment
 from cosyvoice.listener.listener import TimedWord
 from cosyvoice.llm.generation import FinishReason
 from cosyvoice.models.base import Samples
@@ -122,11 +123,9 @@ def pieces(gaps: Gaps, speech: Speech, samples: Samples, last: bool) -> list[Pie
 
 
 class Delivery:
-    def __init__(
-        self, channel: Channel, playhead: Playhead, rate: int, streaming: bool, time_words: TimeWords | None
-    ) -> None:
-        self._channel, self._playhead, self._rate, self._time_words = channel, playhead, rate, time_words
-        self._streaming = streaming
+    def __init__(self, channel: Channel, request: Request, rate: int, time_words: TimeWords | None) -> None:
+        self._channel, self._playhead, self._rate, self._time_words = channel, request.playhead, rate, time_words
+        self._streaming, self._volume = request.streaming, request.volume
         self._start = 0  # of the segment under way
         self._sent: list[Samples] = []  # of it, if its words are wanted
 
@@ -162,7 +161,7 @@ class Delivery:
     async def _put(
         self, samples: Samples, segment: Segment, reason: FinishReason | None = None, timed: TimedSegment | None = None
     ) -> None:
-        output = Output(samples, self._playhead.samples, segment, reason, timed)
+        output = Output(with_volume(samples, self._volume), self._playhead.samples, segment, reason, timed)
         self._playhead.advance(len(samples), self._rate)
         if reason:
             self._start = self._playhead.samples

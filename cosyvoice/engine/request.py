@@ -43,6 +43,7 @@ class Request:
     verify: bool = False
     timestamps: bool = False
     language: str | None = None  # for the listener
+    volume: float = 1.0
 
     @cached_property
     def playhead(self) -> "Playhead":

@@ -90,7 +90,7 @@ class RequestTask:
             parts.geometry.sample_rate,
             partial(_time_words, parts, request) if request.timestamps else None,
         )
-        self._gaps, self._delivery = Gaps(rate), Delivery(channel, self._playhead, rate, request.streaming, time_words)
+        self._gaps, self._delivery = Gaps(rate), Delivery(channel, request, rate, time_words)
 
     @property
     def is_resting(self) -> bool:
