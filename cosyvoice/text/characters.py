@@ -31,9 +31,8 @@ _LINE_END = re.compile("\r\n|[\r\x0b\x0c\x85\u2028]")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _UNFINISHED_COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]{0,32})?\Z")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in CJK_PUNCTUATION}
-_LOOKALIKES = _FULL_WIDTH | {
-    ord(odd): ord(plain) for odd, plain in zip("￥￡￦‐‑‒―〜｡､ʼ∗∶˜➕➖✖➗", "¥£₩---—~。、'*:~+−×÷", strict=True)
-}
+_LOOKALIKES = _FULL_WIDTH | str.maketrans("￥￡￦‐‑‒―〜｡､ʼ〔〕", "¥£₩---—~。、'（）")
+_LOOKALIKES |= str.maketrans("∗∶˜∼➕﹢➖﹣✖✕➗∕﹤﹥﹦﹪∣⇔", "*:~~++−-××÷/<>=%|⟺")
 
 
 class Tidier:
@@ -112,7 +111,17 @@ def _picture(found: re.Match[str]) -> str:
         return ", ✗" if before.rstrip()[-1:].isalnum() else "✗"
     if marks in "✅✔✓☑" and (re.search("[,:：] ?$", before) or after == ",") and after in ",.，。":
         return "✓"
-    return marks if re.fullmatch("[○⌘♭♯]+", marks) or (marks in "↑↓▲△▼" and after.isdigit()) else " "
+    is_trend = marks in "↑↓" and re.search(rf"[\dA-Z%压值糖{FACTOR}] ?$", before)
+    return marks if re.fullmatch("[○⌘♭♯⌋⌉⊿]+", marks) or is_trend or (marks in "↑↓▲△▼" and after.isdigit()) else " "
+
+
+def _loss(found: re.Match[str]) -> str:
+    """Accounts put a loss in brackets. It stands where a value is due, as an aside or an item's number does not."""
+    before, after = found.string[: found.start()][-8:], found.string[found.end() :][:8]
+    has_unit = re.match(r"%| [mb]illion|[千万亿]+[美港]?元" + "|[美港]?元" * (len(found[1]) > 2), after)
+    in_row = "." in found[1] and re.search(r"(?:[^ -~]|\d|\d{3}\)), $", before)
+    is_due = re.search(r"(?:^|[为达:：=]|\b(?:was|were|of|to|from)|,(?= )) ?$", before)
+    return f"-{found[1]}" if has_unit or in_row or (is_due and re.search(r"[$€£%]|,\d{3}", found[1])) else found[0]
 
 
 def _steps(*steps: tuple[str, Replacement]) -> list[tuple[re.Pattern[str], Replacement]]:
@@ -128,13 +137,23 @@ _CHARACTERS = _steps(
     (r"[\uff66-\uff9d][\uff9e\uff9f]?|[ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
     (r"[₀-₉]+", lambda found: " " + _compatible(found)),
 )
-_LIST_NUMBER = re.compile(rf"^ ?(\d{{1,3}}(?:\.\d+(?=\.))*+)(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|(?:19|20)\d\d年)| \S)")
+# After a list's number and its dot, these are no decimals.
+_WHOLE = r"(?:19|20)\d\d(?:年|[-/.]\d)|24小时|[1-9]\d*(?:00(?!万|亿)[^ -~]|0(?:分钟|[天个人次])|周岁|名|月份|世纪)"
+_LIST_NUMBER = re.compile(rf"^ ?(?!0\.\d)(\d{{1,3}}(?:\.\d+(?=\.))*+)(?:[.)]|-(?= \D\D))(?= ?([{CJK}]|{_WHOLE})| \S)")
+_END = r" ?[-+−]? ?[A-Za-z\d.∞π]{1,12} ?"  # of an interval that is open at one end
 _SYMBOLS = _steps(
     (rf"(?:(?<=[a-z]{{4}})|(?<=[.,。，])|(?<=[{CJK}])(?<!米))[⁰¹²³⁴-⁹]+", " "),  # a footnote
     (r"(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹ⁿ]+", lambda found: "^" + _compatible(found)),
     (r"\^\{([-+\da-z]{1,8})\}", lambda found: f"^({found[1]})"),
     (r"(?<=[\d /ck]m)\^[23](?!\.?\d)", lambda found: "²" if found[0] == "^2" else "³"),
-    (r"(?<![\w)%])(?<![\w)%] )−|(?<= )−(?=\d)|(?<=[温为是は])−", "-"),  # a sign, not a subtraction
+    (r"(?:(?<![\w)%!|])(?<![\w)%!|] )|(?<= )(?=−\d)|(?<=[温为是は]))−(?![A-Za-zα-ω(])", "-"),  # a number's sign
+    (r"(?<=[a-z\d])∧(?=\d)", "^"),
+    (r"(\.\d{1,4} ?[×x*] ?10)(?=[-−]\d\d?(?![\d.]| ?=))", lambda found: found[0] + "^"),  # an exponent that fell
+    (r"(?<=[\d)a-z])·(?=[\w(]{1,8} ?=|[a-z(]\b)", "⋅"),
+    (r"△(?=[A-Z]{3})", "⊿"),
+    (r"(?<=(?<![A-Za-z\d])[a-z]) ?(?:→|->) ?(?=[-+−]?∞|0)", "⟼"),
+    (rf"\({_END},{_END}\]", lambda found: found[0][:-1] + ")⟮"),
+    (rf"(?<![!-~])\[{_END},{_END}\)", lambda found: f"({found[0][1:]}⟯"),
     (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
     (r"\[([!-Z^-~\\]{,40}(?:a-z|A-Z|0-9)[!-Z^-~\\]{,40})\](?=[+*{\\])", lambda found: f"⟦{found[1]}⟧"),
     (r"\[(\^[-\w]{1,20})\]", lambda found: f"⟦{found[1]}⟧"),  # classes in a regular expression
@@ -144,12 +163,14 @@ _SYMBOLS = _steps(
     (r"(?<=\w)[\[\]]+(?=[\w.,]?\w)|(?<=\w)\[(?=-\d)|(?<=\d[.,:])[\[\]]+|~~+|`+|#{2,}|={4,}|(?<= )\|[| ]*$", " "),
     (r"[\[\]]", ""),
     (r"(?<=[\d%]) ?(?:→|[-—=]>) ?(?=\$?\d|[A-Za-z]+[-/]?\d)(?!\w+ ?=)", "~"),
-    # A loss, as accounts write it.
-    (r"([$€£]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
-    (r"(?<!\S)\((\d[\d,.]*)\)(?=%| [mb]illion)", lambda found: f"-{found[1]}"),
     (r":\+1:", "✅"),
     (r"→|->", lambda found: "⟶" if re.search(r"\d\S{,8} \+ ", found.string[: found.start()][-48:]) else found[0]),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|[-—]+>|=>", ", "),
+    (r"([$€£¥]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
+    (r"[(（]([$€£]?\d[\d,.]*(?:%| [mb]illion)?)[)）](?! ?[-+*/×÷^(])", _loss),
+    (r"××+", lambda found: "X" * len(found[0])),  # a name or number that is withheld
+    (r"(?:(?<=[,，:：(（])|(?<=[,:] ))(?<![-−+], )(?<![-−+乘].)(?<!乘[号法以].)×(?= ?(?:[,，)）。；]|$))", "✗"),
+    (r"▼(?=[\d.]+%)", "↓"),
     (
         r"[\u2190-\u21ff\u2300-\u23ff\u2500-\u2775\u2794-\u27bf\u2900-\u297f\u2b00-\u2bff\U0001f000-\U0001faff"
         r"\u20e3©®™•‼⁉〰〽㊗㊙ℹ]+",
@@ -158,7 +179,7 @@ _SYMBOLS = _steps(
     (r"√(?! ?[A-Za-z\d(（{α-ω]|[-|])", "✓"),
     (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
-    (r"[①-⑳❶-➓]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),
+    (r"[①-⒛❶-➓㈠-㈩]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),
     (r"(?<=\d)：(?=\d)", ":"),
     (rf"(?<=[{LATIN}])[，！？：；](?= ?[{LATIN}])", lambda found: _compatible(found) + " "),
     (r" {2,}", " "),

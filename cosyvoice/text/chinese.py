@@ -2,36 +2,11 @@
 
 import re
 
-from cosyvoice.text.characters import HAN, STAND_IN
-from cosyvoice.text.rules import (
-    ADDRESS_RULES,
-    BOOK,
-    CURRENCIES,
-    CURRENCY,
-    DATE_RULES,
-    NUMBER,
-    SIGN_RULES,
-    UNIT,
-    UNITS,
-    WORD_END,
-    WORD_START,
-    Match,
-    Numerals,
-    Rules,
-    dash_at,
-    follows,
-    holds_minus,
-    in_sum,
-    is_about,
-    is_code,
-    is_elapsed,
-    is_score,
-    is_unit,
-    precedes,
-    whole_list,
-)
+from cosyvoice.text import rules
+from cosyvoice.text.characters import FACTOR, HAN, STAND_IN
+from cosyvoice.text.rules import CURRENCY, NUMBER, UNIT, WORD_END, Match, Numerals, follows, is_about, precedes
 
-RULES = Rules(ADDRESS_RULES)
+RULES = rules.Rules(rules.ADDRESS_RULES)
 
 _GAP = f"[ {STAND_IN}]*"
 # After these, 2 is 两.
@@ -44,13 +19,13 @@ _COUNTED = rf"{_GAP}(?:[多余餘帕瓦伏焦赫]|{_MEASURE_WORD}|{UNIT}{WORD_EN
 _CODE_CUE = (
     r"(?:[验驗][证證]?[码碼]|[密代编編条條件号號餐货态误认][码碼]|[编編单單账帳賬卡学學工型证證尾序列机機班牌间間房区]号|號碼"
     r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|打[给通]?"
-    r"|发送\w*[到至]|[火匪]警|急救|呼?叫|座机|专线|端口|波音|空客|骁龙|麒麟|鲲鹏|天玑|诺基亚|代号|航班|车次"
-    r"|[^记信符口]号(?=[是为:：]))"
-    r"[号码碼是为為:： \"“【]*(?:[\d-]+[或和、,，/])*"
+    r"|发送(?:\w*[到至])?|回复|[火匪]警|急救|呼?叫|座机|专线|端口|波音|空客|骁龙|麒麟|鲲鹏|天玑|诺基亚|代号|航班|车次"
+    r"|[^记信符口]号(?=[是为:：])|房间(?=[(（]))"
+    r"[号码碼是为為:： \"“【(（]*(?:[\d-]+[或和、,，/])*"
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
-    r"|\([a-z]\)|[国省县]道|端口|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)|部队|条款|系列|显卡|(?<=[2468]0)[Pp]\b)"
+    r"|\([a-z]\)|(?<!00)房(?![价费租贷产子])|[国省县]道|端口|(?:[打拨]个?)?电话|\.(?:S[HZ]|HK|BJ)|部队|条款|系列|显卡|(?<=[2468]0)[Pp]\b)"
 )
 # What is counted takes a measure word, so a number straight before a noun names it: 798艺术区, 985高校.
 _NOUN = rf" ?(?![一的了就和与或及是也都还而则到至时后之以几号路楼层等加减来才呢吧啊吗在对比为中里内上下被])[{HAN}]"
@@ -59,6 +34,11 @@ _AMOUNT_AFTER = r" ?(?:[+*×÷=乘除增涨降跌]|/(?![A-Z])|(?<!\d{10})[-~到�
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 _MAYBE_LONG_CUE = r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?"
+_YEAR_CUE = r"(?:预[计期测]|截[至止]|相比|对应|公司|发布|[较自料从]|(?<![等当少多])于|[是在我至](?!15)|[Xx×]|2\d/)"
+_YEAR_EVENT = (
+    r"/|[^年]*年 ?(?:公司|营收|净利|归母|业绩|[销产]量|EPS|PE|同比|半年[度报]|入[职学]|开[业始]|上市|成立|买的)"
+)
+_YEARS_LONG = rf"[^年]*年(?:[内后前间之来里多以期如没都的一]|半(?!年)|左右|[^\w {HAN}]|$|.{{,3}}(?:历史|经验|[龄老]))"
 _AMOUNT_WORD = "人口|票房|收入|利润|资[产金]|成本|长度|大[小盘]|结果|答案|等于|超过"
 _AMOUNT_TOPIC = f"[共约达价额数量值费薪率积和差乘除花卖售剩付]|{_AMOUNT_WORD}"
 # A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.
@@ -72,7 +52,10 @@ _LETTER_TOPICS = {
 _STORAGE_TOPIC = "[内显缓运闪]存|存储|[硬磁]盘|流量|带宽|文件|像素"
 # Hotlines, shopping days, status codes and school lists, which are names unless something is counted.
 _NAMES = re.compile(r"618|985|211|996|315|360|798|40[34]|429|443|50[23]|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
-_IN_NAME = r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z](?:-|\. ?)|[A-Za-z]\w-|[A-Z][A-Za-z]+ |\w[_@]|#|(?:用户|订单|工单|试卷) ?"
+_IN_NAME = (
+    r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z](?:-|\. ?)|[A-Za-z]\w-|[A-Z][A-Za-z/]+ (?:\d+-)?|\w[_@]|#|(?:用户|订单|工单|试卷) ?"
+)
+_NUMBERED = "[图表例题]|方[案法式]|步骤|选项|版本|[线进]程|事务|节点|参数|类型|阶段|规则|条件|情[况形]|附[件录]"
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
 _SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
@@ -97,17 +80,17 @@ def _minutes(written: str, name: str, say: Numerals) -> str:
 def _years(found: Match, say: Numerals) -> str | None:
     is_counted = precedes(found, _COUNTED) and not precedes(found, " ?年")
     is_round = found[1][-1] == "0" and not (precedes(found, " ?年") or 1900 < int(found[2]) < 2100)
-    if is_counted or is_round or holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
+    if is_counted or is_round or rules.holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
         return None
     return f"{say.digits(found[1])}到{say.digits(found[2])}"
 
 
-RULES.include(DATE_RULES)
+RULES.include(rules.DATE_RULES)
 
 
 @RULES.reads(r"((?:19|20)\d\d)\.(1[0-2]|0?[1-9])(?!\.?\d)")
 def _dotted_month(found: Match, say: Numerals) -> str | None:
-    is_amount = in_sum(found) or precedes(found, _COUNTED) or follows(found, rf"{_AMOUNT_CUE}(?<!-)(?<!- )")
+    is_amount = rules.in_sum(found) or precedes(found, _COUNTED) or follows(found, rf"{_AMOUNT_CUE}(?<!-)(?<!- )")
     return None if is_amount else f"{say.digits(found[1])}点{say.digits(found[2])}"  # right for an amount too
 
 
@@ -141,14 +124,18 @@ def _year(found: Match, say: Numerals) -> str | None:
     r"[\d一二三四五六七八九十]{1,2} ?月|[上下]半年|第?[1-4一二三四]季度|前三季|[QH][1-4]|全年|年?[底末]|年?初(?!心)"
     r"|年[报中]|[春夏秋冬][天季节]|元旦|国庆|同期|出生|(?:本科)?毕业|高考|第\d+周|有望))"
 )
-@RULES.reads(
-    r"(?:(?<=预[计期]|截[至止]|相比)|(?<=[较自料])|(?<![^，。；：])(?=2[1-6](?!年的)))(?:1[5-9]|2[1-9])"
-    r"(?=(?:[-/]2\d)*年(?![内后前间之来多以期半如没都，。]|的?(?:时[间光]|历史|经验|工作|[老过从寒]|[房贷车工])))"
-)
-@RULES.reads(r"(?:(?<=[于在])(?=2\d-2\d年)|(?<=[于在]2\d-))2\d(?=(?:-2\d)?年(?![内后前间之]))")
-@RULES.reads(r"(?<![了第近约去来续])(?:1[6-9]|2[1-9])(?=(?:[-/]2\d)*年 ?(?:营收|净利|归母|业绩|盈利|[销产]量|EPS|PE))")
+@RULES.reads(r"(?<![A-Za-z])[12]\d(?=[QH][1-4]\b|E\b)|(?:(?<=\b[1-4][QH])|(?<=FY))[12]\d(?!\d)")
 def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
+
+
+@RULES.reads(r"(?:1[5-9]|2[1-9]|[89][1-9])(?=(?:[-/~、]2\d)* ?年)")
+def _recent_year(found: Match, say: Numerals) -> str | None:
+    """A year leads into what happened in it, where a length of time ends its clause."""
+    cue = _YEAR_CUE + "|^|[，。；：（(]" * (int(found[0]) > 20)
+    is_cued = follows(found, rf"(?:{cue}) ?(?:(?:1[5-9]|2\d)[-/~、])*")
+    is_year = is_cued or (precedes(found, _YEAR_EVENT) and not follows(found, r"[了第近约去来续] ?|\b1?\d-"))
+    return say.digits(found[0]) if is_year and not precedes(found, _YEARS_LONG) else None
 
 
 @RULES.reads(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
@@ -161,11 +148,11 @@ def _duration(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?:分|点(?![击评菜餐单开]))?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
-    if is_score(found) or follows(found, BOOK):
+    if rules.is_score(found) or follows(found, rules.BOOK):
         return None
     if found[2] == "00" and follows(found, r"(?<!\d)\+|(?:UTC|GMT)-|\d\d:\d\d\+"):  # a time zone
         return _count(str(int(found[1])), say) + "小时"
-    if is_elapsed(found) and found[0][-1].isdigit():
+    if rules.is_elapsed(found) and found[0][-1].isdigit():
         return "、".join((say.digits if part[0] == "0" else say.number)(part) for part in found[0].split(":"))
     hours, minutes, seconds, half_day = found.groups()
     words = {"a": "上午", "p": "下午", "": ""}[(half_day or "").lower()] + _count(str(int(hours)), say) + "点"
@@ -179,7 +166,7 @@ def _time(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}|[48]00 ?(?!\d{3} ?0000)\d{3} ?\d{4}(?!\d)")
 def _telephone(found: Match, say: Numerals) -> str | None:
     is_amount = precedes(found, r"[元人]") or follows(found, r"(?:[共达额值]|票房|收入|[^号]量)[到为是]?[:： ]*")
-    if (found[0].isdigit() and is_amount) or holds_minus(found):
+    if (found[0].isdigit() and is_amount) or rules.holds_minus(found):
         return None
     return "加" * found[0].startswith("+") + "，".join(_code(group, say) for group in re.findall(r"\d+", found[0]))
 
@@ -197,21 +184,21 @@ def _wide_thousands(found: Match, say: Numerals) -> str | None:
     return say.number(found[0].replace("，", "")) if is_amount or "，0" in found[0] else None
 
 
-_PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
+_PRICE = rf"(?:{rules.WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
 
 
 @RULES.reads(rf"{_PRICE}()() ?({_SCALE})?(?:[美欧日]?元)?")
 @RULES.reads(rf"{_PRICE}{_RANGE}(?:\1)?({NUMBER}) ?({_SCALE})?(?:[美欧日]?元)?")  # tried first
 def _money(found: Match, say: Numerals) -> str | None:
     amounts = (re.sub(r"\.0*$|(?<=\.\d)0$", "", amount) for amount in (found[2], found[4]) if amount)
-    if (found[3] and dash_at(found, 3) != "to") or (found[0][:2] in ("$0", "$1") and follows(found, "[a-z]{3}")):
+    if (found[3] and rules.dash_at(found, 3) != "to") or (found[0][:2] in ("$0", "$1") and follows(found, "[a-z]{3}")):
         return None
-    return "到".join(_count(amount, say) for amount in amounts) + (found[5] or "") + CURRENCIES[found[1]].zh
+    return "到".join(_count(amount, say) for amount in amounts) + (found[5] or "") + rules.CURRENCIES[found[1]].zh
 
 
 @RULES.reads(rf"({NUMBER})(?:{_RANGE}({NUMBER}))? ?([%‰])(?! ?\d+ ?=)")
 def _percentage(found: Match, say: Numerals) -> str | None:
-    if found[2] and dash_at(found, 2) != "to":
+    if found[2] and rules.dash_at(found, 2) != "to":
         return None
     prefix = "百分之" if found[4] == "%" else "千分之"
     amounts = ["百"] if found[1] == "100" and not found[2] else map(say.number, filter(None, found.group(1, 3)))
@@ -231,12 +218,12 @@ def _short_scale(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if not is_unit(found, symbol) or symbol == "%":
+    if not rules.is_unit(found, symbol) or symbol == "%":
         return None
     topic = None if per or ("." in amount and symbol != "W") else _LETTER_TOPICS.get(symbol)
     if topic and (is_about(found, _STORAGE_TOPIC) or not is_about(found, topic)):
         return None
-    name = (UNITS.get(symbol) or CURRENCIES[symbol]).zh + (f"每{UNITS[per].zh}" if per else "")
+    name = (rules.UNITS.get(symbol) or rules.CURRENCIES[symbol]).zh + (f"每{rules.UNITS[per].zh}" if per else "")
     return (say.number(amount) if "°" in symbol else _count(amount, say)) + name
 
 
@@ -257,7 +244,7 @@ def _is_name(found: Match, digits: str) -> bool:
     if _NAMES.fullmatch(digits) and (precedes(found, _NOUN) or (follows(found, f"[{HAN}] ?") and not is_amount)):
         return True
     is_room = precedes(found, rf"(?<=0[1-9])(?!号)[{HAN}]")  # such as 501
-    return is_code(found, is_amount, 3 if is_room or precedes(found, _NOUN) else 4)
+    return rules.is_code(found, is_amount, 3 if is_room or precedes(found, _NOUN) else 4)
 
 
 @RULES.reads(rf"{NUMBER}|(?<=['\"=])\.\d+")
@@ -270,23 +257,46 @@ def _number(found: Match, say: Numerals) -> str:
         if size == 2 and precedes(found, " ?[月日号號点點时時]"):
             return say.number(written)
         return say.digits(written) if size == 2 else _code(written, say)
-    if (size > 2 or written in ("10", "11")) and _is_name(whole_list(found), written):
+    if (size > 2 or written in ("10", "11")) and _is_name(rules.whole_list(found), written):
         return _code(written, say)
-    is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]){_GAP}")
+    label = f"|{_NUMBERED}" * bool(precedes(found, " ?[对只把首本支包像起]"))  # these start other words too
+    is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]{label}){_GAP}")
+    is_ordinal = is_ordinal or precedes(found, r"(?<=[号区苑]2)栋|栋(?:\d|.单元)")  # in an address
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
     return "两" if is_pair else say.number(written)
 
 
-RULES.replace(rf"(?<=[元块次米里克转吨人个条\d])/(?![美欧日港]元)(?=[日月晚桶]|盎司|kg\b|{_MEASURE_WORD})", "每")
-RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港]元))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
+RULES.replace(
+    rf"(?<=[元块钱次米里克转吨人个条杯桶\d])/(?![美欧日港]元)(?=[日月晚桶手]|盎司|(?:kg|min|[hLdW])\b|{_MEASURE_WORD})",
+    "每",
+)
+RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港][元分]))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
 RULES.replace(r"(?<=[\db])/s\b", "每秒")
 RULES.replace(r"/(?=\d+ ?mmHg)", "，")
 RULES.replace(r"(?<=19\d0|20[12]0)s\b", "年代")
 RULES.replace(r"\*(?=ST[^ -~])|(?<=\b[2-5])\*(?=级|的?(?:酒店|宾馆))", "星")  # a share's warning, a hotel's class
-RULES.replace(r"(?:(?<=\b2)|(?<=\b20))[x×](?=\d\d?年)", "X")  # a textbook's year, 20×8年
+RULES.replace(r"(?:(?<=\b2)|(?<=\b20))[x×](?=\d\d? ?财?年)", "X")  # a textbook's year, 20×8年
 RULES.replace("&&", "且")
 RULES.replace(r"°C", "摄氏度")
-RULES.include(SIGN_RULES)
+RULES.replace(r"[~至到](?=[1-9]\d? ?(?:°C|度|摄氏))", "到零上", after=r"\B-\d+")  # or both ends sound like frost
+RULES.include(rules.SIGN_RULES)
+
+# The model passes over a sign that is left, so these get their sense, or at least their name.
+_SYMBOL = r"[A-Za-zα-ω]\d?(?![\w-])"
+RULES.replace(r"-(?!\w)", "减", after=r"\b(?:AAA?|BBB?|CCC)")  # a credit rating
+RULES.replace("-(?==)", "减", after=r"\w ?")
+RULES.replace(rf"-(?= ?(?:{_SYMBOL}|[(|]))", "杠", after=r"(?:(?<![\w-])(?:[A-Za-zα-ω]\d?|\d+[a-z]?)|[)）|]) ?")
+RULES.replace(rf"-(?![A-Z])(?={_SYMBOL})", "杠", after=f"[(（,，= {HAN}]|^")
+RULES.replace(r"-(?= [\d.]++(?! ?[年月日]))", "杠", after=rf"[\w{HAN}] ")
+RULES.replace(rf"/(?=[-+A-Za-z{HAN}])", "斜杠", after=rf"(?<![\w./])[\d.]+(?:%|[{HAN}]{{,2}})|[)）]")
+RULES.replace(rf">(?= ?[{HAN}])", "大于", after=rf"(?:[若当]|如果|[排顺]序|优先级|[度能]：)[^<]*[^ -~] ?|[{FACTOR}]")
+RULES.replace(rf"<(?= ?[{HAN}]{{1,4}}(?:时(?!间)|(?![\w{HAN}>])))", "小于", after=f"[{HAN}] ?")
+RULES.replace(r"\|", "的绝对值", after=r"(?<![A-Za-z|])\|(?![\d.]+$| )(?:[-−+*/^²().\d √α-ω]|[A-Za-z](?![a-z]))+(?<! )")
+RULES.replace(r"(?<![\w)|])\|(?=[-\w(])", " ")
+RULES.replace(rf"&(?= ?(?:[\d(~{HAN}]|[a-z]\w*+(?!=)))", "与", after=rf"[\da-z)）{HAN}] ?")
+RULES.replace(r"(?<=[a-z)])%(?![\dA-F]{2}\b)(?=\w)", "模")
+RULES.replace(r"(?<=\d)°", "度")
+RULES.replace("′", "分", after=r"°\d+")
 RULES.replace(rf"(?<=[)）a-z\d])\^(?=[(（{HAN}])|(?<=\) )\^(?= ?[(（{HAN}])", "乘方")
 RULES.replace(rf"#(?=[{HAN}])|(?<=[{HAN}])#", " ")  # around a topic

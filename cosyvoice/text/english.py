@@ -2,38 +2,11 @@
 
 import re
 
+from cosyvoice.text import rules
 from cosyvoice.text.language import MONTHS, SHORT_MONTHS
-from cosyvoice.text.rules import (
-    ADDRESS_RULES,
-    CURRENCIES,
-    CURRENCY,
-    DOCUMENT,
-    NUMBER,
-    SIGN_RULES,
-    UNIT,
-    UNITS,
-    WORD_END,
-    WORD_START,
-    Match,
-    Numerals,
-    Rules,
-    any_of,
-    dash_at,
-    follows,
-    holds_minus,
-    in_sum,
-    is_code,
-    is_elapsed,
-    is_fraction,
-    is_score,
-    is_unit,
-    month_and_day,
-    precedes,
-    version,
-    whole_list,
-)
+from cosyvoice.text.rules import NUMBER, UNIT, WORD_END, WORD_START, Match, Numerals, any_of, follows, precedes
 
-RULES = Rules(ADDRESS_RULES)
+RULES = rules.Rules(rules.ADDRESS_RULES)
 
 MONTH = rf"(?:{any_of(MONTHS)}|{any_of(SHORT_MONTHS)}){WORD_END}"
 _DAY = r"(?:3[01]|[12]\d|0?[1-9])"
@@ -76,12 +49,12 @@ def _date(year_written: str, month: int, day: int, say: Numerals) -> str | None:
 @RULES.reads(r"([12]\d{3})([-/.])(\d\d?)\2(\d\d?)(?!\.?\d)(T(?=\d))?")
 def _year_first_date(found: Match, say: Numerals) -> str | None:
     date = _date(found[1], int(found[3]), int(found[4]), say)
-    return date + " at" * bool(found[5]) if date and not holds_minus(found) else None
+    return date + " at" * bool(found[5]) if date and not rules.holds_minus(found) else None
 
 
 @RULES.reads(r"(\d\d?)([-/.])(\d\d?)\2([12]\d{3}|(?<=/)\d\d)(?![./]?\d)")
 def _year_last_date(found: Match, say: Numerals) -> str | None:
-    if holds_minus(found):
+    if rules.holds_minus(found):
         return None
     month, day = int(found[1]), int(found[3])
     if month > 12 or (found[2] == "." and day <= 12):
@@ -91,7 +64,7 @@ def _year_last_date(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(1[0-2]|0?[1-9])/(" + _DAY + r")(?![/\d])")
 def _month_and_day(found: Match, say: Numerals) -> str | None:
-    return f"{MONTHS[int(found[1]) - 1]} {say.ordinal(int(found[2]))}" if month_and_day(found) else None
+    return f"{MONTHS[int(found[1]) - 1]} {say.ordinal(int(found[2]))}" if rules.month_and_day(found) else None
 
 
 @RULES.reads(rf"({_DAY})(?:st|nd|rd|th)?(?: of)? ({MONTH})(?:\.(?= \d))?")
@@ -119,9 +92,9 @@ def _decade(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(1\d{3}|20\d\d) ?[-–—/] ?(1\d{3}|20\d\d|\d\d)(?![-\d])")
 def _years(found: Match, say: Numerals) -> str | None:
-    is_document = len(found[2]) == 2 and follows(found, DOCUMENT)
+    is_document = len(found[2]) == 2 and follows(found, rules.DOCUMENT)
     is_other = is_document or precedes(found, rf"/[A-Z]| ?{UNIT}{WORD_END}| [a-z]+[^s ']s\b(?<!was)")
-    if is_other or holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
+    if is_other or rules.holds_minus(found) or int(found[1][-len(found[2]) :]) >= int(found[2]):
         return None
     return f"{year(int(found[1]), say)} to {year(int(found[2]), say)}"
 
@@ -139,9 +112,9 @@ def _time_with_seconds(found: Match, say: Numerals) -> str:
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?!:?\d)" + _HALF_DAY + "?")
 @RULES.reads(r"(1[0-2]|0?[1-9])(?:[.;]?([0-5]\d))?" + _HALF_DAY)
 def _time(found: Match, say: Numerals) -> str | None:
-    if not found[3] and is_score(found) and not follows(found, " (?:at|by) "):
+    if not found[3] and rules.is_score(found) and not follows(found, " (?:at|by) "):
         return None
-    if not found[3] and is_elapsed(found):
+    if not found[3] and rules.is_elapsed(found):
         return f"{say.number(found[1])} {_pair(int(found[2]), say) or 'oh oh'}"
     return _clock(int(found[1]), int(found[2] or 0), found[3], say) + keep_final_stop(found)
 
@@ -243,7 +216,7 @@ _AMOUNT_TOPIC = (
     r"(?i:\b(?:price|total|population|sum|balance|amount|revenue|sales|profit|income|salary|budget|area|volume|size|length"
     r"|value|result|answer|average|limit|max\w*|difference|cost|asset|number of|square|divi\w+|multipl\w+)s?\b)"
 )
-_UNIT_NAME = any_of(unit.many for unit in UNITS.values())
+_UNIT_NAME = any_of(unit.many for unit in rules.UNITS.values())
 _MEASURED = rf" (?:people|men|women|children|square|cubic|days|dollars|times|steps|words|{_UNIT_NAME})\b"
 # A letter that touches a number is a unit only after the first of these, or before the second.
 _LETTER_CUES = {
@@ -258,7 +231,7 @@ _LETTER_CUES = {
 
 
 def _per(written: str | None) -> str:
-    return f" per {_PER_WHAT.get(written) or UNITS[written].one}" if written else ""
+    return f" per {_PER_WHAT.get(written) or rules.UNITS[written].one}" if written else ""
 
 
 def _scaled(amount: str, scale: str | None, say: Numerals) -> str:
@@ -283,7 +256,7 @@ _UNIT_END = rf"{WORD_END}(?![-'’&][A-Za-z])"
     r"\d{4}(?: \d{4}){3}(?!\d)|\d+(?:-\d+){3,}|\d{3,}-\d+-\d+|\d{5}-\d{4}(?!\d)|\d{3}(?:-(?!\d\d00)| (?=0))\d{4}(?!\d)"
 )
 def _digit_groups(found: Match, say: Numerals) -> str | None:
-    if holds_minus(found) or (len(found[0]) == 8 and precedes(found, rf"{_MEASURED}| ?{UNIT}{WORD_END}")):
+    if rules.holds_minus(found) or (len(found[0]) == 8 and precedes(found, rf"{_MEASURED}| ?{UNIT}{WORD_END}")):
         return None
     return "plus " * found[0].startswith("+") + ", ".join(map(say.digits, re.findall(r"\d+", found[0])))
 
@@ -299,23 +272,23 @@ def _code(found: Match, say: Numerals) -> str | None:
     return _digit_groups(found, say) if is_cued or is_order or is_named else None
 
 
-_PRICE = rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
+_PRICE = rf"(?:{WORD_START}|(?=\W))({rules.CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
 
 
 @RULES.reads(rf"{_PRICE} ?([-–]|to|and) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}(?: (?:dollars|USD)\b)?")
 def _price_range(found: Match, say: Numerals) -> str | None:
     symbol, low, scale, joint, high, high_scale, per = found.groups()
     shares_scale = high_scale and not scale  # between $2 and $3 million
-    if not (shares_scale if joint.isalpha() else dash_at(found, 4) == "to"):
+    if not (shares_scale if joint.isalpha() else rules.dash_at(found, 4) == "to"):
         return None
     amounts = f"{_scaled(low, scale, say)} {'and' if joint == 'and' else 'to'} {_scaled(high, high_scale, say)}"
-    return f"{amounts} {CURRENCIES[symbol].many}{_per(per)}"
+    return f"{amounts} {rules.CURRENCIES[symbol].many}{_per(per)}"
 
 
 @RULES.reads(rf"{_PRICE}{_PER}(?: (?:dollars|USD)\b)?")
 def _money(found: Match, say: Numerals) -> str:
     symbol, amount, scale, per = found.groups()
-    name = CURRENCIES[symbol]
+    name = rules.CURRENCIES[symbol]
     whole, _, decimals = amount.partition(".")
     subunit = _SUBUNITS.get(name.one.split()[-1])
     is_attribute = _is_attribute(found) or precedes(found, r" (?:bill|note|coin|fee|voucher|coupon|gift|loan|fine)s?\b")
@@ -337,7 +310,7 @@ RULES.replace(rf"{WORD_START}[vV](?=\d+\.\d)", "version")
 @RULES.reads(r"\d+(?:\.\d+)+")
 def _version(found: Match, say: Numerals) -> str | None:
     cue = r"\b(?:[vV]|(?i:version|release|python|ios|macos|android|ubuntu|section|chapter|figure|table) )"
-    return version(found, say) if found[0].count(".") > 1 or follows(found, cue) else None
+    return rules.version(found, say) if found[0].count(".") > 1 or follows(found, cue) else None
 
 
 @RULES.reads(rf"(\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,12}})(?i:st|nd|rd|th){WORD_END}")
@@ -353,10 +326,11 @@ def _fraction(found: Match, say: Numerals) -> str | None:
     is_mark = (top == bottom == 5) or (1 < top <= bottom and bottom in (10, 100))  # "out of" suits a fraction too
     if found[0] in ("24/7", "50/50", "20/20", "9/11"):
         return f"{say.cardinal(top)} {say.cardinal(bottom)}"
-    if not found[1] and (is_rating or (is_mark and not (in_sum(found) or precedes(found, " of ")))):
+    if not found[1] and (is_rating or (is_mark and not (rules.in_sum(found) or precedes(found, " of ")))):
         return f"{say.cardinal(top)} out of {say.cardinal(bottom)}"
-    is_ratio = top > max(bottom, 31) and not (found[1] or in_sum(found) or follows(found, r"[/=] ?|[A-Z]\w* ?"))
-    if not (is_ratio or is_fraction(found, top, bottom)) or (found[1] and (top >= bottom or holds_minus(found))):
+    is_ratio = top > max(bottom, 31) and not (found[1] or rules.in_sum(found) or follows(found, r"[/=] ?|[A-Z]\w* ?"))
+    is_unmixed = found[1] and (top >= bottom or rules.holds_minus(found))
+    if is_unmixed or not (is_ratio or rules.is_fraction(found, top, bottom)):
         return None
     if is_ratio or (bottom > 100 and top > 1) or (bottom > 32 and bottom % 10 == 2):  # "seventy second" is a time
         return f"{say.number(found[1]) + ' and ' if found[1] else ''}{say.cardinal(top)} over {say.cardinal(bottom)}"
@@ -389,12 +363,12 @@ def _plural(found: Match, say: Numerals) -> str | None:
     return plural(year(value, say) if value < 10_000 else say.cardinal(value))
 
 
-@RULES.reads(rf"({NUMBER})(?! % \d)( ?|-)(sq\.? ?ft|{UNIT}|{CURRENCY}|in\.(?= [a-z])|in){_PER}{_UNIT_END}")
+@RULES.reads(rf"({NUMBER})(?! % \d)( ?|-)(sq\.? ?ft|{UNIT}|{rules.CURRENCY}|in\.(?= [a-z])|in){_PER}{_UNIT_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, gap, symbol, per = found.groups()
     symbol = re.sub("[. ]", "", symbol)
     is_letter = len(symbol) == 1 and symbol.isalpha()
-    if not is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
+    if not rules.is_unit(found, symbol) or (is_letter and (gap == "-" or precedes(found, r"\.? [A-Z]\w+ " + STREET))):
         return None
     if symbol in _LETTER_CUES and not (per or (gap and symbol != "t")):
         before, after = _LETTER_CUES[symbol]
@@ -406,14 +380,14 @@ def _measure(found: Match, say: Numerals) -> str | None:
     if symbol == "in":
         is_length = found[3] == "in." or (follows(found, r"\d ?ft ") and re.fullmatch(r"1[01]|\d", amount))
         return f"{say.number(amount)} {'inch' if amount == '1' else 'inches'}" if is_length else None
-    name = UNITS.get(symbol) or CURRENCIES[symbol]
+    name = rules.UNITS.get(symbol) or rules.CURRENCIES[symbol]
     is_one = amount == "1" or gap == "-" or (follows(found, r"\b[Aa]n? ") and precedes(found, _NOUN))
     return f"{say.number(amount)} {name.one if is_one else name.many}{_per(per)}" + keep_final_stop(found)
 
 
-@RULES.reads(rf"(?<= )({UNIT}|{CURRENCY}){_PER}{_UNIT_END}(?! ?\d)")
+@RULES.reads(rf"(?<= )({UNIT}|{rules.CURRENCY}){_PER}{_UNIT_END}(?! ?\d)")
 def _unit_after_words(found: Match, say: Numerals) -> str | None:
-    name = UNITS.get(found[1]) or CURRENCIES[found[1]]
+    name = rules.UNITS.get(found[1]) or rules.CURRENCIES[found[1]]
     if follows(found, r"\d (?:thousand|million|billion|trillion) |\d \d+[/⁄]\d+ "):
         return name.many + _per(found[2])
     return name.one + _per(found[2]) if follows(found, r"\d[/⁄]\d+ ") else None
@@ -422,7 +396,7 @@ def _unit_after_words(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"({NUMBER})([kKMB]|bn){WORD_END}")
 def _short_scale(found: Match, say: Numerals) -> str | None:
     is_shown = (found[2] == "bn" or precedes(found, _COUNTED)) and not follows(found, r"[A-Za-z]-")
-    is_name = found[0] in ("4K", "8K", "4k", "401k", "3M") or not is_unit(found, found[2])
+    is_name = found[0] in ("4K", "8K", "4k", "401k", "3M") or not rules.is_unit(found, found[2])
     return _scaled(found[1], found[2], say) if is_shown and not is_name else None
 
 
@@ -433,7 +407,7 @@ def _number(found: Match, say: Numerals) -> str:
         return say.number(written.replace(" ", ""))
     size = len(written)
     in_name = follows(found, r"[A-Za-z](?<!\dx)|[A-Z]-|\b[HVX]\.|[A-Za-z]_") or precedes(found, r"[A-Za-wyz]")
-    listed = whole_list(found) if size > 2 else found
+    listed = rules.whole_list(found) if size > 2 else found
     is_amount = _is_amount(listed) or precedes(listed, _COUNTED)
     may_be_amount = size > 3 and bool(follows(listed, rf"{_AMOUNT_TOPIC}[^,;]*" if size < 10 else r"\bsum of .{,20}"))
     is_compound = size < 3 and follows(found, r"(?<!\w)[\dCHNOPS]*") and precedes(found, r"[\dCHNOPS]*\b")  # C6H12O6
@@ -441,7 +415,7 @@ def _number(found: Match, say: Numerals) -> str:
     is_tail = size > 2 and follows(found, r"[A-Za-z]_|\d[a-f]+|:\d\d\.") and not 1990 < int(written[:5]) < 2040
     is_serial = is_serial or (follows(found, r"\b[A-Za-z]{2}") and precedes(found, r"[A-Za-z]{2}\b"))  # a postcode
     is_padded = re.match(r"0\d", written) or (in_name and re.fullmatch(r"[13-9]00[1-9]|\d{5,}", written))
-    if is_padded or is_serial or is_tail or (not is_amount and is_code(listed, may_be_amount)):
+    if is_padded or is_serial or is_tail or (not is_amount and rules.is_code(listed, may_be_amount)):
         return say.digits(written)
     if size in (3, 4):
         name = r"\b[A-Z]{2,} |[\w,] [A-Z][a-z]+ |\b[A-Za-z]\." + r"|\b[A-Z][\w-]{2,} " * (written == "101")
@@ -449,10 +423,10 @@ def _number(found: Match, say: Numerals) -> str:
         is_named = is_place or follows(found, name) or precedes(found, r"\([a-z]\)")
         is_label = is_named and not (is_amount or written.endswith("00") or precedes(found, " [a-z]*illion"))
         is_house = precedes(found, rf"[A-Z]? (?:[A-Z\d][\w.]* ){{1,2}}{STREET}| [a-z]{{5,}} (?:street|road)\b")
-        if is_house or is_label or (in_name and not in_sum(found)) or follows(found, _PAIRS_CUE):
+        if is_house or is_label or (in_name and not rules.in_sum(found)) or follows(found, _PAIRS_CUE):
             return year(int(written), say)
-        is_unsure = not (is_amount or precedes(listed, _NOUN)) and is_code(listed, may_be_amount, 4)  # pairs suit both
-        return _year(found, say) or (year(int(written), say) if is_unsure else say.number(written))
+        is_unsure = not (is_amount or precedes(listed, _NOUN)) and rules.is_code(listed, may_be_amount, 4)
+        return _year(found, say) or (year(int(written), say) if is_unsure else say.number(written))  # pairs suit both
     return say.number(written)
 
 
@@ -482,7 +456,7 @@ def _year(found: Match, say: Numerals) -> str | None:
 
 
 RULES.replace(r"(?<=\d)x(?= (?:[a-z]+er|more|less|as|the|an?|per|daily|weekly|zoom|speed\w*|increase)\b)", " times ")
-RULES.include(SIGN_RULES)
+RULES.include(rules.SIGN_RULES)
 RULES.replace(r"#(?= ?\d| of | is )|(?<=[Rr]ef)#", " number ")
 RULES.replace(r"(?<=\b[A-G])#", " sharp ")
 RULES.replace(r"#", " hash ")

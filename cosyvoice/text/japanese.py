@@ -2,35 +2,17 @@
 
 import re
 
-from cosyvoice.text.rules import (
-    ADDRESS_RULES,
-    CURRENCIES,
-    CURRENCY,
-    DATE_RULES,
-    NUMBER,
-    SIGN_RULES,
-    UNIT,
-    UNITS,
-    WORD_END,
-    WORD_START,
-    Match,
-    Numerals,
-    Rules,
-    follows,
-    holds_minus,
-    is_score,
-    is_unit,
-    precedes,
-)
+from cosyvoice.text import rules
+from cosyvoice.text.rules import CURRENCY, NUMBER, UNIT, WORD_END, WORD_START, Match, Numerals, follows, precedes
 
-RULES = Rules(ADDRESS_RULES, DATE_RULES)
+RULES = rules.Rules(rules.ADDRESS_RULES, rules.DATE_RULES)
 
 _CODE_CUE = r"(?:番号|コード|パスワード|電話|内線|〒|ID|PIN|TEL)[はがを:：、 「]*"
 
 
 @RULES.reads(r"(2\d|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)")
 def _time(found: Match, say: Numerals) -> str | None:
-    if is_score(found):
+    if rules.is_score(found):
         return None
     if follows(found, "(?:タイム|記録|所要時間|再生時間)[はが:： ]*"):
         names = ("時間", "分", "秒") if found[3] else ("分", "秒")
@@ -53,26 +35,26 @@ def _code(found: Match, say: Numerals) -> str | None:
 @RULES.reads(r"\d+(?:-\d+)+")
 def _street_address(found: Match, say: Numerals) -> str | None:
     is_address = found[0].count("-") > 1 or follows(found, r"(?:丁目|[区町市])[^\d]{0,4}")
-    return "の".join(map(say.number, found[0].split("-"))) if is_address and not holds_minus(found) else None
+    return "の".join(map(say.number, found[0].split("-"))) if is_address and not rules.holds_minus(found) else None
 
 
 @RULES.reads(rf"(?:{WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})([万億兆])?円?")
 def _money(found: Match, say: Numerals) -> str:
-    return say.number(found[2]) + (found[3] or "") + CURRENCIES[found[1]].ja
+    return say.number(found[2]) + (found[3] or "") + rules.CURRENCIES[found[1]].ja
 
 
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if not is_unit(found, symbol):
+    if not rules.is_unit(found, symbol):
         return None
-    words = say.number(amount) + (UNITS.get(symbol) or CURRENCIES[symbol]).ja
+    words = say.number(amount) + (rules.UNITS.get(symbol) or rules.CURRENCIES[symbol]).ja
     if per in ("h", "s"):
         speed = "時速" if per == "h" else "秒速"
         if follows(found, "[時秒風]速[はが約]?"):
             return words
         return speed + words if symbol in ("km", "m") else f"{words}毎{speed[0]}"
-    return words + (f"毎{UNITS[per].ja}" if per else "")
+    return words + (f"毎{rules.UNITS[per].ja}" if per else "")
 
 
 @RULES.reads(NUMBER)
@@ -90,6 +72,6 @@ def _number(found: Match, say: Numerals) -> str:
     return say.number(written)
 
 
-RULES.include(SIGN_RULES)
+RULES.include(rules.SIGN_RULES)
 RULES.replace("〒", "郵便番号")
 RULES.replace("%", "パーセント")

@@ -9,6 +9,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
+from html.entities import html5
 from html.parser import HTMLParser
 from itertools import islice
 
@@ -19,6 +20,7 @@ from markdown_it.rules_inline.state_inline import Scanned, StateInline
 
 from cosyvoice.errors import CosyVoiceWarning
 from cosyvoice.text.characters import CJK, FACTOR, Tidier
+from cosyvoice.text.rules import SIGNS
 
 # In id order: the tokenizer numbers them as they stand here.
 CONTROL_TAGS: tuple[str, ...] = (
@@ -110,14 +112,29 @@ _NAMED_AFTER = r" ?(?:n?or\b|[或号项键]|[をか]|[和与] ?\[)"
 _SUM_AS_INDEX = re.compile(r"(?<=[A-Za-z])\[(\w+ ?[-+] ?\w+)\]")  # it gets round brackets, which are kept
 _SHORT_NAME = r"(?:sin|cos|tan|exp|max|min|n?logn?|(?!or|to)[A-Za-z]{1,2})(?![A-Za-z])"
 # After a command, all is formula up to the next dollar sign.
-_FORMULA = rf"\$(?:\\[^$\n]*|{_SHORT_NAME}|\.(?!\s)|[-\d +*/=<>^_(){{}}\[\]|,'%×÷!≈≤≥√π])*+"
+_FORMULA_SIGN = r"\\[^$\n]*|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷!≈≠≤≥√∞α-ω∈]"
+# A price is followed by words, so a formula that starts with a digit has only short names.
+_NAMED_FORMULA = rf"(?= ?[a-zA-Z(])(?:{_FORMULA_SIGN}|{_SHORT_NAME}|[a-zA-Z]++(?! [a-z]))*+"
+_FORMULA = rf"\$(?:{_NAMED_FORMULA}|(?:{_FORMULA_SIGN}|{_SHORT_NAME})*+)"
 # These are LaTeX even outside delimiters, where any other backslash may belong to a path.
 _COMMAND = r"\\(?:[dt]?frac|sqrt|text(?:bf|it|rm)?|math[a-z]{2,3}|boxed|sum|lim|alpha|beta|theta|sigma|lambda|[Dd]elta)"
 _POWER = r"<sup>[-+/\w(,)]{0,16}<?/?s?u?p?>?"
-_LATEX_NAMES = "times cdot div pm le leq ge geq ne neq approx pi infty sqrt rightarrow circ ldots dots lt gt"
+_LATEX_NAMES = "cdot neq infty sqrt rightarrow to Rightarrow Leftrightarrow circ ldots dots cdots triangle neg land lor"
 _LATEX_LAYOUT = "left right quad qquad space enspace thinspace displaystyle limits hline lbrace rbrace"
-_LATEX_SIGNS = dict(zip(_LATEX_NAMES.split(), "××÷±≤≤≥≥≠≠≈π∞√→°……<>", strict=True))
-_LATEX_SIGNS |= dict.fromkeys([*" ,;", *_LATEX_LAYOUT.split()], " ")
+_SIGNS = {*SIGNS, *"×÷±≤≥≠≈π<>⌊⌋⌈⌉∅"}  # HTML names most of them as LaTeX does
+_LATEX_SIGNS = {name[:-1]: sign for name, sign in html5.items() if name[-1] == ";" and sign in _SIGNS}
+_LATEX_SIGNS |= dict(zip(_LATEX_NAMES.split(), "×≠∞√→→⇒⟺°………⊿¬∧∨", strict=True))
+_LATEX_SIGNS |= dict.fromkeys([*" ,;", *_LATEX_LAYOUT.split()], " ") | {"exists": "∃", "bmod": " mod ", "pmod": " mod "}
+# Each @ is an argument, with or without braces.
+_LATEX_FORMS = {
+    r"(\\sum|\\prod|\\int)(?:\\limits)?_@\^@": r" \1 ⟬ \2 ⟶ \3 ⟭ ",
+    r"\\sqrt\[(\w+)\]@": r"(\2)^{1/\1}",
+    r"\\[dt]?binom@@": r" C(\1,\2)",
+    r"(\\[dt]?frac) ?(\w)(\w)": r"\1{\2}{\3}",
+    r"\\(bar|hat)\b@": r" \2 \1 ",
+    r"\\not ?(?:=|\\equiv)": "≠",
+    r"\\not ?\\in\b": "∉",
+}
 
 
 class Undecided(Exception):
@@ -444,14 +461,16 @@ class MarkupParser:
                 return self._drop(len(formula), parts_words=True) + _plain_formula(formula[2:-2])
         elif opening == "$" and not self._before[-1:].isupper():
             formula = self._scan(_FORMULA + r"\$?")
-            if re.fullmatch(r"\$\S(?:.*\S)?\$", formula) and not self._text[len(formula) :][:1].isdigit():
+            after = self._text[len(formula) :]
+            is_whole = re.fullmatch(r"\$(?:\S(?:.*\S)?| [A-Za-z] | ?(?=.*[\\^_]|[a-z(].*[=<>]).* ?)\$", formula)
+            if is_whole and not re.match(r"[\dA-Za-z{]" if re.match(r"\$[A-Za-z]{3}|.* \$", formula) else r"\d", after):
                 return self._drop(len(formula), parts_words=True) + _plain_formula(formula[1:-1])
         elif re.fullmatch(_COMMAND, opening) and not re.search(r"[:\\]\w*\Z", self._before, re.ASCII):
             formula = self._scan(r"\\[A-Za-z]+(?:\{(?:[^{}\n]|\{[^{}\n]*+\}?)*+\}?){0,2}")
             return self._drop(len(formula), parts_words=True) + _plain_formula(formula)
         if opening[:2] == "\\n" and re.match(rf"[-\d\\(A-Z{CJK}]", self._text[2:]):  # a line end that was escaped twice
             return self._drop(2) + " "
-        if opening[1:] in _LATEX_SIGNS:
+        if opening[1:] in _LATEX_SIGNS and not re.search(r"(?:[:\\]|[A-Za-z]{3})\Z", self._before):  # in a path
             return self._drop(len(opening)) + _LATEX_SIGNS[opening[1:]]
         return self._take(2)[1] if re.fullmatch(r"\\[!-/:-@\[-`{-~]", opening) else self._take(len(opening))
 
@@ -477,11 +496,12 @@ def _plain_formula(latex: str) -> str:
         quotient = re.sub(r"^([1-9]\d?)÷(?=(?:[2-9]|[1-9]\d)$)", r"\1/", "÷".join(parts))  # small ones are fractions
         return " " + quotient if "frac" in command else f"{command} {' '.join(parts)}".replace("^ ", "^")
 
-    text = re.sub(r"\\\\", ", ", latex).replace("{,}", ",").replace("\\pmod", " mod ").replace(_SEAM, "")
-    text = re.sub(r"\\(sum|prod|int)_(\{[^{}]*\}|\w)\^(\{[^{}]*\}|\w)", r" \1 from \2 to \3 of ", text)
+    text = re.sub(r"\\\\", ", ", latex).replace("{,}", ",").replace("\\overline", "\\bar").replace(_SEAM, "")
+    for pattern, plain in _LATEX_FORMS.items():
+        text = re.sub(pattern.replace("@", r" ?(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-z]+|\w)"), plain, text)
     for _ in range(6):  # from the innermost outwards
         text = re.sub(r"(\\\w?frac)\{([^{}]*)\}\{([^{}]*)\}", braces, text)
         text = re.sub(r"(\\(?!\w?frac)[A-Za-z]+|[\^_])\{([^{}]*)\}", braces, text)
     text = re.sub(r"\\([A-Za-z]+)", lambda found: _LATEX_SIGNS.get(found[1], f" {found[1]} "), text)
     text = re.sub(r"\\[,;!]?|[{}&_]", " ", text.replace("\\%", "%"))
-    return " ".join(text.split()).replace("-", "−").replace("^°", "°")
+    return _SUM_AS_INDEX.sub(r"(\1)", " ".join(text.split())).replace("-", "−").replace("^°", "°")

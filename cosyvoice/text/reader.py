@@ -6,23 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cosyvoice.errors import InputError
-from cosyvoice.text import chinese, english, japanese
-from cosyvoice.text.characters import (
-    CJK,
-    CLOSERS,
-    LATIN,
-    OPENING,
-    PAUSES,
-    STAND_IN,
-    STOPS,
-    Tidier,
-    Traced,
-    fold_width,
-    has_speech,
-    is_unspaced,
-    respell,
-    simplify_symbols,
-)
+from cosyvoice.text import characters, chinese, english, japanese
+from cosyvoice.text.characters import CJK, CLOSERS, LATIN, OPENING, PAUSES, STAND_IN, STOPS, Traced, is_unspaced
 from cosyvoice.text.language import OTHER, SHORT_MONTHS, UNSURE, detect, language_at, rules_for
 from cosyvoice.text.markup import Tags
 from cosyvoice.text.rules import CURRENCY, OPERATORS, UNIT, Numerals, any_of
@@ -57,7 +42,7 @@ class Pronunciations:
 
 
 def _clean(text: str, tags: Tags) -> str:
-    return respell(tags.hide(Tidier().feed(text))).text.strip()
+    return characters.respell(tags.hide(characters.Tidier().feed(text))).text.strip()
 
 
 def _whole_word(written: str) -> str:
@@ -69,12 +54,12 @@ def _whole_word(written: str) -> str:
 _RULES = {"en": english.RULES, "zh": chinese.RULES, "ja": japanese.RULES}
 _LOOKAHEAD_WORDS = 3
 
-_TOKEN = re.compile(rf"[^\W\d_{CJK}²³]+(?:['’][{LATIN}]+)*|\d+|.")
+_TOKEN = re.compile(rf"[^\W\d_{CJK}²³Ⅰ-Ⅻ]+(?:['’][{LATIN}]+)*|\d+|.")
 # Where a rule may apply. Everything else is a plain word: it is the same in any language and any context.
 _NOT_PLAIN = re.compile(
     rf"(?!(?<=[A-Za-z]{{2}})-[A-Za-z]|(?<=[A-Za-z])-[A-Za-z]{{2}})[^\w\s{PAUSES}{STOPS}{CLOSERS}“‘(（「『《【{STAND_IN}]"
     r"|[\d_²³]|!=|[:.'’—(（][\d/]|(?<=\d ):|(?<=\d)\.x|(?<=\d)[A-Za-z\x22]"
-    r"|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])|π|a-[fz]|A-[FZ]|(?<![A-Za-z\d.])\.[A-Za-z]"
+    r"|[A-Za-z][A-Za-z_+-]*(?:[.@$\d]|:[/\w])|[πⅠ-Ⅻ]|a-[fz]|A-[FZ]|(?<![A-Za-z\d.])\.[A-Za-z]"
     r"|(?:(?<=[\d)])|(?<=(?<![A-Za-z])[nkmr]))[!！]"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )
@@ -110,8 +95,8 @@ class Reader:
         self._pronunciations = pronunciations
 
     def read(self, sentence: Sentence) -> list[Word]:
-        clean = self._clean(respell(sentence.source), sentence)
-        if not has_speech(clean.text):
+        clean = self._clean(characters.respell(sentence.source), sentence)
+        if not characters.has_speech(clean.text):
             return []
         if sentence.first_words:
             self._previous = detect(sentence.first_words, None)[0]
@@ -124,10 +109,10 @@ class Reader:
 
     def read_beginning(self, sentence: Sentence) -> list[Word]:
         """Those words of an unfinished sentence that `read` will return however it goes on."""
-        unfinished = _UNFINISHED.search(fold_width(sentence.source))
+        unfinished = _UNFINISHED.search(characters.fold_width(sentence.source))
         assert unfinished
         source = sentence.source[: unfinished.start()]
-        respelled = respell(source)
+        respelled = characters.respell(source)
         undecided = self._pronunciations.undecided_from(respelled)
         clean = self._clean(respelled, sentence)
         if undecided is not None:
@@ -140,12 +125,12 @@ class Reader:
         # Punctuation may yet join the last word, unless a space has closed it.
         if groups and (tokens[-1].text != " " or not tokens[-1].is_plain or is_unspaced(groups[-1][-1].text[-1])):
             groups.pop()
-        if not any(has_speech(token.text) for group in groups for token in group):
+        if not any(characters.has_speech(token.text) for group in groups for token in group):
             return []
         return _words(groups, source, groups[-1][-1].end)
 
     def _clean(self, respelled: Traced, sentence: Sentence) -> Traced:
-        return simplify_symbols(self._pronunciations.apply(respelled), sentence.starts_line)
+        return characters.simplify_symbols(self._pronunciations.apply(respelled), sentence.starts_line)
 
 
 def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[_Token]:
@@ -216,7 +201,7 @@ def _words(groups: list[list[_Token]], source: str, source_end: int) -> list[Wor
         end = source_end if group is groups[-1] else group[-1].end
         text = "".join(token.text for token in group)
         is_title = group[0].is_rewritten and text.lstrip()[0].isupper()  # it goes with what follows instead
-        is_bound = (binds_next and not is_title) or not has_speech(text)
+        is_bound = (binds_next and not is_title) or not characters.has_speech(text)
         words.append(Word(text, source[start:end], is_bound))
         start, binds_next = end, text[-1] == "." or (not group[-1].is_plain and text[-1] not in PAUSES)
     return words

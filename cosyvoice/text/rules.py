@@ -117,8 +117,8 @@ class Rules:
 
         return register
 
-    def replace(self, pattern: str, words: str) -> None:
-        self.reads(pattern)(lambda found, say: words)
+    def replace(self, pattern: str, words: str, after: str = "") -> None:
+        self.reads(pattern)(lambda found, say: words if not after or follows(found, after) else None)
 
     def read(self, text: str, position: int, say: Numerals) -> tuple[str, int] | None:
         """The words for what starts at `position`, and where it ends."""
@@ -254,7 +254,7 @@ SIGN_RULES = Rules()
 OPERATORS = "-–−+*/×÷^=<>"
 
 _WORDS = _rows("""
-    minus | minus | 减 | 引く          ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
+    minus − | minus | 减 | 引く        ; negative | minus | 负 | マイナス     ; frost | minus | 零下 | マイナス
     to ⟶ | to | 到 | から              ; score | to | 比 | 対                ; about | about | 约 | 約
     pause | , | ， | 、                ; link |   | 杠 | の                  ; slash | slash | 斜杠 | スラッシュ
     star | star | 星号 | 米印          ; hash | hash | 井号 | シャープ        ; blank | blank | 空格 | 空欄
@@ -269,7 +269,24 @@ _WORDS = _rows("""
     dash | dash | 杠 | ハイフン        ; pair | , | 杠 | 、                  ; ++ | plus plus | 加加 | プラスプラス
     ! | factorial | 的阶乘 | の階乗     ; % | modulo | 模 | モジュロ
     << | shifted left by | 左移 | 左シフト ; >> | shifted right by | 右移 | 右シフト
+    ⌋ | rounded down | 向下取整 | 切り捨て ; ⌉ | rounded up | 向上取整 | 切り上げ ; ∅ | the empty set | 空集 | 空集合
+    ⟯ | right end excluded | 左闭右开 | 右開区間 ; ⟮ | left end excluded | 左开右闭 | 左開区間
 """)
+# These also draw faces, as in (≧∇≦), so they are read only before a term.
+SIGNS = _rows("""
+    ∈ | in | 属于 | 属する ; ∉ | not in | 不属于 | 属さない ; ⊂ ⊆ ⊊ ⫋ | is a subset of | 包含于 | 含まれる
+    ∪ | union | 并 | カップ ; ∩ | intersect | 交 | キャップ ; ⊃ ⊇ | is a superset of | 包含 | 含む
+    ∀ | for all | 任意 | 任意の ; ∃ | there exists | 存在 | ある ; ¬ | not | 非 | ノット ; ∧ | and | 且 | かつ
+    ∨ | or | 或 | または ; ⊕ | circled plus | 圈加 | 丸プラス ; ⟺ | if and only if | 等价于 | 同値
+    ∵ | because | 因为 | なぜなら ; ∴ | therefore | 所以 | ゆえに ; ∝ | is proportional to | 正比于 | 比例
+    ∑ | sum | 累加 | シグマ ; ∏ | product | 连乘 | パイ ; ∫ | integral | 积分 | インテグラル ; ∂ | partial | 偏 | デル
+    ⟬ | from | 从 | 、 ; ⟭ | of | ， | まで ; ⟼ | approaches | 趋于 | 近づく ; ∛ | the cube root of | 三次根号 | 三乗根
+    ∠ | angle | 角 | 角 ; ⊿ | triangle | 三角形 | 三角形 ; ⊥ | is perpendicular to | 垂直于 | 垂直
+    ∥ | is parallel to | 平行于 | 平行 ; ≌ ≅ | is congruent to | 全等于 | 合同 ; ∽ | is similar to | 相似于 | 相似
+    ≡ | is equivalent to | 恒等于 | 合同 ; ≪ | much less than | 远小于 | 十分小 ; ≫ | much more than | 远大于 | 十分大
+    ≮ | not less than | 不小于 | 以上 ; ≯ | not greater than | 不大于 | 以下 ; ∓ | minus or plus | 负正 | 負正
+""") | {odd: _WORDS[usual] for odd, usual in zip("≦⩽≧⩾≒⋅∙", "≤≤≥≥≈××", strict=True)}
+_WORDS |= SIGNS
 
 _LETTER = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
 _BARE = rf"(?:{CURRENCY}?\.?(?>{NUMBER})(?:[A-Za-z%°]{{1,3}}| [mb]illion|月\d+日|[{CJK}]{{1,2}})?|{_LETTER})"
@@ -277,6 +294,7 @@ _TERM = rf"(?: ?[(（√]*-?{_BARE}[)）²³]* ?)"
 _WORDY_TERM = rf"(?: ?\(*(?:{_BARE}|[A-Za-z]{{2,}}|[{CJK}]{{1,3}})(?: [A-Za-z]+)?\)* ?)"
 _NAME = rf"(?:[{CJK}]{{1,5}}|(?:[A-Za-z]+ )?[\w$.,%]+)"
 _OPERAND = rf" ?(?:-?{_BARE}|[(（√π])"
+_DIVISOR = r" ?(?:[√π]|\(\d|[nx]\))"  # whatever stands before the slash
 _VARIABLE = r"(?<![A-Za-z\d'])(?<!\S-)(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _QUANTITY = r"(?<![A-Za-z])(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # in programs
 _EQUALS = "[=≈≠]|等于|等於"
@@ -292,10 +310,10 @@ _ANSWERED = r"equals|(?:gives|leaves|makes) -?\d|是多少|得几|得多少|的�
 LABEL = (
     r"(?i:\b(?:option|plan|step|day|week|phase|part|level|tier|item|question|chapter|section|lesson|round|stage|table|tip"
     r"|rules?|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
-    r"|file number:? |(?:方案|选项|步骤|套餐|座位号?|型号|图|表)[是为 ]?)"
+    r"|file number:? |(?:方案|选项|步骤|套餐|座位号?|型号|图|表|式[(（])[是为 ]?)"
 )
 BOOK = "(?:[章音记书篇传]|[志记纪][上下]) ?"  # before a chapter and verse
-_MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|[年月日号点时時分岁度人天])"
+_MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|点半|个月|[年月日号点时時分岁度人天周秒千百])"
 _SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn| [mb]illion|[kKMBwx#])(?![A-Za-z])| ?{_MEASURE}"
 # After a name, 2018-19 may be a document's number. A pause in it suits a span of years too.
 DOCUMENT = r"\b(?!In |From |During |FY )[A-Z][\w.)]* "
@@ -308,7 +326,9 @@ _SCORE_AFTER = (
     r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
     r"|稀释|[混配调勾])"
 )
-_BEFORE_NEGATIVE = "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报让使令果置的打含"
+_BEFORE_NEGATIVE = (
+    "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报让使令果置的打含亏益润"
+)
 _KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
 _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
@@ -392,17 +412,21 @@ def _dash_meaning(found: Match) -> str | None:
     counter = follows(found, rf"[\d半X] ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
         return "to"  # both ends count the same thing
+    if counter and right and re.fullmatch("[毫厘千公]?[米克斤升里吨]|[块毛角折]", counter[1]) and right[4] != "%":
+        return "dash"  # between two measures, it is no number's sign
     if (low := follows(found, r"\b(FY ?|[A-Z])(\d+) ?")) and (high := precedes(found, rf" ?{low[1]}(\d+)")):
         return "to" if low[1][0] in "FQ" or int(low[2]) < int(high[1]) else "dash"
     if found[0] == "~" and right and right[3] != "0" and not follows(found, r"HEAD|main|master"):
         return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
+    if follows(found, r"(?:周|星期).|\d[年点]半?|:\d\d") and precedes(found, "周|星期|公元|[上中下]午|晚上|次日|凌晨"):
+        return "to"
     if found[0] == "~":
         return "to" if _joins_ends(found) else None
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
         if is_hyphen and left and precedes(found, r"[a-z]\b"):
             return "dash"  # 1-n may be a range or a difference
         return "" if right and not right[1] and is_hyphen else None
-    negates_term = precedes(found, r"\(|[a-z]\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*"))
+    negates_term = precedes(found, r"\(|[a-z]\d?\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*|[\w&]\("))
     if not (negates_term or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
         return None
     if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
@@ -415,10 +439,12 @@ def _dash_meaning(found: Match) -> str | None:
     return "" if follows(found, "[运歼轰直铀钚碳]") else "dash"  # as in 歼-20; 杠 suits any other name, and a sign too
 
 
-# What stands before and after a dash that subtracts.
+# What stands before and after a dash that subtracts, as in one less than a count.
 _DIFFERENCES = (
-    (rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?", r" ?1(?![\w.,-]\w|\w| [a-z])"),  # one less than a count
-    (r"\w ?", r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)|[α-ω][)）]"),
+    (rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?|(?:[个总次计节]数|数量|[长高深]度) ", r" ?1(?![\w.,-]\w|\w| [a-z])"),
+    (r"(?<![\w.-])1 ?", rf"(?: |(?<! -))(?:0\.\d+(?![-.\d])|[α-ωpq](?![a-z])|[{HAN}]{{1,4}}率)"),
+    (r"(?<![\w-])[nmN] ?", r"(?: ?[ijkmnr]| [KM])(?![\w-])"),
+    (r"\w ?", r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)|[α-ω][)）]| ?[\d.]+i\b"),
     (r"(?:[a-z][A-Z_]\w+|(?<!')\b[a-z]\d?(?: \w)?) ", r" (?:[a-z]+[A-Z_.]\w|[b-z]\d?\b)"),  # a program's names
     (rf"\b(\w+) ?= ?\1|[/*×] ?[(（][{HAN}]+|满\d+元?", r"[1-9]"),
     (r"\b(?:max|right|high|end) ?", r" ?(?:min|left|low|start) ?[+)]"),
@@ -439,6 +465,8 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return False  # it sets a sum apart from the words around it, or is in a law's number
     if any(precedes(found, after) and follows(found, before) for before, after in _DIFFERENCES):
         return True
+    if (one := follows(found, r"(?<![\w-])([a-z]) ?(\d) ?")) and precedes(found, rf" ?{one[1]} ?[0-{one[2]}]\b(?!-)"):
+        return True  # t2-t1, where a range would rise
     in_name = follows(found, rf"{LABEL}(?:[\w-]+ and )?\d+[a-z]|\dG") or precedes(found, r"0\d")
     if in_name or (follows(found, " ") and not is_spaced and not after_number):
         return False
@@ -459,7 +487,7 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
     if is_score(found) and not (left[3] or right[4]):
         return "score"
     in_name = follows(found, rf"(?:\d-|{LABEL})\d+|[A-Za-z]-?[\d.]+|(?<![\d:./,])0\d") and not left[1]
-    if in_name or precedes(found, r"\d+(?:-\w|室)"):
+    if (in_name and right[4] != "%") or precedes(found, r"\d+(?:-\w|室)"):
         return "link" if not follows(found, r"(?i:(?:day|week|chapter|step|level) )\d+") else "to"
     is_document = follows(found, rf"{DOCUMENT}\d{{4}}") and precedes(found, r"\d{1,3}\b")
     is_door = right[4] == "号" and _value(right[3]) < _value(left[2]) < 25  # days may run past the month's end
@@ -492,7 +520,7 @@ def _joins_ends(found: Match) -> bool:
     ends = "月火水木金土日年時时分一二三四五六"
     if follows(found, rf"(?:(?<!生)[{ends}]|[\d)）]) ?"):
         return bool(precedes(found, rf" ?[{ends}周星令平昭翌]" + "|。|$" * bool(follows(found, r"\d\D{,3}"))))
-    return bool(follows(found, "[A-Z][a-z]*") and precedes(found, "[A-Z]"))
+    return bool(follows(found, rf"[A-Z][a-z]*|{_LETTER} ?") and precedes(found, r"[A-Z](?!\()| ?[a-z]\b"))
 
 
 def _value(written: str) -> float:
@@ -573,7 +601,8 @@ def is_unit(found: Match, symbol: str) -> bool:
     is_variable = symbol.islower() and in_equation and not follows(found, r"\dm ?[*×x] ?")  # but 5m * 2m is an area
     is_network = symbol == "g" and precedes(found, "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]")
     is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network or re.fullmatch(r"\d{3,}(?<!0)h", found[0])
-    return not (len(symbol) == 1 and symbol.isalpha() and (is_name or (is_variable and " " not in found[0])))
+    is_term = is_variable and not re.search("[ /]", found[0])
+    return not (len(symbol) == 1 and symbol.isalpha() and (is_name or is_term))
 
 
 @SIGN_RULES.reads(r"[-–—~]")
@@ -612,11 +641,11 @@ def _key(found: Match, say: Numerals) -> str | None:
 
 @SIGN_RULES.reads(r"\*+")
 def _asterisk(found: Match, say: Numerals) -> str | None:
-    left = follows(found, rf"[\w)）%²³πΩ!{CJK}]( ?)")
-    right = precedes(found, rf"( ?)(?:[\w(（√π{CJK}]|[-.]\d|(?<= )(?:\.\.|…)|{CURRENCY})")
+    left = follows(found, rf"[\w)）%²³α-ωΩ!{CJK}]( ?)")
+    right = precedes(found, rf"( ?)(?:[\w(（√|α-ω{CJK}]|[-.]\d|(?<= )(?:\.\.|…)|{CURRENCY})")
     if found[0] == "*" and left and right and (left[1] == right[1] or in_sum(found) or _after_equals(found)):
-        has_operand = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）π{FACTOR}]) ?") or precedes(found, _OPERAND)
-        is_shown = has_operand or in_sum(found) or _after_equals(found) or follows(found, r"\d [a-z]+ ")
+        factor = follows(found, rf"(?:{_BARE}|\w_\w+|\b[A-Z]{{2}}|[)）α-ω{FACTOR}]) ?|\d [a-z]+ ")
+        is_shown = factor or precedes(found, _OPERAND) or in_sum(found) or _after_equals(found)
         return word("×", say) if is_shown else None
     if found[0] == "*" and follows(found, r"\b[A-Z]|(?<![\w.$])\d|\w\.\w{2,}\.|\w/"):
         return word("star", say)
@@ -639,7 +668,7 @@ def _slash(found: Match, say: Numerals) -> str | None:
     """It divides only where its terms show that. Otherwise it is named beside a number, and left between words."""
     left, right = follows(found, rf"(?:{_BARE}|{_QUANTITY}|[)）²³π!]) ?(?<!size )"), precedes(found, _OPERAND)
     algebra = rf"(?:[\da-z)]\)|\+[^（）]+）|√\d+|[π!]|{_QUANTITY}|(?![eghlmstw])(?<!\.){_LETTER}(?<![A-MO-Z])[²³]?) ?"
-    is_algebra = precedes(found, r" ?(?:\d(?![A-Z])|[(√π]|[Nnx]\b)" if follows(found, algebra) else r" ?(?:[√π]|\(\d)")
+    is_algebra = precedes(found, r" ?(?:\d(?![A-Z])|[(√π]|[Nnx]\b)" if follows(found, algebra) else _DIVISOR)
     top, bottom = follows(found, r"(?<![\d./])(\d{1,9}) "), precedes(found, r" ([1-9]\d{0,8})(?!\.?\d| ?/)")
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_sum = in_sum(found) or _after_equals(found) or precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(")
@@ -674,9 +703,11 @@ def _shift(found: Match, say: Numerals) -> str | None:
 @SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
 def _comparison(found: Match, say: Numerals) -> str | None:
     has_operand = precedes(found, rf" ?(?:{CURRENCY}?[-−]?\.?\d|-\(|\|\w|[α-ω]|{_LETTER}(?![>'])(?! [a-z]{{2}}))")
+    is_tight = follows(found, r"(?<![\w<])[a-z]\w*") and precedes(found, r"[a-z]>[a-z]\b|[a-z][\w.]*+(?![<>,:/])")
     is_name = precedes(found, r" [\w-]+\.[a-z]{2,4}\b(?!\()")  # of a file that output is sent to
     is_spaced = follows(found, rf"(?:{_BARE}|\)) ") and precedes(found, rf" [\w(（{HAN}]") and not is_name
-    return word(found[0], say) if is_spaced or (has_operand and not follows(found, "[<>]|<[a-z]+")) else None
+    in_tag = follows(found, "[<>]|<[a-z]+" if found[0] == ">" else "[<>]|<[a-z]{2,}")
+    return word(found[0], say) if is_spaced or ((has_operand or is_tight) and not in_tag) else None
 
 
 @SIGN_RULES.reads(r"(★+)(☆*)")
@@ -700,7 +731,7 @@ def _factorial(found: Match, say: Numerals) -> str | None:
     is_shown = (
         (precedes(found, " ?-") and _after_equals(found))
         or precedes(found, r" =|(?<=！)=| ?(?:[*×/÷+] ?[\w(.…]|等于|是多少|的值|equals)")
-        or follows(found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以) ?(?:\w+|\([^()]+\))")
+        or follows(found, rf"(?:! ?[=*×/÷+]|{_ASKED}|O\(|[乘除]以|[是为](?= ?n)) ?(?:\w+|\([^()]+\))")
     )
     return word("!", say) if is_shown and follows(found, r"[\d)]|\b[nkmr]") else None
 
@@ -721,11 +752,16 @@ def _cross(found: Match, say: Numerals) -> str:
 
 
 @SIGN_RULES.reads(r"(?:(?<=\d)|(?<=\d ))%(?= ?\d+ ?=)|(?<=[\da-z)] )%(?= (?:\d|[b-z]\b))|(?<=\) )%(?= \w)")
-@SIGN_RULES.reads(r"\+\+|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓⟶]")
+@SIGN_RULES.reads(r"\+\+|\+/-|[<>!]=|={1,3}|(?<=\d)\.(?=\d|x\b)|[−+÷≠≤≥±≈√∞²³✓↑↓⟶⌋⌉∅⟮⟯]")
+@SIGN_RULES.reads(rf"{any_of(SIGNS)}(?= ?(?:[A-Za-z\d(（{{|α-ψΑ-Ω√∞∅∠⊿⟬¬+−{HAN}]|[-~_]\w|-[∞(]))")
 def _unambiguous(found: Match, say: Numerals) -> str | None:
     if found[0] == "==" and follows(found, f"[{CJK}，。；]") and precedes(found, f"[{CJK}，。；！]"):
         return " "  # a highlight
-    return word("minus" if found[0] == "−" else found[0], say)
+    is_sign = found[0] == "−" and follows(found, "(?:^|[(（,，:：=<>≤≥×÷为是]) ?")
+    return word("negative" if is_sign else found[0], say)
+
+
+SIGN_RULES.reads("[Ⅰ-Ⅻ]")(lambda found, say: say.cardinal(ord(found[0]) - ord("Ⅰ") + 1))
 
 
 ADDRESS_RULES = Rules()

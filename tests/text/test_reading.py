@@ -175,6 +175,11 @@ def test_a_line_end_that_was_escaped_twice_is_a_space(frontend):
     assert frontend.normalize(r"要求：\n2个话题，即 \n。") == "要求：两个话题，即 \\n。"
 
 
+def test_latex_signs_are_read_in_the_language_of_the_sentence(frontend):
+    spoken = frontend.normalize(r"设$x \in A$，$y \notin B$，且$k \leqslant \frac12$，并且$a \not= b$。")
+    assert spoken == "设x 属于 A, y 不属于 B，且k 小于等于二分之一，并且a 不等于 b。"
+
+
 def test_ordinals(frontend):
     spoken = frontend.normalize("1st 2nd 3rd 5th 8th 9th 12th 20th 25th 112th 1000th")
     assert spoken == (
