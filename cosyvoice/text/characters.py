@@ -118,10 +118,13 @@ def _picture(found: re.Match[str]) -> str:
 def _loss(found: re.Match[str]) -> str:
     """Accounts put a loss in brackets. It stands where a value is due, as an aside or an item's number does not."""
     before, after = found.string[: found.start()][-8:], found.string[found.end() :][:8]
-    has_unit = re.match(r"%| [mb]illion|[千万亿]+[美港]?元" + "|[美港]?元" * (len(found[1]) > 2), after)
-    in_row = "." in found[1] and re.search(r"(?:[^ -~]|\d|\d{3}\)), $", before)
-    is_due = re.search(r"(?:^|[为达:：=]|\b(?:was|were|of|to|from)|,(?= )) ?$", before)
-    return f"-{found[1]}" if has_unit or in_row or (is_due and re.search(r"[$€£%]|,\d{3}", found[1])) else found[0]
+    in_row = re.search("[.%]", found[1]) and re.search(r"(?:[^ -~]|[\d%]|\d{3}\)), $", before) and after[:1] in ","
+    is_due = re.search(r"(?:^|[为达:：=]|\b(?:was|were|of|to|from)|,(?= )) ?$", before) or re.match(
+        "[千万亿]*元", after
+    )
+    # A Chinese quiz puts its answers in brackets too, but without a comma for thousands.
+    is_amount = re.search(r",\d{3}" + "|[$€£%]" * before.isascii(), found[1])
+    return f"-{found[1]}" if in_row or (is_due and is_amount) or re.match("%| [mb]illion", after) else found[0]
 
 
 def _steps(*steps: tuple[str, Replacement]) -> list[tuple[re.Pattern[str], Replacement]]:

@@ -38,7 +38,7 @@ _YEAR_CUE = r"(?:预[计期测]|截[至止]|相比|对应|公司|发布|[较自�
 _YEAR_EVENT = (
     r"/|[^年]*年 ?(?:公司|营收|净利|归母|业绩|[销产]量|EPS|PE|同比|半年[度报]|入[职学]|开[业始]|上市|成立|买的)"
 )
-_YEARS_LONG = rf"[^年]*年(?:[内后前间之来里多以期如没都的一]|半(?!年)|左右|[^\w {HAN}]|$|.{{,3}}(?:历史|经验|[龄老]))"
+_YEARS_LONG = rf"[^年]*年(?:[内后前间之来里多以期如没都的一]|半(?!年)|左右|[^\w {HAN}]|$|.{{,3}}(?:历史|经验|[龄老权]))"
 _AMOUNT_WORD = "人口|票房|收入|利润|资[产金]|成本|长度|大[小盘]|结果|答案|等于|超过"
 _AMOUNT_TOPIC = f"[共约达价额数量值费薪率积和差乘除花卖售剩付]|{_AMOUNT_WORD}"
 # A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.

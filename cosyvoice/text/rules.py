@@ -407,7 +407,8 @@ def _dash_meaning(found: Match) -> str | None:
         return "to"
     rises = left and right and left[3] in (None, right[4]) and _value(left[2]) < _value(right[3])
     is_pair = rises and (follows(found, rf"[{HAN}] ?[\d.]+\D{{2,4}}") or precedes(found, r"\d+ [a-z]+s\b"))
-    if left and right and (not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
+    is_change = left and right and right[4] == "%" and is_hyphen and re.match(f" ?[{HAN}]", left[3] or "")  # 5月-3%
+    if left and right and not is_change and (not left[4] or right[1] or is_pair):  # "3 -5" is two numbers
         return _between_numbers(found, left, right)
     counter = follows(found, rf"[\d半X] ?([{CJK}]{{1,4}}) ?")
     if counter and right and found.string[right.end(3) : right.end(3) + 6].lstrip().startswith(counter[1]):
@@ -418,7 +419,9 @@ def _dash_meaning(found: Match) -> str | None:
         return "to" if low[1][0] in "FQ" or int(low[2]) < int(high[1]) else "dash"
     if found[0] == "~" and right and right[3] != "0" and not follows(found, r"HEAD|main|master"):
         return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
-    if follows(found, r"(?:周|星期).|\d[年点]半?|:\d\d") and precedes(found, "周|星期|公元|[上中下]午|晚上|次日|凌晨"):
+    if follows(found, r"(?:周|星期).|\d[年点]半?|:\d\d") and precedes(
+        found, "周[一二三四五六日末]|星期|公元|[上中下]午|晚上|次日|凌晨"
+    ):
         return "to"
     if found[0] == "~":
         return "to" if _joins_ends(found) else None
