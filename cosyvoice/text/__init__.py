@@ -2,22 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from cosyvoice.text import segments
 from cosyvoice.text.characters import gap_between, has_speech, respell, simplify_symbols
 from cosyvoice.text.language import check_language
 from cosyvoice.text.markup import CONTROL_TAGS, MarkupParser, Tags
 from cosyvoice.text.reader import Pronunciations, Reader
-from cosyvoice.text.segments import (
-    MAX_TOKENS,
-    CountTokens,
-    Segment,
-    SentenceStream,
-    WordStream,
-    closing_mark,
-    cut_sentence,
-    finished,
-    join,
-    pack,
-)
+from cosyvoice.text.segments import MAX_TOKENS, CountTokens, Segment, SentenceStream, WordStream
 from cosyvoice.text.sentences import Sentence, SentenceSplitter
 
 __all__ = [
@@ -60,9 +50,9 @@ class TextFrontend:
         reader = Reader(language, self._pronunciations)
         parts, after_number = [""], False
         for sentence in pace(self._splitter().split(text)):
-            if spoken := join(reader.read(sentence)):
+            if spoken := segments.join(reader.read(sentence)):
                 if after_number and sentence.source.lstrip()[:1].isdecimal():
-                    parts[-1] += closing_mark(parts[-1], ends_sentence=False)
+                    parts[-1] += segments.closing_mark(parts[-1], ends_sentence=False)
                 after_number = sentence.source.rstrip()[-1:].isdecimal()
                 parts.append(gap_between(parts[-1], spoken) + spoken)
         return self._tags.restore("".join(parts))
@@ -75,9 +65,9 @@ class TextFrontend:
         parts = (
             part
             for sentence in pace(self._splitter(paragraph_pause).split(text))
-            for part in cut_sentence(reader.read(sentence), sentence, self._count_tokens)
+            for part in segments.cut_sentence(reader.read(sentence), sentence, self._count_tokens)
         )
-        return (finished(segment, self._tags) for segment in pack(parts, self._count_tokens))
+        return (segments.finished(segment, self._tags) for segment in segments.pack(parts, self._count_tokens))
 
     def sentence_stream(
         self, language: str | None = None, paragraph_pause: float | None = None, is_hurried: bool = False

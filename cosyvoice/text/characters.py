@@ -11,7 +11,7 @@ KANA = "\u3041-\u309f\u30a1-\u30fa\u30fc-\u30ff\uff66-\uff9f"
 CJK = HAN + KANA
 CJK_PUNCTUATION = "、。，！？：；（）「」『』《》〈〉【】・"
 LATIN = "A-Za-zÀ-ÖØ-öø-ɏ\u1e00-\u1eff"
-FACTOR = "长宽高底径积价量率速"  # what a word ends or starts with that may be multiplied, as in 长*宽
+FACTOR = "长宽高底径积价量率速数额金"  # what a word ends or starts with that may be multiplied, as in 长*宽
 STOPS = ".!?…。！？।؟۔"
 PAUSES = ",;:，；：、—،"
 CLOSERS = "\"'”’»)）」』》】"
@@ -119,12 +119,15 @@ def _loss(found: re.Match[str]) -> str:
     """Accounts put a loss in brackets. It stands where a value is due, as an aside or an item's number does not."""
     before, after = found.string[: found.start()][-8:], found.string[found.end() :][:8]
     in_row = re.search("[.%]", found[1]) and re.search(r"(?:[^ -~]|[\d%]|\d{3}\)), $", before) and after[:1] in ","
-    is_due = re.search(r"(?:^|[为达:：=]|\b(?:was|were|of|to|from)|,(?= )) ?$", before) or re.match(
-        "[千万亿]*元", after
-    )
+    is_due = re.search(r"(?:^|[为达:：=]|\b(?:was|were|of|to|from)|,(?= )) ?$", before) or re.match("[万亿]?元", after)
     # A Chinese quiz puts its answers in brackets too, but without a comma for thousands.
     is_amount = re.search(r",\d{3}" + "|[$€£%]" * before.isascii(), found[1])
     return f"-{found[1]}" if in_row or (is_due and is_amount) or re.match("%| [mb]illion", after) else found[0]
+
+
+def _listed(found: re.Match[str]) -> str:
+    """These commas part the members of a list, where elsewhere they would mark thousands."""
+    return found[0].replace(",", ", ")
 
 
 def _steps(*steps: tuple[str, Replacement]) -> list[tuple[re.Pattern[str], Replacement]]:
@@ -136,8 +139,8 @@ _CHARACTERS = _steps(
     (r"\n+", " "),
     (rf"(?<=[{LATIN}])’(?=[{LATIN}])", "'"),
     (r".[\u0300-\u036f\u3099\u309a]+|[\u1100-\u11ff]+", lambda found: unicodedata.normalize("NFC", found[0])),
-    # Half-width kana, ligatures, squared units, subscripts and the "bold" letters of social media.
-    (r"[\uff66-\uff9d][\uff9e\uff9f]?|[ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
+    # Half-width kana, radicals from PDF files, ligatures, squared units, subscripts and social media's "bold" letters.
+    (r"[\uff66-\uff9d][\uff9e\uff9f]?|[\u2f00-\u2fd5ﬀ-ﬆ㎀-㏟℃℉№\U0001d400-\U0001d7ff]", _compatible),
     (r"[₀-₉]+", lambda found: " " + _compatible(found)),
 )
 # After a list's number and its dot, these are no decimals.
@@ -155,9 +158,10 @@ _SYMBOLS = _steps(
     (r"(?<=[\d)a-z])·(?=[\w(]{1,8} ?=|[a-z(]\b)", "⋅"),
     (r"△(?=[A-Z]{3})", "⊿"),
     (r"(?<=(?<![A-Za-z\d])[a-z]) ?(?:→|->) ?(?=[-+−]?∞|0)", "⟼"),
-    (rf"\({_END},{_END}\]", lambda found: found[0][:-1] + ")⟮"),
-    (rf"(?<![!-~])\[{_END},{_END}\)", lambda found: f"({found[0][1:]}⟯"),
-    (r"\[\d{1,3}(?:,[1-9]\d\d)+\]", lambda found: found[0].replace(",", ", ")),  # a list, not thousands
+    (rf"\({_END},{_END}\]", lambda found: _listed(found)[:-1] + ")⟮"),
+    (rf"(?<![!-~])\[{_END},{_END}\)", lambda found: f"({_listed(found)[1:]}⟯"),
+    (r"(?:[\[{]|(?<=[点间标围A-Za-z])[(（])-?\d{1,3}(?:,\d\d?)*(?:,-?[1-9]\d\d)+[\]})）]", _listed),
+    (r"(?<![\d,.])\d{1,3}(?:,\d\d?)+(?:,[1-9]\d\d)+(?![\d.]|,0)", _listed),  # a short group is no thousand
     (r"\[([!-Z^-~\\]{,40}(?:a-z|A-Z|0-9)[!-Z^-~\\]{,40})\](?=[+*{\\])", lambda found: f"⟦{found[1]}⟧"),
     (r"\[(\^[-\w]{1,20})\]", lambda found: f"⟦{found[1]}⟧"),  # classes in a regular expression
     (r"(?<=\d)\], ?\[(?=\d+,)", "; "),
@@ -170,7 +174,7 @@ _SYMBOLS = _steps(
     (r"→|->", lambda found: "⟶" if re.search(r"\d\S{,8} \+ ", found.string[: found.start()][-48:]) else found[0]),
     (r"(?<= )\|(?: \|)* |[→⇒➡]|[-—]+>|=>", ", "),
     (r"([$€£¥]) ?(?:\((\d[\d,.]*(?:m|bn)?)\)|-(?=\d))", lambda found: f"-{found[1]}{found[2] or ''}"),
-    (r"[(（]([$€£]?\d[\d,.]*(?:%| [mb]illion)?)[)）](?! ?[-+*/×÷^(])", _loss),
+    (r"[(（]([$€£]?\d[\d,]*(?:\.\d+)?(?:%| [mb]illion)?)[)）](?! ?[-+*/×÷^(])", _loss),
     (r"××+", lambda found: "X" * len(found[0])),  # a name or number that is withheld
     (r"(?:(?<=[,，:：(（])|(?<=[,:] ))(?<![-−+], )(?<![-−+乘].)(?<!乘[号法以].)×(?= ?(?:[,，)）。；]|$))", "✗"),
     (r"▼(?=[\d.]+%)", "↓"),
@@ -183,7 +187,7 @@ _SYMBOLS = _steps(
     (r"(?<!\S)[:;]-?[()DP](?!\S)", " "),
     (r"[¼-¾⅐-⅞]", lambda found: f" {_compatible(found)}" + " " * found.string[found.end() :][:1].isdigit()),
     (r"[①-⒛❶-➓㈠-㈩]", lambda found: f" {unicodedata.numeric(found[0]):.0f}, "),
-    (r"(?<=\d)：(?=\d)", ":"),
+    (r"(?<=\d)：(?=\d)|(?<=[a-jl-mo-z])！(?==)", _compatible),
     (rf"(?<=[{LATIN}])[，！？：；](?= ?[{LATIN}])", lambda found: _compatible(found) + " "),
     (r" {2,}", " "),
     # Marks left over from the sentence before.

@@ -13,15 +13,15 @@ _GAP = f"[ {STAND_IN}]*"
 _MEASURE_WORD = (
     r"(?:[个個位名只隻条條张張本件次天周週岁歲人辆輛台臺部家种種双雙对對份杯瓶碗块塊元毛角斤吨噸米克升倍遍场場趟首篇页頁封"
     r"间間座栋棟把根支枝颗顆粒片套箱包袋盒匹头頭棵朵门項项道节節段句点點秒组組批艘架枚笔筆款类類轮輪圈步口声勺票亩"
-    r"行核例户字股起宗象像度晚夜百千万萬亿億]|年(?![级級])|分(?!别)|小[时時]|公[里斤顷分升]|[厘毫]米|毫[升克]|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
+    r"行核例户字股起宗象像度晚夜百千万萬亿億]|年(?![级級])|分(?!别)|小[时時]|公[里斤顷分升]|[厘毫]米|毫[升克秒]|[微纳]秒|平方|立方|星期|[美欧日港][元币]|英[里镑寸尺])"
 )
 _COUNTED = rf"{_GAP}(?:[多余餘帕瓦伏焦赫]|{_MEASURE_WORD}|{UNIT}{WORD_END}|(?i:byte|bit|token|times))"
 _CODE_CUE = (
     r"(?:[验驗][证證]?[码碼]|[密代编編条條件号號餐货态误认][码碼]|[编編单單账帳賬卡学學工型证證尾序列机機班牌间間房区]号|號碼"
     r"|[电電][话話]|手[机機]|[热熱][线線]|[传傳]真|[拨撥]打?|致电|分机|[邮郵][编編]|身份[证證]|QQ|ID|PIN|客服|报警|联系|咨询|打[给通]?"
     r"|发送(?:\w*[到至])?|回复|[火匪]警|急救|呼?叫|座机|专线|端口|波音|空客|骁龙|麒麟|鲲鹏|天玑|诺基亚|代号|航班|车次"
-    r"|[^记信符口]号(?=[是为:：])|房间(?=[(（]))"
-    r"[号码碼是为為:： \"“【(（]*(?:[\d-]+[或和、,，/])*"
+    r"|[^记信符口]号(?=[是为:：])|房间(?=[(（])|[后後末尾前][\d三四五六八]位数?|CV[VN]2?|短信[到至]|换房|错误)"
+    r"[号码碼是为為:： \"“【(（*]*(?:[\d-]+[或和、,，/])*"
 )
 _CODE_NAME = (
     r" ?(?:室|房[间間]|号房|路公交|[热熱专][线線]|次(?:列[车車]|航班)|急救|救护|报警|[错錯][误誤]|[是为][您你]的[验驗]"
@@ -30,17 +30,19 @@ _CODE_NAME = (
 # What is counted takes a measure word, so a number straight before a noun names it: 798艺术区, 985高校.
 _NOUN = rf" ?(?![一的了就和与或及是也都还而则到至时后之以几号路楼层等加减来才呢吧啊吗在对比为中里内上下被])[{HAN}]"
 _AMOUNT_CUE = r"(?:[共约約达有为為是了到价格费资薪花得第比过満满值数量口额=+×*÷−/]|票房|收入|等于|\d ?-|\B-$)[:： ]*"
-_AMOUNT_AFTER = r" ?(?:[+*×÷=乘除增涨降跌]|/(?![A-Z])|(?<!\d{10})[-~到至] ?\d|左右|以[上下内]|的价|相加|加起)"
+_AMOUNT_AFTER = r" ?(?:[+*×÷=乘除增涨降跌]|/(?![A-Z])|(?<!\d{10})[-~到至] ?\d|左右|以[上下内]|的价|相加|加起|为基数)"
 _DURATION_CUE = r"(?:成绩|用时|耗时|时长|片长|纪录|(?:世界|最[好佳快])记录|配速|全程|视频|跑[了出进]?)[是为為:： ]*"
 _YEARS_LONG_CUE = r"(?:已有|超[过過]|历时|距今|[历歷]经|长达|[持延]续了?|过去的?|[每隔]|(?:寿命|[周衰]期)\D{0,2}) ?"
 _MAYBE_LONG_CUE = r"(?:(?<!到)了|[约約近达達这]|上下|[具拥]?有着?) ?"
-_YEAR_CUE = r"(?:预[计期测]|截[至止]|相比|对应|公司|发布|[较自料从]|(?<![等当少多])于|[是在我至](?!15)|[Xx×]|2\d/)"
+_YEAR_CUE = r"预[计期测]|截[至止]|相比|对应|公司|发布|给[予与]|[有展]望|[较自料从Xx×]|(?<![等当少多])于|2\d/"
 _YEAR_EVENT = (
     r"/|[^年]*年 ?(?:公司|营收|净利|归母|业绩|[销产]量|EPS|PE|同比|半年[度报]|入[职学]|开[业始]|上市|成立|买的)"
 )
-_YEARS_LONG = rf"[^年]*年(?:[内后前间之来里多以期如没都的一]|半(?!年)|左右|[^\w {HAN}]|$|.{{,3}}(?:历史|经验|[龄老权]))"
+_YEARS_LONG = (
+    rf"[^年]*年(?:[内后前间之来里多以期如没都的一零还陈]|半(?!年)|左右|[^\w {HAN}]|$|.{{,3}}(?:历史|经验|[龄老权]))"
+)
 _AMOUNT_WORD = "人口|票房|收入|利润|资[产金]|成本|长度|大[小盘]|结果|答案|等于|超过"
-_AMOUNT_TOPIC = f"[共约达价额数量值费薪率积和差乘除花卖售剩付]|{_AMOUNT_WORD}"
+_AMOUNT_TOPIC = f"[共约达价额数量值费薪率积和差乘除花卖售剩付扣欠贷充赔罚赚亏]|{_AMOUNT_WORD}"
 # A lone letter has several meanings (W is 瓦 or 万, g is 克 or a gigabyte), and is understood if it stays a letter.
 _LETTER_TOPICS = {
     "m": "(?<!时)[长宽高深厚距径走跑处远]|海拔|[面体]积|[×*]|(?<![.a-z])x",
@@ -53,12 +55,12 @@ _STORAGE_TOPIC = "[内显缓运闪]存|存储|[硬磁]盘|流量|带宽|文件|�
 # Hotlines, shopping days, status codes and school lists, which are names unless something is counted.
 _NAMES = re.compile(r"618|985|211|996|315|360|798|40[34]|429|443|50[23]|100(?:10|86)|123(?!00)\d\d|955(?!00)\d\d")
 _IN_NAME = (
-    r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z](?:-|\. ?)|[A-Za-z]\w-|[A-Z][A-Za-z/]+ (?:\d+-)?|\w[_@]|#|(?:用户|订单|工单|试卷) ?"
+    r"(?<!\d)[A-Za-z]|\d[A-Z]|[A-Z](?:-|\. ?)|[A-Za-z]\w-|[A-Z][A-Za-z/]+(?: |[- ]?\d+-)|\w[_@]|#"
+    r"|(?:用户|[订工]单|试卷) ?"
 )
-_NUMBERED = "[图表例题]|方[案法式]|步骤|选项|版本|[线进]程|事务|节点|参数|类型|阶段|规则|条件|情[况形]|附[件录]"
 _YEAR = r"(19\d\d|20\d\d)"
 _AND = " ?[到至~和与、] ?"
-_SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千)"
+_SCALE = r"(?:[万萬]?[亿億]|[千百]?[万萬]|千|(?:[KkMmB]|[mb]n|[mb]illion)(?![A-Za-z]))"
 _RANGE = r" ?([-~–—]) ?"
 
 
@@ -101,8 +103,10 @@ def _year(found: Match, say: Numerals) -> str | None:
     is_counted = precedes(found, rf"(?:{_AND}\d++)?(?! ?年){_COUNTED}")
     if other and 1900 < value < 2100 and (value % 50 or int(other[1]) % 50) and not is_counted:
         return say.digits(found[0])
-    if not precedes(found, rf"{_GAP}(?:[到至] ?\d{{4}} ?)?(?:[学财]?年|(?<=(?:19|20)\d\d) ?[届屆级級款版]|[赛賽]季)"):
-        is_amount = follows(found, _AMOUNT_CUE) or precedes(found, rf"{_COUNTED}| ?[-+*×÷=/~到至]|左右|以[上下内]")
+    if not precedes(
+        found, rf"{_GAP}(?:[到至] ?\d{{4}} ?|/[\d/]+)?(?:[学财]?年|(?<=(?:19|20)\d\d) ?[届屆级級款版]|[赛賽]季)"
+    ):
+        is_amount = follows(found, _AMOUNT_CUE) or precedes(found, rf"{_COUNTED}| ?[-+*×÷=/~到至]|x\d|左右|以[上下内]")
         is_named = precedes(found, " ?(?:[春夏秋冬新跨]|[上下]半|世界杯|奥运|[中高]考|[QH][1-4])")
         return say.digits(found[0]) if 1900 < value < 2100 and (is_named or (value % 50 and not is_amount)) else None
     is_dated = precedes(found, r"年(?:\d\d?月|[-—~至]\d{3,4}年)") or follows(found, r"\d{3}年[-—~至]|[建立生卒]于")
@@ -116,7 +120,9 @@ def _year(found: Match, say: Numerals) -> str | None:
     return None if is_duration or is_round or not 1000 <= value < 2200 else say.digits(found[0])
 
 
-@RULES.reads(r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)|(?:19\d0|20[12]0)(?=s\b)")
+@RULES.reads(
+    r"(?<![加减乘除以上去到])\d[05](?= ?[后後](?![的面来]?\d))|0\d(?=年)|[1-9]{2}(?=折)|(?:19\d0|20[12]0)(?=s\b)"
+)
 @RULES.reads(r"(?<!了)[5-9]\d(?= ?年(?:生(?![活产涯命])|入[学伍职]|[春夏秋冬]|的时候|那))")
 @RULES.reads(r"(?<=是)[6-9]\d(?=年的[，。啊])")
 @RULES.reads(
@@ -129,10 +135,10 @@ def _short_year(found: Match, say: Numerals) -> str:
     return say.digits(found[0])
 
 
-@RULES.reads(r"(?:1[5-9]|2[1-9]|[89][1-9])(?=(?:[-/~、]2\d)* ?年)")
+@RULES.reads(r"(?:1[5-9]|2[1-9]|(?<=1[6-9][-/~、])20|[89][1-9])(?=(?:[-/~、][02]\d)* ?年)")
 def _recent_year(found: Match, say: Numerals) -> str | None:
     """A year leads into what happened in it, where a length of time ends its clause."""
-    cue = _YEAR_CUE + "|^|[，。；：（(]" * (int(found[0]) > 20)
+    cue = _YEAR_CUE + "|^|[，。；：（(,是在我至]" * (found[0] != "15")
     is_cued = follows(found, rf"(?:{cue}) ?(?:(?:1[5-9]|2\d)[-/~、])*")
     is_year = is_cued or (precedes(found, _YEAR_EVENT) and not follows(found, r"[了第近约去来续] ?|\b1?\d-"))
     return say.digits(found[0]) if is_year and not precedes(found, _YEARS_LONG) else None
@@ -148,7 +154,8 @@ def _duration(found: Match, say: Numerals) -> str | None:
 
 @RULES.reads(r"(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?:分|点(?![击评菜餐单开]))?(?: ?([AaPp])[Mm]\b)?")
 def _time(found: Match, say: Numerals) -> str | None:
-    if rules.is_score(found) or follows(found, rules.BOOK):
+    is_labelled = follows(found, f"(?:{rules.NUMBERED}|[QH]) ?") and re.match(r"\d:[1-5]\d(?![:点])", found[0])
+    if is_labelled or precedes(found, r"(?:\.\d+)?[%元万亿]") or rules.is_score(found) or follows(found, rules.BOOK):
         return None
     if found[2] == "00" and follows(found, r"(?<!\d)\+|(?:UTC|GMT)-|\d\d:\d\d\+"):  # a time zone
         return _count(str(int(found[1])), say) + "小时"
@@ -162,7 +169,7 @@ def _time(found: Match, say: Numerals) -> str | None:
 
 
 @RULES.reads(r"(?:\+86[ -]?)?1[3-9]\d[ -]?\d{4}[ -]?\d{4}(?!\d)|\+\d{1,3}(?:[ -]\d{2,8}){2,4}(?!\d)")
-@RULES.reads(r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?)\d{3,4}[- ]?\d{4}(?:-\d+)?")
+@RULES.reads(r"(?:0\d{2,3}[- ]|[(（]0\d{2,3}[)）] ?|\(\d{3}\) ?(?=\d{3}-))\d{3,4}[- ]?\d{4}(?:-\d+)?")
 @RULES.reads(r"\d{3,}(?:-\d{3,}){2,}|\d{4}(?: \d{4}){2,}|[48]00 ?(?!\d{3} ?0000)\d{3} ?\d{4}(?!\d)")
 def _telephone(found: Match, say: Numerals) -> str | None:
     is_amount = precedes(found, r"[元人]") or follows(found, r"(?:[共达额值]|票房|收入|[^号]量)[到为是]?[:： ]*")
@@ -171,17 +178,20 @@ def _telephone(found: Match, say: Numerals) -> str | None:
     return "加" * found[0].startswith("+") + "，".join(_code(group, say) for group in re.findall(r"\d+", found[0]))
 
 
-@RULES.reads(r"(?:\d+(?:-\d+){2,}|\d{3,}(?:[- ]\d{3,})*)(?![.,]?\d)")
+@RULES.reads(r"(?:\d+(?:-\d+){2,}|\d\d?-\d{4}|\d{3,}(?:[- ]\d{3,})*)(?![.,]?\d)")
 def _cued_code(found: Match, say: Numerals) -> str | None:
     is_cued = follows(found, _CODE_CUE) and not precedes(found, _COUNTED)
     is_named = precedes(found, _CODE_NAME) and not follows(found, r"\d[x×*]")
     return _telephone(found, say) if is_cued or is_named else None
 
 
-@RULES.reads(r"\d{1,3}(?:，\d{3})+(?:\.\d+)?(?!\d)")
-def _wide_thousands(found: Match, say: Numerals) -> str | None:
-    is_amount = found[0].index("，") < 3 and precedes(found, _MEASURE_WORD) and follows(found, "[共约达价有为过]")
-    return say.number(found[0].replace("，", "")) if is_amount or "，0" in found[0] else None
+@RULES.reads(r"[1-9]\d{,2}([， ])\d{3}(\1\d{3})*(?:\.\d+)?(?!\d)")
+def _parted_thousands(found: Match, say: Numerals) -> str | None:
+    """A wide comma or a space also parts two numbers, but the second would not start with a zero."""
+    is_cued = found[2] or precedes(found, " ?[万亿]") or (found.start(1) - found.start() < 3 and found[1] == "，")
+    is_amount = is_cued and precedes(found, _COUNTED) and follows(found, f"[{HAN}](?<![第码号高重]) ?")
+    is_padded = "，0" in found[0] or re.search(r" 0\d0", found[0])
+    return say.number(found[0].replace(found[1], "")) if is_amount or is_padded else None
 
 
 _PRICE = rf"(?:{rules.WORD_START}|(?=\W))({CURRENCY}) ?({NUMBER})"
@@ -218,7 +228,7 @@ def _short_scale(found: Match, say: Numerals) -> str | None:
 @RULES.reads(rf"({NUMBER}) ?({UNIT}|{CURRENCY})(?:/({UNIT}))?{WORD_END}")
 def _measure(found: Match, say: Numerals) -> str | None:
     amount, symbol, per = found.groups()
-    if not rules.is_unit(found, symbol) or symbol == "%":
+    if not rules.is_unit(found, symbol) or symbol == "%" or (symbol == "kw" and precedes(found, " ?[行条级数]")):
         return None
     topic = None if per or ("." in amount and symbol != "W") else _LETTER_TOPICS.get(symbol)
     if topic and (is_about(found, _STORAGE_TOPIC) or not is_about(found, topic)):
@@ -239,10 +249,13 @@ def _is_name(found: Match, digits: str) -> bool:
         return True
     reach = 12 if len(digits) < 10 else 3  # the longer the number, the nearer its evidence must be
     is_cued = follows(found, rf"(?:{_AMOUNT_TOPIC})[^，。；号码]{{,{reach}}}")
-    is_reached = follows(found, r"(?:[了到至比分第]|[高低][是为]|加上|减去) ?|\B-")
-    is_amount = bool(is_cued or is_reached or precedes(found, _AMOUNT_AFTER))
-    if _NAMES.fullmatch(digits) and (precedes(found, _NOUN) or (follows(found, f"[{HAN}] ?") and not is_amount)):
+    is_reached = follows(found, r"(?:[了到至比分第满]|[还里]有|[^ -~号码]为|[高低][是为]|加上|减去) ?|\B-")
+    is_amount = bool(is_cued or is_reached or precedes(found, _AMOUNT_AFTER) or re.fullmatch(r"\d\d?99", digits))
+    is_word = (follows(found, f"[{HAN}] ?") and not is_amount) or (digits == "618" and precedes(found, "[就还一下大]"))
+    if _NAMES.fullmatch(digits) and (is_word or precedes(found, _NOUN)):
         return True
+    if follows(found, rf"(?:{_AMOUNT_WORD}|数量|个数)[是为 ]*") and not re.fullmatch("[01]+", digits):
+        return False  # whatever the rest of the sentence is about
     is_room = precedes(found, rf"(?<=0[1-9])(?!号)[{HAN}]")  # such as 501
     return rules.is_code(found, is_amount, 3 if is_room or precedes(found, _NOUN) else 4)
 
@@ -259,25 +272,28 @@ def _number(found: Match, say: Numerals) -> str:
         return say.digits(written) if size == 2 else _code(written, say)
     if (size > 2 or written in ("10", "11")) and _is_name(rules.whole_list(found), written):
         return _code(written, say)
-    label = f"|{_NUMBERED}" * bool(precedes(found, " ?[对只把首本支包像起]"))  # these start other words too
-    is_ordinal = follows(found, rf"(?:第|[A-Za-z]-?|星期|周|[:/]{label}){_GAP}")
-    is_ordinal = is_ordinal or precedes(found, r"(?<=[号区苑]2)栋|栋(?:\d|.单元)")  # in an address
+    label = f"|{rules.NUMBERED}" * bool(precedes(found, " ?[对只把首本支包像起]"))  # these start other words too
+    is_ordinal = follows(found, rf"(?:第(?:\d+[-~到至、])?|[A-Za-z]-?|星期|周|[:/]{label}){_GAP}")
+    is_ordinal = is_ordinal or precedes(found, r"次[方幂]|(?<=[号区苑]2)栋|栋(?:\d|.单元)")  # in an address
     is_pair = written == "2" and not is_ordinal and precedes(found, rf"(?:[-~到至]\d+)?{_COUNTED}")
     return "两" if is_pair else say.number(written)
 
 
-RULES.replace(
-    rf"(?<=[元块钱次米里克转吨人个条杯桶\d])/(?![美欧日港]元)(?=[日月晚桶手]|盎司|(?:kg|min|[hLdW])\b|{_MEASURE_WORD})",
-    "每",
-)
+RULES.replace(rf"(?<=[\dbkw{HAN}])/s\b(?!/)", "每秒")
+_PER = rf"/(?![美欧日港]元|人民币)(?=[日月晚桶手兆]|盎司|(?:{UNIT}|[dS]|mol){WORD_END}|{_MEASURE_WORD})"
+RULES.replace(_PER, "每", after=rf"[元块钱次米里克转吨人个条杯桶\d]|\d\+? ?(?:[{HAN}]{{1,3}}\+?|[%NJ]|{UNIT})")
 RULES.replace(rf"(?:(?<=\d元)|(?<=\d[万美欧港][元分]))/(?=[{HAN}])(?!.?[元币镑]|人民币)", "每")
 RULES.replace(r"(?<=\d)#(?!\d| ?[号键])", "号")
-RULES.replace(r"(?<=[\db])/s\b", "每秒")
 RULES.replace(r"/(?=\d+ ?mmHg)", "，")
 RULES.replace(r"(?<=19\d0|20[12]0)s\b", "年代")
 RULES.replace(r"\*(?=ST[^ -~])|(?<=\b[2-5])\*(?=级|的?(?:酒店|宾馆))", "星")  # a share's warning, a hotel's class
 RULES.replace(r"(?:(?<=\b2)|(?<=\b20))[x×](?=\d\d? ?财?年)", "X")  # a textbook's year, 20×8年
 RULES.replace("&&", "且")
+RULES.replace(r"\|\|(?= ?[\w(!])", "或", after=r"^[^|]*[\w)] ?")
+RULES.replace(r"\^(?= )", "异或", after=r"(?:异或|[Hh]ash|哈希|位运算|>>).*(?<=[A-Za-z)]) ")
+RULES.replace(r"\*(?==)", "乘")
+RULES.replace(r"(?<=\()\*(?=\))|(?<=(?i:select) )\*", "星号")
+RULES.replace(r"\+(?=∞)", "正")
 RULES.replace(r"°C", "摄氏度")
 RULES.replace(r"[~至到](?=[1-9]\d? ?(?:°C|度|摄氏))", "到零上", after=r"\B-\d+")  # or both ends sound like frost
 RULES.include(rules.SIGN_RULES)

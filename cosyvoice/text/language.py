@@ -76,10 +76,8 @@ LOANWORDS = _words("""
     décor déjà sauté sautéed purée soufflé crêpe crêpes éclair éclairs rosé pâté touché protégé
 """)
 
-MONTHS = (
-    *("January", "February", "March", "April", "May", "June"),
-    *("July", "August", "September", "October", "November", "December"),
-)
+_MONTHS = "January February March April May June July August September October November December"
+MONTHS = tuple(_MONTHS.split())
 SHORT_MONTHS = _words("Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec")
 
 # Something always follows these.
@@ -94,9 +92,7 @@ OTHER_ABBREVIATIONS = _words("""
 TITLES = _words("Gen Gov Sen Rep Rev Col Pres")
 NUMBER_LABELS = _words("No Nos Fig Vol Ch Sec Art Eq Ext ext pp p c")
 SENTENCE_OPENERS = (ENGLISH | MAYBE_ENGLISH | _words("however meanwhile still yet nobody everyone")) - {"new", "old"}
-SAYING = _words("""
-    said says asked asks replied answered cried shouted yelled called whispered muttered exclaimed added
-""")
+SAYING = _words("said says asked asks replied answered cried shouted yelled called whispered muttered exclaimed added")
 
 
 OTHER = "other"

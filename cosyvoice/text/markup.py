@@ -23,25 +23,11 @@ from cosyvoice.text.characters import CJK, FACTOR, Tidier
 from cosyvoice.text.rules import SIGNS
 
 # In id order: the tokenizer numbers them as they stand here.
-CONTROL_TAGS: tuple[str, ...] = (
-    "<|endofprompt|>",
-    "[breath]",
-    "<strong>",
-    "</strong>",
-    "[noise]",
-    "[laughter]",
-    "[cough]",
-    "[clucking]",
-    "[accent]",
-    "[quick_breath]",
-    "<laughter>",
-    "</laughter>",
-    "[hissing]",
-    "[sigh]",
-    "[vocalized-noise]",
-    "[lipsmack]",
-    "[mn]",
-)
+_CONTROL_TAGS = """
+    <|endofprompt|> [breath] <strong> </strong> [noise] [laughter] [cough] [clucking] [accent] [quick_breath]
+    <laughter> </laughter> [hissing] [sigh] [vocalized-noise] [lipsmack] [mn]
+"""
+CONTROL_TAGS = tuple(_CONTROL_TAGS.split())
 
 
 class Tags:
@@ -339,7 +325,7 @@ class MarkupParser:
         after = self._text[len(run) :][:1]
         # Chinese puts no spaces around a product or the name of a key.
         is_sign = run == "*" and re.search(
-            rf"(?:\d(?:\w\w?| )\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{FACTOR}\dπ]|\0[号號键鍵]|[\d）]\0[\d（])\Z",
+            rf"(?:\d(?:\w\w?| )\0\d|(?:[\dπ]|=.*[{CJK}])\0\w|[{FACTOR}]\0[{CJK}\dπ]|\0[号號键鍵]|[\d）]\0[\d（])\Z",
             f"{self._before}\0{after}",
         )
         opens = _Spoken(before + run + after, _MARKDOWN, {}, []).scanDelims(1, run[0] == "*").can_open

@@ -63,6 +63,7 @@ _NOT_PLAIN = re.compile(
     r"|(?:(?<=[\d)])|(?<=(?<![A-Za-z])[nkmr]))[!！]"
     rf"|(?:{CURRENCY}|{UNIT}|{any_of(SHORT_MONTHS)}|vs|x|[IVX]{{2,}})(?![A-Za-z])"
 )
+_NUMERAL = re.compile(r"[一二三四五六七八九]|(?<=\d\d)两|两[种个位者]")  # but 2两 is a weight
 _OPENER = re.compile(f"[“‘（(「『《【{OPENING}]")
 _STAND_IN = re.compile(f"[{STAND_IN}]")
 # The last word of a text, which more characters could turn into something else.
@@ -143,7 +144,7 @@ def _tokens(clean: Traced, sentence_language: str, is_chosen: bool) -> Iterator[
         words, position = reading or (token[0], token.end())
         number = re.match(r"(?:\*{3}[* ]*)?(\d+)", text[start:position]) if reading else None
         # "20 5" is not 25, nor is 280一晚 281.
-        runs_on = last_number[-1:].isdigit() and words in "一二两三四五六七八九" and not reading
+        runs_on = last_number[-1:].isdigit() and _NUMERAL.match(text, start) and not reading
         if runs_on or (number and last_number and (language != "en" or len(last_number + number[1]) > 2)):
             yield _Token(", " if language == "en" else "、", clean.ends[start - 1], False, True)
         if words.strip():

@@ -120,6 +120,9 @@ class Rules:
     def replace(self, pattern: str, words: str, after: str = "") -> None:
         self.reads(pattern)(lambda found, say: words if not after or follows(found, after) else None)
 
+    def means(self, pattern: str, meaning: str, after: str = "") -> None:
+        self.reads(pattern)(lambda found, say: word(meaning, say) if follows(found, after) else None)
+
     def read(self, text: str, position: int, say: Numerals) -> tuple[str, int] | None:
         """The words for what starts at `position`, and where it ends."""
         for pattern, reading in self._rules:
@@ -182,27 +185,19 @@ def _table(text: str) -> dict[str, Name]:
 
 
 UNITS = _table("""
-    km KM | kilometer | 公里 | キロメートル ; m | meter | 米 | メートル
-    cm | centimeter | 厘米 | センチメートル ; mm | millimeter | 毫米 | ミリメートル
-    μm µm | micrometer | 微米 | マイクロメートル ; nm | nanometer | 纳米 | ナノメートル
-    mi | mile | 英里 | マイル ; yd | yard | 码 | ヤード ; ft | foot/feet | 英尺 | フィート
-    km² km2 | square kilometer | 平方公里 | 平方キロメートル
-    m² m2 sqm | square meter | 平方米 | 平方メートル
-    cm² cm2 | square centimeter | 平方厘米 | 平方センチメートル
-    ft² sqft | square foot/square feet | 平方英尺 | 平方フィート
-    m³ m3 | cubic meter | 立方米 | 立方メートル
-    cm³ cm3 | cubic centimeter | 立方厘米 | 立方センチメートル
-    L l | liter | 升 | リットル ; ml mL | milliliter | 毫升 | ミリリットル
-    dL dl | deciliter | 分升 | デシリットル ; gal | gallon | 加仑 | ガロン
-    tsp | teaspoon | 茶匙 | ティースプーン ; tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン
-    t | ton | 吨 | トン ; kg Kg KG kgs | kilogram | 千克 | キログラム
-    g | gram | 克 | グラム ; mg | milligram | 毫克 | ミリグラム
-    μg µg mcg | microgram | 微克 | マイクログラム
-    lb lbs | pound | 磅 | ポンド ; oz | ounce | 盎司 | オンス
-    mmol | millimole | 毫摩尔 | ミリモル
-    yr yrs | year | 年 | 年 ; h hr hrs | hour | 小时 | 時間
-    min mins | minute | 分钟 | 分 ; s sec secs | second | 秒 | 秒
-    ms | millisecond | 毫秒 | ミリ秒
+    km KM | kilometer | 公里 | キロメートル ; m | meter | 米 | メートル ; cm | centimeter | 厘米 | センチメートル
+    mm | millimeter | 毫米 | ミリメートル ; μm µm | micrometer | 微米 | マイクロメートル
+    nm | nanometer | 纳米 | ナノメートル ; mi | mile | 英里 | マイル ; yd | yard | 码 | ヤード
+    ft | foot/feet | 英尺 | フィート ; km² km2 | square kilometer | 平方公里 | 平方キロメートル
+    m² m2 sqm | square meter | 平方米 | 平方メートル ; cm² cm2 | square centimeter | 平方厘米 | 平方センチメートル
+    ft² sqft | square foot/square feet | 平方英尺 | 平方フィート ; m³ m3 | cubic meter | 立方米 | 立方メートル
+    cm³ cm3 | cubic centimeter | 立方厘米 | 立方センチメートル ; L l | liter | 升 | リットル
+    ml mL | milliliter | 毫升 | ミリリットル ; dL dl | deciliter | 分升 | デシリットル ; gal | gallon | 加仑 | ガロン
+    tsp | teaspoon | 茶匙 | ティースプーン ; tbsp Tbsp | tablespoon | 汤匙 | テーブルスプーン ; t | ton | 吨 | トン
+    kg Kg KG kgs | kilogram | 千克 | キログラム ; g | gram | 克 | グラム ; mg | milligram | 毫克 | ミリグラム
+    μg µg mcg | microgram | 微克 | マイクログラム ; lb lbs | pound | 磅 | ポンド ; oz | ounce | 盎司 | オンス
+    mmol | millimole | 毫摩尔 | ミリモル ; yr yrs | year | 年 | 年 ; h hr hrs | hour | 小时 | 時間
+    min mins | minute | 分钟 | 分 ; s sec secs | second | 秒 | 秒 ; ms | millisecond | 毫秒 | ミリ秒
     μs µs | microsecond | 微秒 | マイクロ秒 ; ns | nanosecond | 纳秒 | ナノ秒
     mph | mile per hour/miles per hour | 英里每小时 | マイル毎時
     kph kmh | kilometer per hour/kilometers per hour | 公里每小时 | キロメートル毎時
@@ -210,40 +205,30 @@ UNITS = _table("""
     bpm | beat per minute/beats per minute | 次每分钟 | 拍毎分
     fps | frame per second/frames per second | 帧每秒 | フレーム毎秒
     °C ºC | degree Celsius/degrees Celsius | 摄氏度 | 度
-    °F ºF | degree Fahrenheit/degrees Fahrenheit | 华氏度 | 度ファーレンハイト
-    ° | degree | 度 | 度
+    °F ºF | degree Fahrenheit/degrees Fahrenheit | 华氏度 | 度ファーレンハイト ; ° | degree | 度 | 度
     Hz | hertz/hertz | 赫兹 | ヘルツ ; kHz KHz | kilohertz/kilohertz | 千赫兹 | キロヘルツ
-    MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ
-    GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
-    V | volt | 伏 | ボルト ; kV | kilovolt | 千伏 | キロボルト
-    mA | milliamp | 毫安 | ミリアンペア ; mAh | milliamp hour | 毫安时 | ミリアンペアアワー
-    W | watt | 瓦 | ワット ; kW KW kw | kilowatt | 千瓦 | キロワット
-    MW | megawatt | 兆瓦 | メガワット ; GW | gigawatt | 吉瓦 | ギガワット
-    Wh | watt hour | 瓦时 | ワット時 ; kWh kwh | kilowatt hour | 千瓦时 | キロワット時
-    Ω | ohm | 欧姆 | オーム ; hp | horsepower/horsepower | 马力 | 馬力
-    cal | calorie | 卡路里 | カロリー
-    kcal | kilocalorie | 千卡 | キロカロリー ; kJ | kilojoule | 千焦 | キロジュール
-    Pa | pascal | 帕 | パスカル ; hPa | hectopascal | 百帕 | ヘクトパスカル
-    kPa | kilopascal | 千帕 | キロパスカル ; MPa | megapascal | 兆帕 | メガパスカル
-    mmHg | millimeter of mercury/millimeters of mercury | 毫米汞柱 | 水銀柱ミリメートル
-    dB | decibel | 分贝 | デシベル
-    KB kB | kilobyte | KB | キロバイト ; MB | megabyte | MB | メガバイト
-    GB | gigabyte | GB | ギガバイト ; TB | terabyte | TB | テラバイト
-    kbps Kbps | kilobit per second/kilobits per second | 千比特每秒 | キロビット毎秒
+    MHz | megahertz/megahertz | 兆赫兹 | メガヘルツ ; GHz | gigahertz/gigahertz | 吉赫兹 | ギガヘルツ
+    V | volt | 伏 | ボルト ; kV | kilovolt | 千伏 | キロボルト ; mA | milliamp | 毫安 | ミリアンペア
+    mAh | milliamp hour | 毫安时 | ミリアンペアアワー ; W | watt | 瓦 | ワット ; kW KW kw | kilowatt | 千瓦 | キロワット
+    MW | megawatt | 兆瓦 | メガワット ; GW | gigawatt | 吉瓦 | ギガワット ; Wh | watt hour | 瓦时 | ワット時
+    kWh kwh | kilowatt hour | 千瓦时 | キロワット時 ; Ω | ohm | 欧姆 | オーム ; hp | horsepower/horsepower | 马力 | 馬力
+    cal | calorie | 卡路里 | カロリー ; kcal | kilocalorie | 千卡 | キロカロリー ; kJ | kilojoule | 千焦 | キロジュール
+    Pa | pascal | 帕 | パスカル ; hPa | hectopascal | 百帕 | ヘクトパスカル ; kPa | kilopascal | 千帕 | キロパスカル
+    MPa | megapascal | 兆帕 | メガパスカル
+    mmHg | millimeter of mercury/millimeters of mercury | 毫米汞柱 | 水銀柱ミリメートル ; dB | decibel | 分贝 | デシベル
+    KB kB | kilobyte | KB | キロバイト ; MB | megabyte | MB | メガバイト ; GB | gigabyte | GB | ギガバイト
+    TB | terabyte | TB | テラバイト ; kbps Kbps | kilobit per second/kilobits per second | 千比特每秒 | キロビット毎秒
     Mbps | megabit per second/megabits per second | 兆比特每秒 | メガビット毎秒
-    Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒
-    KiB | kibibyte | KiB | キビバイト ; MiB | mebibyte | MiB | メビバイト
-    GiB | gibibyte | GiB | ギビバイト ; px | pixel | 像素 | ピクセル
-    % | percent/percent | % | パーセント ; ‰ | per mille/per mille | ‰ | パーミル
-    ¢ | cent | 美分 | セント
+    Gbps | gigabit per second/gigabits per second | 吉比特每秒 | ギガビット毎秒 ; KiB | kibibyte | KiB | キビバイト
+    MiB | mebibyte | MiB | メビバイト ; GiB | gibibyte | GiB | ギビバイト ; px | pixel | 像素 | ピクセル
+    % | percent/percent | % | パーセント ; ‰ | per mille/per mille | ‰ | パーミル ; ¢ | cent | 美分 | セント
 """)
 CURRENCIES = _table("""
     $ US$ USD | dollar | 美元 | ドル ; HK$ HKD | Hong Kong dollar | 港元 | 香港ドル
     A$ AUD | Australian dollar | 澳元 | 豪ドル ; C$ CAD | Canadian dollar | 加元 | カナダドル
     S$ SGD | Singapore dollar | 新加坡元 | シンガポールドル ; NT$ | Taiwan dollar | 新台币 | 台湾ドル
-    € EUR | euro | 欧元 | ユーロ ; £ GBP | pound | 英镑 | ポンド
-    ¥ | yen/yen | 元 | 円 ; JPY | yen/yen | 日元 | 円
-    RMB CNY | yuan/yuan | 元 | 元 ; ₩ KRW | won/won | 韩元 | ウォン
+    € EUR | euro | 欧元 | ユーロ ; £ GBP | pound | 英镑 | ポンド ; ¥ | yen/yen | 元 | 円
+    JPY | yen/yen | 日元 | 円 ; RMB CNY | yuan/yuan | 元 | 元 ; ₩ KRW | won/won | 韩元 | ウォン
     ₹ INR Rs. | rupee | 卢比 | ルピー ; ₽ | ruble | 卢布 | ルーブル ; NZ$ | New Zealand dollar | 新西兰元 | NZドル
 """)
 UNIT = any_of(UNITS)
@@ -296,11 +281,14 @@ _NAME = rf"(?:[{CJK}]{{1,5}}|(?:[A-Za-z]+ )?[\w$.,%]+)"
 _OPERAND = rf" ?(?:-?{_BARE}|[(（√π])"
 _DIVISOR = r" ?(?:[√π]|\(\d|[nx]\))"  # whatever stands before the slash
 _VARIABLE = r"(?<![A-Za-z\d'])(?<!\S-)(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
-_QUANTITY = r"(?<![A-Za-z])(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity)"  # in programs
+_QUANTITY = (
+    r"(?<![A-Za-z])(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity|state|num)"  # in programs
+)
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculat(?:e|ing)|compute|solve|evaluate"
-    r"|(?:result|calculation) (?:of|for)|simplif(?:y|ie[sd] to)|subtract|work out):?)|(?:计算|算一?[下算]|求)[:：]?"
+    r"|(?:result|calculation) (?:of|for)|simplif(?:y|ie[sd] to)|subtract|work out):?)"
+    r"|(?:计算|算一?[下算]|(?<![要需请追寻供力])求)[:：]?"
 )
 # From one of these to the end of the clause, a sign between spaces is an operator, whatever words it joins.
 _FORMULA_START = r"= |[≈÷^]|[*×] \(|[(（][^()]+ [-+] [^()]+[)）]|公式[:：]|(?:formula|calculated|defined) as:?"
@@ -312,6 +300,7 @@ LABEL = (
     r"|rules?|size|figure|room|seat|row|gate|exit|apt\.?|apartment|flat|unit|platform|model|type|no\.)(?: is)? |#"
     r"|file number:? |(?:方案|选项|步骤|套餐|座位号?|型号|图|表|式[(（])[是为 ]?)"
 )
+NUMBERED = "[图表例题]|方[案法式]|步骤|选项|版本|[线进]程|事务|节点|参数|类型|阶段|规则|条件|情[况形]|附[件录]|套餐"
 BOOK = "(?:[章音记书篇传]|[志记纪][上下]) ?"  # before a chapter and verse
 _MEASURE = r"(?:[万亿]{0,2}[美欧港日]?[元円]|[万亿]{1,2}|小时|分钟|点半|个月|[年月日号点时時分岁度人天周秒千百])"
 _SUFFIX = rf"(?: ?(?:{UNIT}|[AaPp]\.?[Mm]\.?)|st|nd|rd|th|bn| [mb]illion|[kKMBwx#])(?![A-Za-z])| ?{_MEASURE}"
@@ -324,11 +313,13 @@ _SCORE_BEFORE = (
 _SCORE_AFTER = (
     r" (?:ratio|odds|scale|win|victory|loss|defeat|lead|draw|vote|aspect|screen|format)|で[勝負敗引]|の[比割]"
     r"| ?(?:的比|[战戰]平|[战戰获獲险大小完]?[胜勝]|[击擊][败敗]|不[敌敵]|[领領]先|落后|[赢贏输輸]|[惜告]?负|[逼打]平"
-    r"|稀释|[混配调勾])"
+    r"|稀释|混[合匀]|[配调][制比成置]|勾兑)"
 )
 _BEFORE_NEGATIVE = (
     "为為是到至温率得于约了值和与乘以加减去有即达额点差分比如数若把将回中用取在从或报让使令果置的打含亏益润"
 )
+_COMMAND = r"\b(?:kill|killall|pkill|head|tail|gzip|ping|log|ls|ssh|curl) "
+_INGREDIENT = r"\d[\d/]* ?(?:个(?!百分|基点|点)|[杯瓣片只根勺磅颗条张]|[汤茶]匙|盎司)"
 _KEY_BEFORE = r"(?i:\b(?:press\w*|dial|hit|tap|enter|followed by)(?: the)? |按下? ?|[拨撥]打?)[\d*#]*"
 _KEY_AFTER = r"[)\"”]? (?:key|button|sign|symbol)| ?(?:[号號]?[键鍵]|[号號]|ボタン|キー|を押)"
 _DATE_BEFORE = r"(?i:\b(?:on|due|dated?|until|since|deadline|\w+day)(?: is|[:,])? )|(?:定于|截[止至到]+|日期|期限).?.?"
@@ -336,6 +327,8 @@ _DATE_AFTER = (
     r" ?(?:[(（][月火水木金土日周星]|から|まで|[日号起]|开[学始幕业会]|举[行办]|发布|上[线映]|出发|之?前|截止|[上下]午"
     r"|晚|早[上晨]|凌晨|入住|退房|到[店的]|at \d|是?..节(?![点省约])|に[行開予発])"
 )
+_START_OF_TIME = r"周[一二三四五六日末]|星期|公元|[上中下]午|晚上|次日|凌晨|[早晚前]\d"
+_YEAR_OR_DAY = r"20[0-2]\d\b(?![.,]\d| ?[万亿元])|\d+ ?[年月日]"
 _WEAK_DATE_BEFORE = r"(?i:(?:through|before|after|closed|\b(?:start|end|expire)s?|(?:mov|schedul)ed \w+) )|[在从至] ?"
 _FRACTION_BEFORE = r"(?:(?i:simplif|reduces|probabil|answer|equal|multipl|概率)\D{0,24}|[的占约約の=得]|[等当]于) ?"
 
@@ -348,7 +341,7 @@ def word(meaning: str, say: Numerals) -> str:
 def holds_minus(found: Match) -> bool:
     """Whether what looks like a telephone number or a span of years is a subtraction."""
     is_asked = precedes(found, r" ?(?:[=+*×÷]|等于|equals)") or follows(found, rf"(?:{_ASKED}) ?")
-    return bool(is_asked and "-" in found[0] and not re.search(r"(?<!\d)0\d", found[0]))
+    return bool(is_asked and "-" in found[0] and not (re.search(r"(?<!\d)0\d", found[0]) or precedes(found, " ?年")))
 
 
 def in_sum(found: Match) -> bool:
@@ -415,26 +408,29 @@ def _dash_meaning(found: Match) -> str | None:
         return "to"  # both ends count the same thing
     if counter and right and re.fullmatch("[毫厘千公]?[米克斤升里吨]|[块毛角折]", counter[1]) and right[4] != "%":
         return "dash"  # between two measures, it is no number's sign
-    if (low := follows(found, r"\b(FY ?|[A-Z])(\d+) ?")) and (high := precedes(found, rf" ?{low[1]}(\d+)")):
+    if (low := follows(found, r"(?<![A-Za-z])(FY ?|[A-Z])(\d+) ?")) and (high := precedes(found, rf" ?{low[1]}(\d+)")):
         return "to" if low[1][0] in "FQ" or int(low[2]) < int(high[1]) else "dash"
     if found[0] == "~" and right and right[3] != "0" and not follows(found, r"HEAD|main|master"):
         return "to" if counter else "pause" if follows(found, f"[{CJK}](?<![为是约在需要有达はが])") else "about"
-    if follows(found, r"(?:周|星期).|\d[年点]半?|:\d\d") and precedes(
-        found, "周[一二三四五六日末]|星期|公元|[上中下]午|晚上|次日|凌晨"
-    ):
+    if follows(found, r"(?:周|星期).|\d[年点]半?|:\d\d") and precedes(found, _START_OF_TIME):
         return "to"
     if found[0] == "~":
         return "to" if _joins_ends(found) else None
     if not is_hyphen or follows(found, r"[A-Za-z\d)]"):
         if is_hyphen and left and precedes(found, r"[a-z]\b"):
             return "dash"  # 1-n may be a range or a difference
-        return "" if right and not right[1] and is_hyphen else None
+        if is_hyphen and follows(found, "[A-Za-z]{2}") and precedes(found, rf"{NUMBER}(?:[%元万亿]|(?i:bp|pct))"):
+            return "negative"  # YoY-3%: a name's number has no unit
+        is_term = follows(found, r"\b[a-z]" + r"|\b\d+[A-Z]" * bool(precedes(found, r"\d+[A-Z]\b")))  # a-2b, 10Y-2Y
+        return None if not (right and is_hyphen) or right[1] else "dash" if is_term and len(right[3]) < 4 else ""
     negates_term = precedes(found, r"\(|[a-z]\d?\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*|[\w&]\("))
     if not (negates_term or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
         return None
-    if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)"):
+    if (not found.start() and precedes(found, _INGREDIENT)) or follows(found, _COMMAND):
+        return "dash" if found.start() else ""  # an option, or a bullet with no space after it
+    if precedes(found, rf"{NUMBER} ?(?:[~到至] ?-?\d+ ?)?(?:°C|度|摄氏)") and not follows(found, "[角转差纬经].{,4}"):
         return "frost"
-    if follows(found, f"[A-Za-z] |[{HAN}] ?") and precedes(found, r"20[0-2]\d\b|\d+ ?[年月日]") and not in_sum(found):
+    if follows(found, f"[A-Za-z] |[{HAN}] ?") and precedes(found, _YEAR_OR_DAY) and not in_sum(found):
         return "pause"  # before a date
     is_signed = follows(found, f"(?<![{HAN}])|[{_BEFORE_NEGATIVE}]") or not right or right[4]
     if is_signed or precedes(found, r"\d+(?:[.,]\d|[的至到~])") or in_sum(found):
@@ -444,7 +440,10 @@ def _dash_meaning(found: Match) -> str | None:
 
 # What stands before and after a dash that subtracts, as in one less than a count.
 _DIFFERENCES = (
-    (rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?|(?:[个总次计节]数|数量|[长高深]度) ", r" ?1(?![\w.,-]\w|\w| [a-z])"),
+    (
+        rf"(?:{_QUANTITY}|\bM|\dN|\b[ijkn]) ?|(?:[个总次计节]数|数量|[长高深]度) |计数器?|库存",
+        r" ?1(?![\w.,-]\w|\w| [a-z])",
+    ),
     (r"(?<![\w.-])1 ?", rf"(?: |(?<! -))(?:0\.\d+(?![-.\d])|[α-ωpq](?![a-z])|[{HAN}]{{1,4}}率)"),
     (r"(?<![\w-])[nmN] ?", r"(?: ?[ijkmnr]| [KM])(?![\w-])"),
     (r"\w ?", r" (?:(?:[a-z]\d){2}|\([a-z] ?[-+] ?\w\))|(?<=\d-)\d+[yz]\b(?!/)|[α-ω][)）]| ?[\d.]+i\b"),
@@ -457,6 +456,8 @@ _DIFFERENCES = (
     (r"[(|](?:[a-z]|\d+) ?", r" ?[a-z][)|]"),
     (rf"\d - {NUMBER} ", " "),
     (r"\d ?", rf" {NUMBER} [-x] \d"),
+    (r"\bT ?", r" ?\d+ ?(?:[日天年期]|个?[交工])"),  # days before a trade
+    (r"(?:\d|\d[a-z]?\))\(\d\d?", r"\d\d?\)(?![:,.，。])"),
 )
 
 
@@ -475,6 +476,8 @@ def _is_subtraction(found: Match, after_number: bool) -> bool:
         return False
     if follows(found, _VARIABLE) and precedes(found, r" ?\d{1,6}(?![\d-])"):
         return not follows(found, r"\dx") or not precedes(found, r"\d+x")  # "2x-3x" is a range
+    if after_number and _rises(found) and precedes(found, rf" ?{NUMBER} ?(?:{_MEASURE}|个)(?![-+*/×÷=)）]|等于)"):
+        return bool(follows(found, rf"[-+*/×÷] ?{NUMBER} ?"))  # 计算3-5月的收入 asks for no difference
     is_term = after_number or follows(found, rf"(?:[)）²³]|{_LETTER}) ?|[\w{HAN}] ") or precedes(found, f" ?[{CJK}]")
     is_range = follows(found, rf"= ?\$?{NUMBER}") and _rises(found)  # pH = 6-7
     is_compound = (follows(found, "[A-Za-z]{2}") or precedes(found, r"[a-z]{3,}\b(?!\()")) and not is_spaced
@@ -506,6 +509,8 @@ def _between_numbers(found: Match, left: Match, right: Match) -> str:
     if is_clock or has_own_units or re.match("[^ -~]|[aApPsnrt]", units[0]):
         return "to"
     is_one_kind = not (right[2] and not left[1]) and not (left[1] and units[1] == "%") and units[0] in ("", units[1])
+    if low > high and follows(found, rf"(?:差[额值价]?|剩[余下]?|[净利]润|即)[为是：\d ]*[(（]?{NUMBER} ?"):
+        return "minus"
     may_fall = follows(found, r"-\d+ ?") or re.fullmatch(r"\d{8}", left[2] + right[3])  # as years BC do
     rises = may_fall or low < high
     is_named = follows(found, rf"(?i:\b(?:from|between|ages?|pages|about|range|of):? ){NUMBER} ")
@@ -534,6 +539,7 @@ def month_and_day(found: Match) -> bool:
     """Whether `found`, with the groups of `7/14`, is a date."""
     month, day = int(found[1]), int(found[2])
     is_other = precedes(found, r" of| cup|的[人学用]|[:/KG月]|年期") or follows(found, r"\d[+*×][-+*×/.\d]*")
+    is_other = is_other or follows(found, r"\d/" + "|有效期.?.?" * (day > 23))  # a list, or a card's MM/YY
     if is_other or not (1 <= month <= 12 and 1 <= day <= 31) or in_sum(found):
         return False
     if follows(found, _DATE_BEFORE) or precedes(found, _DATE_AFTER) or "0" in (found[1][0], found[2][0]):
@@ -547,10 +553,11 @@ def _is_common_fraction(top: int, bottom: int) -> bool:
 
 
 def is_fraction(found: Match, top: int, bottom: int) -> bool:
-    is_labels = follows(found, r"[\w/]/|[A-Za-z]{2}|第") or precedes(found, " ?(?:[号路岁级楼月K]|年期)")
+    is_labels = follows(found, r"[\w/]/|[A-Za-z]{2}|第") or precedes(found, " ?(?:[号路岁级楼月K]|年期|季度|线)")
     if is_labels or not 0 < top < bottom:
         return "⁄" in found[0]
     is_part = precedes(found, r" of\b|th") or (precedes(found, " ?[的の]") and math.gcd(top, bottom) == 1)
+    is_part = is_part or (top == 1 and bottom > 12 and precedes(found, " ?[秒米]|英寸")) or follows(found, "分数.{,4}")
     is_part = is_part and not follows(found, "[A-Z]{3} ")  # two versions of a product
     if is_part or follows(found, _FRACTION_BEFORE) or in_sum(found) or "⁄" in found[0]:
         return True
@@ -560,19 +567,21 @@ def is_fraction(found: Match, top: int, bottom: int) -> bool:
 
 # The forms of codes, and the topics that show them to be meant. Bits, a date and the best-known ports need none.
 _CODES = {
-    r"(?=(?:.*1){3})[01]{6,}(?<!000)|20[0-2]\d(?:0[1-9]|1[0-2])[0-3]\d|8080|3306|6379": "",
+    r"(?:(?=(?:.*1){3})[01]{6,}|(?=.*1.*1)[01]{8,})(?<!000)|20[0-2]\d(?:0[1-9]|1[0-2])[0-3]\d|8080|3306|6379": "",
     r"[01]{3,}": r"(?:二进制|掩码|binary)(?=\D{0,4}$)",
     r"(?=.*1.*1)[01]{3,}": r"二进制|[掩补原反]码|比特|[前后高低][四八两三\d ]{1,3}位|位[级运]|(?i:binary|\bbits?\b)",
     r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
-    r"[2-5]0[1-9]": r"Gateway|Not |Forbidden|Unauth|Bad |Unavail|Created|Accepted|Moved|No Content",
+    r"[1-5]0[1-9]": r"Gateway|Not |Found|Forbid|Unauth|Bad |Unavail|Created|Accepted|Moved|Content|Switching|See Other",
+    r"[2-5]00": r"状态码|响应码|返回 ?$|错误",
     r"1[01]": r"(?<![!-'*-~])0[01][,，、 ]",  # two bits, among others
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
     r"7[0-8]7": r"波音|Boeing|Airbus|(?i:aircraft|airline)",
     r"1[2-9]\d{8}(?:\d{3})?": r"时间戳|(?i:timestamp|[ _]time\b)",
     r"\d{6,}": r"(?:[编代号]码|[编序单账]号|(?<!the )(?<!a )number)(?=[^,，。]{0,3}$)",
     r"\d{3,5}(?<!00)": r"端口|PID|TCP/|UDP/|(?i:\bport\b)",
-    r"(?:60[0135]|688|30[01]|399)\d{3}(?<!000)": r"股|指数|涨停|业绩|[建加持]仓|[(（]$",
+    r"(?:60[0135]|688|30[01]|399)\d{3}(?<!000)": r"股|行情|指数|涨停|业绩|[建加持]仓|[(（]$",
 }
+_NAMED_BY_LETTER = {"g": "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]|内存", "s": "店|管理"}
 # Round in tens, or as a computer counts: 1024 and 65535.
 _ROUND = "|".join([r"\d{2,3}0|\d{3,4}00|\d+000|\d{21,}", *(f"{2**power}|{2**power - 1}" for power in range(7, 65))])
 # A number names something as part of a path, as the value of such a key, or before its explanation.
@@ -602,8 +611,8 @@ def is_unit(found: Match, symbol: str) -> bool:
         return False
     in_equation = precedes(found, r" ?(?:[+=]|[-−] ?\d+[a-z]? ?=)") or follows(found, r"\+ ?|\d[a-z] ?= ?")
     is_variable = symbol.islower() and in_equation and not follows(found, r"\dm ?[*×x] ?")  # but 5m * 2m is an area
-    is_network = symbol == "g" and precedes(found, "(?i: (?:signal|network|phone|data|cover|wi|lte))|[网網手信基时套]")
-    is_name = follows(found, rf"{LABEL}|iPhone ?") or is_network or re.fullmatch(r"\d{3,}(?<!0)h", found[0])
+    is_named = precedes(found, _NAMED_BY_LETTER.get(symbol, "(?!)")) or re.fullmatch(r"\d{3,}(?<!0)h", found[0])
+    is_name = is_named or follows(found, rf"{LABEL}|iPhone ?")
     is_term = is_variable and not re.search("[ /]", found[0])
     return not (len(symbol) == 1 and symbol.isalpha() and (is_name or is_term))
 
@@ -676,7 +685,12 @@ def _slash(found: Match, say: Numerals) -> str | None:
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_sum = in_sum(found) or _after_equals(found) or precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(")
     after_term = follows(found, r"(?:=[^，。；]*|\([^()]*(?:\d-| - |\+)[^()]+)[)）] ?")
-    is_quotient = comes_out or after_term or (follows(found, "[)）] ?") and precedes(found, " ?[(（]"))
+    is_stated = follows(found, r"(?:即|就是|[率数案果值][为是]|[a-z]\() ?\d+") and precedes(
+        found, r"[1-9]\d*(?![\d./%])"
+    )
+    is_inverse = follows(found, r"(?<![\w./])1") and precedes(found, r"[(（]|[A-Za-z]")
+    in_brackets = follows(found, "[)）] ?") and precedes(found, " ?[(（]")
+    is_quotient = is_stated or is_inverse or comes_out or after_term or in_brackets
     if is_quotient or (is_sum and (right or precedes(found, r" |\w+\("))) or (left and right and is_algebra):
         return word("÷", say)
     after_number = follows(found, rf"(?<![\w./])(?:{NUMBER}%?|[a-z]illion) ?") and precedes(found, r" ?[a-z(（]")
@@ -692,15 +706,19 @@ def _slash(found: Match, say: Numerals) -> str | None:
 def _colon(found: Match, say: Numerals) -> str:
     is_verse = follows(found, rf"(?:[A-Z][a-z]{{2,}} |{BOOK}|#)\d+")
     leads_in = follows(found, rf"[{HAN}] ?\d+") and precedes(found, r"\d+ ?[+*×] ?\d|0~")
+    leads_in = (
+        leads_in or follows(found, rf"(?:{NUMBERED}|[A-Z]) ?\d+") or precedes(found, rf"{NUMBER}(?:%|{_MEASURE})")
+    )
     is_usual = follows(found, r"\b(?:16|[134])" if say.language == "en" else r"\b\d{1,3} ?") or precedes(found, r"1\b")
     is_ratio = is_score(found) or (not (leads_in or is_verse) and (in_sum(found) or is_usual))
     return word("score" if is_ratio else "pause", say)
 
 
-@SIGN_RULES.reads(r"<<|>>>?")
-def _shift(found: Match, say: Numerals) -> str | None:
-    is_shift = follows(found, r"[\w)] ?") and precedes(found, r" ?(?:\d\d?|[a-z])\b| ?\(")
-    return word(found[0][:2], say) if is_shift else None
+_SHIFT = r"(?= ?(?:\d\d?|[a-z])\b| ?\()"
+SIGN_RULES.means(f"<<{_SHIFT}", "<<", after=r"[\w)] ?")
+SIGN_RULES.means(f">>>?{_SHIFT}", ">>", after=r"[\w)] ?")
+SIGN_RULES.means(r"(?<!\w)__+(?!\w)", "blank")
+SIGN_RULES.replace("_+", " ")
 
 
 @SIGN_RULES.reads(r"[<>](?!=|\w+, ?\w+>)")
@@ -719,11 +737,6 @@ def _stars(found: Match, say: Numerals) -> str:
     if say.language != "en":
         return full.replace("二", "两") + "颗星" if say.language == "zh" else full + "つ星"
     return f" {full} star{'s' * (full != 'one')}" + f" out of {say.cardinal(len(found[0]))}" * bool(found[2])
-
-
-@SIGN_RULES.reads(r"_+")
-def _underscore(found: Match, say: Numerals) -> str:
-    return word("blank", say) if len(found[0]) > 1 and not (follows(found, r"\w") or precedes(found, r"\w")) else " "
 
 
 @SIGN_RULES.reads(r"[!！]")

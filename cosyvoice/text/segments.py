@@ -40,9 +40,8 @@ class Segment:
 
     def then(self, following: "Segment", gap: str = "") -> "Segment":
         text, source = self.text + gap + following.text, self.source + following.source
-        return replace(
-            following, text=text, source=source, ids=self.ids + following.ids, words=self.words + following.words
-        )
+        ids, words = self.ids + following.ids, self.words + following.words
+        return replace(following, text=text, source=source, ids=ids, words=words)
 
 
 def join(words: Iterable[Word]) -> str:

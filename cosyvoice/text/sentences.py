@@ -10,16 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cosyvoice.errors import CosyVoiceWarning
+from cosyvoice.text import language
 from cosyvoice.text.characters import CJK, CLOSERS, CLOSING, LATIN, OPENING, STOPS, fold_width, has_speech, is_unspaced
-from cosyvoice.text.language import (
-    LEADING_ABBREVIATIONS,
-    MAYBE_ENGLISH,
-    NUMBER_LABELS,
-    OTHER_ABBREVIATIONS,
-    SAYING,
-    SENTENCE_OPENERS,
-    TITLES,
-)
 from cosyvoice.text.markup import Attributes, MarkupParser, Undecided
 
 _SLICE = 512
@@ -46,6 +38,8 @@ _LIST_NUMBER = re.compile(r" ?[(（Q]?(?!(?:19|20)\d\d)\d{1,4}(?:\.\d\d?){,4}[)�
 _SPEAKER = re.compile(r" (?:(?:Mrs?|Ms|Dr)\.? )?[A-Z]\w{0,20} (\w{0,12})")
 _UNFINISHED_SPEAKER = re.compile(r" (?:(?:Mrs?|Ms|Dr)\.? ?)?(?:[A-Z]\w{0,20}(?: \w{0,12})?)?|[他她我]\w{0,6}")
 _CHINESE_SPEAKER = re.compile(r"[他她我]\w{0,4}[说說问問道答喊][着著]?[。，]")
+# Here an exclamation mark may be a factorial, or the start of "!=".
+_OPERAND = re.compile(rf"(?:[\d)]|(?<![A-Za-z'’])[b-z])[!！]\Z|[{CJK}][ -~]{{,40}}[A-Za-z]!\Z")
 _LAST_WORD = re.compile(rf"(?<![{LATIN}\d'’])[{LATIN}]+(?:\.[{LATIN}]+)*$")
 _NEXT_WORD = re.compile(r"\s+[\"'“‘(*]{0,3}([\w']{0,12})")
 _GERMAN_ORDINAL = re.compile(r"\b(?:[Aa]m|[Ii]m|[Dd]e[rmns]|[Dd]ie|[Dd]as|vom|zu[mr]|bis|ab) \d{1,2}$")
@@ -188,10 +182,8 @@ class SentenceSplitter:
 
 
 def _run_on_cut(text: str) -> int | None:
-    cuts = [
-        found.start() for start, place in _RUN_ON_CUTS if len(text) > start and (found := place.search(text, start))
-    ]
-    return min(cuts, default=None)
+    cuts = (place.search(text, start) for start, place in _RUN_ON_CUTS if len(text) > start)
+    return min((found.start() for found in cuts if found), default=None)
 
 
 def _ending(before: str, rest: str, final: bool) -> int | None:
@@ -199,7 +191,7 @@ def _ending(before: str, rest: str, final: bool) -> int | None:
     line = before.rpartition("\n")[2]
     if rest[0] == "\n":
         return 0 if _line_ends_sentence(line, rest[1:], final) else None
-    if rest[0] in "!！" and re.search(r"(?:[\d)]|(?<![A-Za-z])[nkmr])\Z", line):  # perhaps a factorial
+    if rest[0] in "!！" and _OPERAND.search(line + rest[0]):
         if not final and rest[1:] in ("", " "):
             raise Undecided
         if re.match(r". ?[=×/÷+*]", rest) or ("=" in line and re.match(". ?-", rest)):
@@ -238,11 +230,11 @@ def _names_speaker(tail: str, after: str, final: bool) -> bool:
     if re.match(" [a-z]|と|って", after) or _CHINESE_SPEAKER.match(after):
         return True
     opener = re.match(r" (?!S?[Hh]e |I )(\w+) ", after)
-    if (tail[0] == "." and after != " ") or (opener and opener[1].lower() in SENTENCE_OPENERS):
+    if (tail[0] == "." and after != " ") or (opener and opener[1].lower() in language.SENTENCE_OPENERS):
         return False
     if not final and (after == "っ" or _UNFINISHED_SPEAKER.fullmatch(after)):
         raise Undecided
-    return bool((found := _SPEAKER.match(after)) and found[1] in SAYING)
+    return bool((found := _SPEAKER.match(after)) and found[1] in language.SAYING)
 
 
 def _line_ends_sentence(line: str, after: str, final: bool) -> bool:
@@ -252,7 +244,7 @@ def _line_ends_sentence(line: str, after: str, final: bool) -> bool:
     if after[:1] in "\n":
         return True
     last_word = line.rpartition(" ")[2]
-    if after[0].islower() or line.endswith((",", "，", "、")) or last_word in MAYBE_ENGLISH | {"the", "and"}:
+    if after[0].islower() or line.endswith((",", "，", "、")) or last_word in language.MAYBE_ENGLISH | {"the", "and"}:
         return False
     return len(line.encode()) < _WRAPPED_LINE_BYTES
 
@@ -262,15 +254,15 @@ def _full_stop_ends_sentence(line: str, after: str, final: bool) -> bool:
         return False
     found = _LAST_WORD.search(line[-20:])
     word = found[0] if found else ""
-    is_title = word in TITLES or (word in ("Dr", "Ms") and not re.search(r"\w [A-Z]\w+ Dr$", line))
-    if is_title or word.lower() in LEADING_ABBREVIATIONS:
+    is_title = word in language.TITLES or (word in ("Dr", "Ms") and not re.search(r"\w [A-Z]\w+ Dr$", line))
+    if is_title or word.lower() in language.LEADING_ABBREVIATIONS:
         return False
-    if word in NUMBER_LABELS:
+    if word in language.NUMBER_LABELS:
         return not _next_word(after, final)[:1].isdigit()
     is_initials = re.fullmatch(r"[A-Z]|[A-Za-z](?:\.[A-Za-z])+", word) and not line[: -len(word)].endswith("°")
-    if is_initials or word.lower() in OTHER_ABBREVIATIONS:
+    if is_initials or word.lower() in language.OTHER_ABBREVIATIONS:
         following = _next_word(after, final)
-        return not following or (following[0].isupper() and following.lower() in SENTENCE_OPENERS)
+        return not following or (following[0].isupper() and following.lower() in language.SENTENCE_OPENERS)
     return True
 
 
