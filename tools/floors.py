@@ -91,11 +91,12 @@ def stages(tts: Any, runner: Runner, rates: Rates, history: int) -> Iterable[tup
     stop, speaker = chunk * len(pages), torch.ones(config.speaker_size)
     tasks = [ChunkTask([1] * stop, torch.zeros(0, 0), speaker, 0, stop, pages, history)]
     encoded = runner.encode(tasks, cache=cache, chunked=True)
-    frames, quantized = BRANCHES * config.chunk_frames, _weights(estimator.int8_parts()) * int8
-    unpacked = Runner(tts._family.token2wav(1, False))
-    attention = stop * FRAMES_PER_TOKEN * unpacked.flow.estimator.kv_width * estimator.layers
+    unpacked = Runner(tts._family.token2wav(1, False))  # the engine's networks give their weights up to onnxruntime
+    whole = unpacked.flow.estimator
+    frames, quantized = BRANCHES * config.chunk_frames, _weights(whole.int8_parts()) * int8
+    attention = stop * FRAMES_PER_TOKEN * whole.kv_width * whole.layers
     quantized += attention // 2 * (estimator.kv_dtype == torch.int8)  # its scores
-    floor = 2 * frames * ((_weights([estimator]) + attention - quantized) / rates.float32 + quantized / rates.int8)
+    floor = 2 * frames * ((_weights([whole]) + attention - quantized) / rates.float32 + quantized / rates.int8)
     yield "Estimator, a step of one chunk", seconds(lambda: runner.solve(encoded, cache=cache, chunked=True)), floor
 
     vocoder, mel = runner.vocoder, torch.full((config.chunk_frames, config.mel_bins), -4.0).numpy()
