@@ -190,7 +190,7 @@ _PER_WHAT |= {name: name for name in ("share", "person", "user", "unit", "item",
 _LINK = r"(?:\W{1,3}(?:is|was|are|number|no|to|at|in|with|on|us|me|reads)\b)*\W{1,3}"
 _CODE_CUE = (
     r"(?i:\b(?:code|pin|otp|passcode|password|zip|postcode|id|account|card|ending|serial|tracking|reference|extension"
-    r"|ext|text \w+|phone|telephone|tel|fax|mobile|dial|call|isbn|cvv|confirmation|hotline|helpline"
+    r"|ext|text \w+|phone|telephone|tel|fax|mobile|(?:dial|call)(?:l?ed|l?ing)?|isbn|cvv|confirmation|hotline|helpline"
     r"|(?:y?our|my|their|his|her)(?: (?!lucky|fav)\w+){0,2} number|(?:reach|contact) (?:us|them|me)"
     rf"|(?:order|ticket|invoice|booking|case|member|policy|flight)(?=\W+(?:number|no)\b| ?#)){_LINK})"
 )
@@ -273,22 +273,27 @@ def _code(found: Match, say: Numerals) -> str | None:
 
 
 _PRICE = rf"(?:{WORD_START}|(?=\W))({rules.CURRENCY}) ?({NUMBER}|\.\d+)({_SCALE})?"
+_SAID_AGAIN = r"(?: (?:dollars|USD|euros|pounds|rupees|yen|yuan|RMB)\b)?"
 
 
-@RULES.reads(rf"{_PRICE} ?([-–]|to|and) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}(?: (?:dollars|USD)\b)?")
+@RULES.reads(rf"{_PRICE} ?([-–]|to|and) ?(?:\1)?({NUMBER})({_SCALE})?{_PER}{_SAID_AGAIN}")
 def _price_range(found: Match, say: Numerals) -> str | None:
-    symbol, low, scale, joint, high, high_scale, per = found.groups()
+    _, low, scale, joint, high, high_scale, per = found.groups()
     shares_scale = high_scale and not scale  # between $2 and $3 million
     if not (shares_scale if joint.isalpha() else rules.dash_at(found, 4) == "to"):
         return None
     amounts = f"{_scaled(low, scale, say)} {'and' if joint == 'and' else 'to'} {_scaled(high, high_scale, say)}"
-    return f"{amounts} {rules.CURRENCIES[symbol].many}{_per(per)}"
+    return f"{amounts} {_currency(found).many}{_per(per)}"
 
 
-@RULES.reads(rf"{_PRICE}{_PER}(?: (?:dollars|USD)\b)?")
+def _currency(found: Match) -> rules.Name:
+    return rules.CURRENCIES["RMB" if found[0].endswith(("yuan", "RMB")) else found[1]]  # ¥ is also the yen's sign
+
+
+@RULES.reads(rf"{_PRICE}{_PER}{_SAID_AGAIN}")
 def _money(found: Match, say: Numerals) -> str:
-    symbol, amount, scale, per = found.groups()
-    name = rules.CURRENCIES[symbol]
+    _, amount, scale, per = found.groups()
+    name = _currency(found)
     whole, _, decimals = amount.partition(".")
     subunit = _SUBUNITS.get(name.one.split()[-1])
     is_attribute = _is_attribute(found) or precedes(found, r" (?:bill|note|coin|fee|voucher|coupon|gift|loan|fine)s?\b")
@@ -460,6 +465,8 @@ RULES.include(rules.SIGN_RULES)
 RULES.replace(r"#(?= ?\d| of | is )|(?<=[Rr]ef)#", " number ")
 RULES.replace(r"(?<=\b[A-G])#", " sharp ")
 RULES.replace(r"#", " hash ")
+RULES.replace(rf"(?<![\w)|])\|(?={rules.ABSOLUTE}\|)", " the absolute value of ")
+RULES.replace(r"\|", " ", after=rf"(?<![\w)|])\|{rules.ABSOLUTE}")
 RULES.replace(r"&&?", " and ")
 RULES.replace(r"@", " at ")
 RULES.replace(r"%", " percent")

@@ -99,9 +99,9 @@ _SUM_AS_INDEX = re.compile(r"(?<=[A-Za-z])\[(\w+ ?[-+] ?\w+)\]")  # it gets roun
 _SHORT_NAME = r"(?:sin|cos|tan|exp|max|min|n?logn?|(?!or|to)[A-Za-z]{1,2})(?![A-Za-z])"
 # After a command, all is formula up to the next dollar sign.
 _FORMULA_SIGN = r"\\[^$\n]*|\.(?!\s)|[-\d +*/=<>^_(){}\[\]|,'%×÷!≈≠≤≥√∞α-ω∈]"
-# A price is followed by words, so a formula that starts with a digit has only short names.
+# A price is followed by words, so a formula that starts with a digit has only short names, or a unit and a command.
 _NAMED_FORMULA = rf"(?= ?[a-zA-Z(])(?:{_FORMULA_SIGN}|{_SHORT_NAME}|[a-zA-Z]++(?! [a-z]))*+"
-_FORMULA = rf"\$(?:{_NAMED_FORMULA}|(?:{_FORMULA_SIGN}|{_SHORT_NAME})*+)"
+_FORMULA = rf"\$(?:{_NAMED_FORMULA}|(?:{_FORMULA_SIGN}|{_SHORT_NAME})*+(?:[{CJK}]{{1,4}}+ ?+(?!\$)(?:\\[^$\n]*)?)?)"
 # These are LaTeX even outside delimiters, where any other backslash may belong to a path.
 _COMMAND = r"\\(?:[dt]?frac|sqrt|text(?:bf|it|rm)?|math[a-z]{2,3}|boxed|sum|lim|alpha|beta|theta|sigma|lambda|[Dd]elta)"
 _POWER = r"<sup>[-+/\w(,)]{0,16}<?/?s?u?p?>?"

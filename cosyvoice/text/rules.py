@@ -284,6 +284,7 @@ _VARIABLE = r"(?<![A-Za-z\d'])(?<!\S-)(?:[b-df-zN]|\d+[b-dnp-ru-vx-z]) ?"
 _QUANTITY = (
     r"(?<![A-Za-z])(?:length|len|size|count|sum|total|index|width|height|mid|pos|capacity|state|num)"  # in programs
 )
+ABSOLUTE = r"(?![\d.]+(?:\||$)| )(?:[-−+*/^²().\d √α-ω]|[A-Za-z](?![a-z]))+(?<! )"  # what two bars may hold
 _EQUALS = "[=≈≠]|等于|等於"
 _ASKED = (
     r"(?i:\b(?:(?:what|how much|difference|remainder|result|answer)(?: is|'s)|calculat(?:e|ing)|compute|solve|evaluate"
@@ -423,8 +424,8 @@ def _dash_meaning(found: Match) -> str | None:
             return "negative"  # YoY-3%: a name's number has no unit
         is_term = follows(found, r"\b[a-z]" + r"|\b\d+[A-Z]" * bool(precedes(found, r"\d+[A-Z]\b")))  # a-2b, 10Y-2Y
         return None if not (right and is_hyphen) or right[1] else "dash" if is_term and len(right[3]) < 4 else ""
-    negates_term = precedes(found, r"\(|[a-z]\d?\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*|[\w&]\("))
-    if not (negates_term or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
+    negates = precedes(found, r"\(|(?<== -) \(|[a-z]\d?\b") and (in_sum(found) or follows(found, r"[=<>] ?\(*|[\w&]\("))
+    if not (negates or precedes(found, rf"{CURRENCY}?\.?(?!0\d{{4}})\d|[∞√π]")):
         return None
     if (not found.start() and precedes(found, _INGREDIENT)) or follows(found, _COMMAND):
         return "dash" if found.start() else ""  # an option, or a bullet with no space after it
@@ -453,7 +454,7 @@ _DIFFERENCES = (
     (rf"{_LETTER} ?\+ ?{_LETTER}.*{_LETTER} ?", r" ?[a-y]\b"),  # the sentence has shown its letters to be quantities
     (rf"(?:{_LETTER}(?<!m)|\))(?:[²³]|\^\d) ?", r" ?(?:[\d(]|[b-z]\b|\w+\()"),
     (rf"(?:\w\(\w*|{_LETTER}²? ?[-+*/] ?\w+|<<\w+)\) ?", r" ?(?:[\d(]|[b-z]\b|\w+\()"),
-    (r"[(|](?:[a-z]|\d+) ?", r" ?[a-z][)|]"),
+    (r"[(|](?:[a-z]|\d+[a-z]?)(?:-[a-z\d])* ?", r" ?(?:\d-)?[a-z](?:-[a-z\d])*[)|]"),
     (rf"\d - {NUMBER} ", " "),
     (r"\d ?", rf" {NUMBER} [-x] \d"),
     (r"\bT ?", r" ?\d+ ?(?:[日天年期]|个?[交工])"),  # days before a trade
@@ -573,6 +574,7 @@ _CODES = {
     r"[1-5](?!00)[01]\d|429": r"状态|响应|返回|重定向|请求|报错|HTTP|(?i:status|redirect|error|response|request)",
     r"[1-5]0[1-9]": r"Gateway|Not |Found|Forbid|Unauth|Bad |Unavail|Created|Accepted|Moved|Content|Switching|See Other",
     r"[2-5]00": r"状态码|响应码|返回 ?$|错误",
+    r"10000": r"电信|打(?![款赏了钱入进到给过])[^ -~]{,3}$",
     r"1[01]": r"(?<![!-'*-~])0[01][,，、 ]",  # two bits, among others
     r"[4-7](?!00)[0-7]{2}": r"权限|chmod|umask|(?i:permission)",
     r"7[0-8]7": r"波音|Boeing|Airbus|(?i:aircraft|airline)",
@@ -602,7 +604,7 @@ def is_code(found: Match, may_be_amount: bool, shortest: int = 5) -> bool:
         return False
     sign = "[=+*×÷−<>≤≥≈~^%]" if len(members[0]) > 9 else "[-/x=+*×÷−<>≤≥≈~^%]"
     is_term = follows(found, rf"(?:[\d) ]{sign}|[=<>]) ?\(?") or precedes(found, rf"\)? ?(?:[=%]|{sign} ?[\d(])")
-    return not (is_term or found.string.strip(".。") == members[0])
+    return not (is_term or (len(members[0]) < 10 and found.string.strip(".。") == members[0]))
 
 
 def is_unit(found: Match, symbol: str) -> bool:
@@ -685,12 +687,10 @@ def _slash(found: Match, say: Numerals) -> str | None:
     comes_out = top and bottom and int(top[1]) > 2 * int(bottom[1]) and not int(top[1]) % int(bottom[1])
     is_sum = in_sum(found) or _after_equals(found) or precedes(found, r" ?(?:sin|cos|tan|log|sqrt)\(")
     after_term = follows(found, r"(?:=[^，。；]*|\([^()]*(?:\d-| - |\+)[^()]+)[)）] ?")
-    is_stated = follows(found, r"(?:即|就是|[率数案果值][为是]|[a-z]\() ?\d+") and precedes(
-        found, r"[1-9]\d*(?![\d./%])"
-    )
+    is_said = follows(found, r"(?:即|就是|[率数案果值][为是]|[a-z]\() ?\d+") and precedes(found, r"(?!0)\d++(?![./%])")
     is_inverse = follows(found, r"(?<![\w./])1") and precedes(found, r"[(（]|[A-Za-z]")
     in_brackets = follows(found, "[)）] ?") and precedes(found, " ?[(（]")
-    is_quotient = is_stated or is_inverse or comes_out or after_term or in_brackets
+    is_quotient = is_said or is_inverse or comes_out or after_term or in_brackets
     if is_quotient or (is_sum and (right or precedes(found, r" |\w+\("))) or (left and right and is_algebra):
         return word("÷", say)
     after_number = follows(found, rf"(?<![\w./])(?:{NUMBER}%?|[a-z]illion) ?") and precedes(found, r" ?[a-z(（]")

@@ -504,7 +504,7 @@ See [[4\\]](https://example.com/a) for it. → See four for it.
 这台卖5999，23年的积蓄花了1/3早已不剩。 → 这台卖五千九百九十九，二十三年的积蓄花了三分之一早已不剩。
 算（1/2）*（1/3）+（1/4）*（1/5）。 → 算（二分之一）乘（三分之一）加（四分之一）乘（五分之一）。
 标间280一晚，水2.5一瓶。 → 标间两百八十、一晚，水二点五、一瓶。
-So y = (-c + √|k|). → So y equals ( minus c plus the square root of |k|).
+So y = (-c + √|k|). → So y equals ( minus c plus the square root of the absolute value of k ).
 Match `^[a-z.]+$` here. → Match caret open a dash z dot close plus dollar here.
 用`[0-9]{2}`匹配。 → 用左括号零杠九右括号左括号二右括号匹配。
 We know $sin(2) < 1$ holds. → We know sin(two) less than one holds.
@@ -660,6 +660,15 @@ NEIGHBOURS = _pairs("""
 融资$5M，写入1kw行，车在4s店。 → 融资五M美元，写入一kw行，车在四s店。
 来2两肉，打85折，看第1、2点。 → 来二两肉，打八五折，看第一、二点。
 ⼀共3个。 → 一共三个。
+买了个苹果6s。 → 买了个苹果六s。
+请找95588人工客服，或者打广州10000。 → 请找九五五八八人工客服，或者打广州幺零零零零。
+网速太慢，才走了300m，一共20481k。 → 网速太慢，才走了三百m，一共两万零四百八十一k。
+推荐$4 库 \\times 8 表$，每月$5或$6。 → 推荐四库乘八表，每月五美元或六美元。
+I dialed 1207 and paid RMB 40 yuan, not ¥50 yuan. → I dialed one two zero seven and paid forty yuan, not fifty yuan.
+18602943700 → one eight six zero two nine four three seven zero zero
+Solve |x + 3| < 5. → Solve the absolute value of x plus three less than five.
+So (3z - y) = - (y / 2). → So (three z minus y) equals minus (y divided by two).
+Use B(n-1-i) = 4. → Use B(n minus one minus i) equals four.
 """)
 
 READINGS = ENGLISH + CHINESE + JAPANESE + MIXED + MARKUP + GUESSES + DEFAULTS + SIGNS + NEIGHBOURS
