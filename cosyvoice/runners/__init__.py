@@ -265,7 +265,9 @@ class FlowLoader:
             for block in (part for part in model.vocoder.modules() if isinstance(part, ResBlock)):
                 cast_matmuls(block, torch.bfloat16)
         if self._options.is_plain_cpu:
-            pack_matmuls(model, [model.flow.estimator] if model.flow.estimator.output.weight.is_meta else [])
+            # The pitch is cheap, and the phases add up its rounding, so it keeps the standard's kernels.
+            given_up = [model.flow.estimator] if model.flow.estimator.output.weight.is_meta else []
+            pack_matmuls(model, [model.vocoder.pitch, *given_up])
         elif self._options.device.type != "cpu":
             model.to(self._options.device)
             finish_work(self._options.device)  # workers read these on other streams
