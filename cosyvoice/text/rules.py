@@ -104,29 +104,30 @@ class Rules:
     """
 
     def __init__(self, *earlier: "Rules") -> None:
-        self._rules: list[tuple[re.Pattern[str], Reading]] = []
+        self._rules: list[tuple[re.Pattern[str], str, Reading]] = []
         self.include(*earlier)
 
     def include(self, *others: "Rules") -> None:
         self._rules += [rule for rules in others for rule in rules._rules]
 
-    def reads(self, pattern: str) -> Callable[[Reading], Reading]:
+    def reads(self, pattern: str, after: str = "") -> Callable[[Reading], Reading]:
         def register(reading: Reading) -> Reading:
-            self._rules.append((re.compile(pattern, re.ASCII), reading))
+            self._rules.append((re.compile(pattern, re.ASCII), after, reading))
             return reading
 
         return register
 
     def replace(self, pattern: str, words: str, after: str = "") -> None:
-        self.reads(pattern)(lambda found, say: words if not after or follows(found, after) else None)
+        self.reads(pattern, after)(lambda found, say: words)
 
     def means(self, pattern: str, meaning: str, after: str = "") -> None:
-        self.reads(pattern)(lambda found, say: word(meaning, say) if follows(found, after) else None)
+        self.reads(pattern, after)(lambda found, say: word(meaning, say))
 
     def read(self, text: str, position: int, say: Numerals) -> tuple[str, int] | None:
         """The words for what starts at `position`, and where it ends."""
-        for pattern, reading in self._rules:
-            if (found := pattern.match(text, position)) and (words := reading(found, say)) is not None:
+        for pattern, after, reading in self._rules:
+            found = pattern.match(text, position)
+            if found and (not after or follows(found, after)) and (words := reading(found, say)) is not None:
                 return words, found.end()
         return None
 
@@ -706,11 +707,9 @@ def _slash(found: Match, say: Numerals) -> str | None:
 def _colon(found: Match, say: Numerals) -> str:
     is_verse = follows(found, rf"(?:[A-Z][a-z]{{2,}} |{BOOK}|#)\d+")
     leads_in = follows(found, rf"[{HAN}] ?\d+") and precedes(found, r"\d+ ?[+*×] ?\d|0~")
-    leads_in = (
-        leads_in or follows(found, rf"(?:{NUMBERED}|[A-Z]) ?\d+") or precedes(found, rf"{NUMBER}(?:%|{_MEASURE})")
-    )
+    is_label = follows(found, rf"(?:{NUMBERED}|[A-Z]) ?\d+") or precedes(found, rf"{NUMBER}(?:%|{_MEASURE})")
     is_usual = follows(found, r"\b(?:16|[134])" if say.language == "en" else r"\b\d{1,3} ?") or precedes(found, r"1\b")
-    is_ratio = is_score(found) or (not (leads_in or is_verse) and (in_sum(found) or is_usual))
+    is_ratio = is_score(found) or (not (leads_in or is_label or is_verse) and (in_sum(found) or is_usual))
     return word("score" if is_ratio else "pause", say)
 
 
